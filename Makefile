@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# A strict editable install links each file, so it is redone whenever the list of files changes.
+SOURCES := $(shell find trainer strategies conf examples -type f \( -name '*.py' -o -name '*.yaml' \) | sort | cksum | cut -d' ' -f1)
+INSTALLED := $(VENV)/.installed-$(SOURCES)
+
+.PHONY: run test test-gpu test-oldest lint bench install clean
+
+run: install
+	$(BIN)/instep fit strategy=ddp trainer.accelerator=cpu trainer.devices=2
+
+test: install
+	$(BIN)/python -m pytest
+
+test-gpu: install
+	$(BIN)/python -m pytest -m gpu
+
+# The oldest Lightning that pyproject.toml admits, in a folder that comes first on the path.
+test-oldest: install
+	test -d $(VENV)/oldest || $(BIN)/pip install -q --no-deps --target $(VENV)/oldest lightning==2.4.0 pytorch-lightning==2.4.0
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest -m contract
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p instep
+
+bench: install
+	$(BIN)/pip install -q -c requirements.txt -r benchmarks/requirements.txt
+	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/memory.py
+
+install: $(INSTALLED)
+
+$(VENV)/.requirements: requirements.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -r requirements.txt
+	touch $@
+
+$(INSTALLED): $(VENV)/.requirements pyproject.toml
+	rm -f $(VENV)/.installed-*
+	$(BIN)/pip install -q --no-deps --no-build-isolation --config-settings editable_mode=strict -e .
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info

@@ -1,0 +1,6 @@
+checkpoint:
+  _target_: instep.RunCheckpoint
+  monitor: null
+  mode: min
+  keep: 2
+  every_minutes: 15

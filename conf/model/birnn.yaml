@@ -1,0 +1,4 @@
+_target_: instep.examples.birnn.SplitBiRNN
+symbols: ${data.symbols}
+hidden: 32
+layers: 2

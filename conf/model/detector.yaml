@@ -1,0 +1,2 @@
+_target_: instep.examples.detector.Detector
+width: 16

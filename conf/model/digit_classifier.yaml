@@ -1,0 +1,2 @@
+_target_: instep.examples.digits.DigitClassifier
+hidden: 128

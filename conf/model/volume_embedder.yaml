@@ -1,0 +1,3 @@
+_target_: instep.examples.volumes.VolumeEmbedder
+width: 8
+features: 32

@@ -1,0 +1,6 @@
+_target_: instep.strategies.CompiledDDP
+compile:
+  backend: inductor
+  mode: null
+  fullgraph: false
+  dynamic: null

@@ -1,0 +1,4 @@
+_target_: instep.strategies.DDP
+backend: null
+bucket_cap_mb: null
+compile: null

@@ -1,0 +1,4 @@
+_target_: instep.strategies.FSDP
+blocks: auto
+backend: null
+compile: null

@@ -1,0 +1,2 @@
+_target_: instep.strategies.Strategy
+compile: null

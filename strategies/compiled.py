@@ -1,0 +1,74 @@
+"""Compiling the whole step, under any strategy, and the preset that does so under DDP."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from . import torch_compat
+from .bundle import Arguments
+from .ddp import DDP
+
+_TOO_MANY_RECOMPILES = 4  # a short batch, a one-sample share and a changing float account for three
+
+
+class CompiledDDP(DDP):
+    """`DDP(compile=options)`. Options of `torch.compile` may be given directly or under `compile`."""
+
+    name = "compiled_ddp"
+
+    def __init__(self, *, compile: Mapping[str, Any] | None = None, **torch_compile_options: Any) -> None:
+        super().__init__(compile={**(compile or {}), **torch_compile_options})
+
+
+class CompiledSteps:
+    """The model's steps, each compiled on first use, so that each has torch's recompile limit to itself."""
+
+    def __init__(self, model: nn.Module, options: Mapping[str, Any]) -> None:
+        self.model, self.options = model, options
+        self.steps: dict[str, Callable[..., Any]] = {}
+        self.index_names: dict[str, str] = {}
+        self.earlier_recompiles: dict[str, int] = {}
+        self.warned: set[str] = set()
+        self.cuda_graphs = options.get("mode") in ("reduce-overhead", "max-autotune") or bool(
+            (options.get("options") or {}).get("triton.cudagraphs")
+        )
+
+    def __call__(self, step: str, arguments: Arguments) -> Any:
+        method = getattr(self.model, step)
+        if step not in self.steps:
+            self.steps[step] = torch.compile(method, **self.options)
+            self.earlier_recompiles[step] = len(torch_compat.recompile_reasons(method))
+            self.index_names[step] = "".join(
+                f",L['{name}']" for name in list(inspect.signature(method).parameters)[1:2]
+            )
+        if self.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        # The batch index is dynamic from the first step. Otherwise the second step would compile again.
+        config = torch.compiler.config
+        sources = config.dynamic_sources
+        config.dynamic_sources = (sources + self.index_names[step]).strip(",")
+        try:
+            output = self.steps[step](*arguments)
+        finally:
+            config.dynamic_sources = sources
+        if step not in self.warned:
+            self._watch_recompiles(step, method)
+        if self.cuda_graphs:  # the next replay overwrites this one's outputs
+            output = apply_to_collection(output, Tensor, Tensor.clone, allow_frozen=True)
+        return output
+
+    def _watch_recompiles(self, step: str, method: Callable[..., Any]) -> None:
+        reasons = torch_compat.recompile_reasons(method)[self.earlier_recompiles[step] :]
+        # The n-th recompilation fails the guards of n graphs.
+        if len(reasons) >= _TOO_MANY_RECOMPILES * (_TOO_MANY_RECOMPILES + 1) // 2:
+            self.warned.add(step)
+            warnings.warn(
+                f"`{step}` keeps being compiled again, and past torch's limit it will run uncompiled. The last "
+                f"reason: {reasons[-1].splitlines()[0]}. Keep changing values in tensors, or move that code to a hook.",
+                stacklevel=2,
+            )

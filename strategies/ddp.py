@@ -1,0 +1,153 @@
+"""One process per device, under one DistributedDataParallel."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from . import gradients, torch_compat
+from .base import Strategy
+from .bundle import Bundle
+from .errors import ConfigError, suggest
+from .world import World
+
+
+class DDP(Strategy):
+    """`backend` defaults to gloo on the CPU and NCCL on CUDA. Unused parameters need no option."""
+
+    name = "ddp"
+    multiprocess = True
+    _buckets: "_Buckets | None" = None
+
+    def __init__(
+        self,
+        *,
+        backend: str | None = None,
+        bucket_cap_mb: int | None = None,
+        compile: bool | Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(compile=compile)
+        if backend is not None and not dist.is_backend_available(backend):
+            available = [name for name in ("gloo", "nccl", "xccl") if dist.is_backend_available(name)]
+            raise ConfigError(f"This build of torch has no backend {backend!r}.{suggest(backend, available)}")
+        self.backend, self.bucket_cap_mb = backend, bucket_cap_mb
+
+    def wrap(self, bundle: Bundle, training: bool) -> nn.Module:
+        self._buckets = None
+        if not training or not any(p.requires_grad for p in bundle.parameters()):
+            return bundle
+        with self.world.pulse.waiting:
+            ddp = DistributedDataParallel(
+                bundle,
+                init_sync=False,  # the loop has compared the replicas and made them equal
+                bucket_cap_mb=self.bucket_cap_mb,
+                gradient_as_bucket_view=True,
+                **torch_compat.no_buffer_broadcast(),
+            )
+        if not gradients.sparse_parameters(bundle):  # NCCL has no sparse all-reduce
+            self._buckets = _Buckets(ddp, self.world)
+        return ddp
+
+    def no_sync(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
+        return wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) else nullcontext()
+
+    def synchronize(self, wrapped: nn.Module, backward: Callable[[], None], control: Tensor) -> Tensor:
+        if self._buckets is None or not self._buckets.still_fit():
+            return super().synchronize(wrapped, backward, control)
+        return self._buckets.average(backward, control)
+
+
+class _Buckets:
+    """Drives DDP's reducer: buckets are averaged during the backward, and the last one carries the control values."""
+
+    def __init__(self, ddp: DistributedDataParallel, world: World) -> None:
+        self.ddp, self.world = ddp, world
+        self.all = list(ddp.parameters())
+        self.trainable = [p.requires_grad for p in self.all]
+        self.parameters = [p for p in self.all if p.requires_grad]
+        self.reached: set[int] = set()
+        self.pending: list[dist.Work] = []
+        self.used: list[bool] = []
+        self.control = torch.zeros(0)
+        reach = self.reached.add
+        for parameter in self.parameters:
+            weakref.finalize(self, parameter.register_post_accumulate_grad_hook(lambda p: reach(id(p))).remove)
+        ddp.register_comm_hook(weakref.proxy(self), _Buckets._reduce)  # a cycle through C++ would never be freed
+        self._settle()
+
+    def _settle(self) -> None:
+        """Fix the buckets for the whole run.
+
+        DDP lays them out again after its first backward, in the order that it saw. The layout decides the
+        order of additions, so a resumed run would otherwise round differently in its first step.
+        """
+
+        def in_reverse() -> None:
+            for parameter in reversed(self.parameters):
+                _touch([parameter])
+
+        self.average(in_reverse, torch.zeros(0, device=self.parameters[0].device))
+        with self.ddp.no_sync(), self.world.pulse.waiting:
+            self.ddp("", ())
+
+    def still_fit(self) -> bool:
+        """False once parameters have been frozen or thawed, which the reducer cannot follow."""
+        return [p.requires_grad for p in self.all] == self.trainable
+
+    def average(self, backward: Callable[[], None], control: Tensor) -> Tensor:
+        self.control, self.used = control, []
+        self.reached.clear()
+        self.ddp("", ())  # outside `no_sync`, this arms the reducer
+        backward()
+        if not self.used:  # the reducer still waits for parameters that the backward did not reach
+            _touch([p for p in self.parameters if id(p) not in self.reached])
+        return gradients.drop_unused(self.parameters, self.used, self.control)
+
+    def _reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        values = bucket.buffer()
+        if bucket.is_last():
+            self._reduce_last(values)
+        elif work := self.world.all_reduce(values.div_(self.world.size), wait=False):
+            self.pending.append(work)
+        # Gradients are views of the buckets, so the reducer does not read the result before the last bucket's wait.
+        done: torch.futures.Future[Tensor] = torch.futures.Future()
+        done.set_result(values)
+        return done
+
+    def _reduce_last(self, values: Tensor) -> None:
+        self.used = [p.grad is not None for p in self.parameters]
+        control = gradients.with_usage(self.control, self.used).to(values.device)
+        if values.dtype in gradients.EXACT_DTYPES:
+            both = torch.cat([values, control.to(values.dtype)]).div_(self.world.size)
+            self.world.all_reduce(both)
+            values.copy_(both[: len(values)])
+            self.control = both[len(values) :]
+        else:
+            self.control = control
+            for tensor in (values, control):
+                self.world.all_reduce(tensor.div_(self.world.size))
+        with self.world.pulse.waiting:
+            while self.pending:
+                self.pending.pop().wait()
+
+
+class _Touch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *gradient: Tensor) -> tuple[None, ...]:
+        return (None,) * ctx.count
+
+
+def _touch(parameters: list[nn.Parameter]) -> None:
+    """A backward that reaches the parameters and gives them no gradient."""
+    with torch.enable_grad():
+        _Touch.apply(*parameters).backward()

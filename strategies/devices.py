@@ -1,0 +1,76 @@
+"""From the `accelerator` and `devices` arguments to torch devices."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from .errors import ConfigError, suggest
+
+DeviceSpec = int | str | Sequence[int]
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def device_type(accelerator: str) -> str:
+    present = torch.accelerator.current_accelerator(check_available=True)
+    name = str(accelerator).lower()
+    if name == "cpu" or (name == "auto" and present is None):
+        return "cpu"
+    if present is not None and name in ("auto", "gpu", present.type):
+        return present.type
+    if name in ("gpu", "cuda", "mps", "xpu"):
+        raise ConfigError(
+            f"accelerator={accelerator!r}, but torch sees no such device on this machine. "
+            "Use accelerator='cpu' or 'auto', or check the driver and the torch build with `instep doctor`."
+        )
+    known = ["auto", "cpu", "gpu", "cuda", *([present.type] if present else [])]
+    raise ConfigError(f"Unknown accelerator {accelerator!r}.{suggest(accelerator, known)}")
+
+
+def parse_devices(spec: DeviceSpec) -> int | list[int] | None:
+    """A count, a list of indices, or None for all of them."""
+    try:
+        parsed: int | list[int]
+        if str(spec) in ("auto", "-1"):
+            return None
+        if isinstance(spec, str):
+            listed = "," in spec or "[" in spec
+            parsed = [int(part) for part in spec.strip("[] ").split(",") if part.strip()] if listed else int(spec)
+        else:
+            parsed = spec if isinstance(spec, int) else [int(index) for index in spec]
+        if parsed > 0 if isinstance(parsed, int) else min(parsed) >= 0:
+            return parsed
+    except (TypeError, ValueError):
+        pass
+    raise ConfigError(f"devices={spec!r} is not valid. Give a count from 1, a list such as [1, 5], or 'auto'.")
+
+
+def resolve_devices(kind: str, spec: DeviceSpec, cpu_default: int) -> list[torch.device]:
+    """This machine's devices for the job. On the CPU a device is a process or a thread."""
+    wanted = parse_devices(spec)
+    if kind == "cpu":
+        count = cpu_default if wanted is None else wanted if isinstance(wanted, int) else len(wanted)
+        most = max(8, 2 * core_count())
+        if count > most:
+            raise ConfigError(
+                f"devices={spec!r}, but this machine has {core_count()} CPU cores and no accelerator in use. "
+                f"Ask for at most {most}."
+            )
+        return [torch.device("cpu")] * count
+    present = torch.accelerator.device_count()
+    indices = list(range(wanted or present)) if not isinstance(wanted, list) else wanted
+    if max(indices) >= present:
+        raise ConfigError(
+            f"devices={spec!r}, but this machine has {present} {kind} device(s), numbered 0 to {present - 1}. "
+            f"Ask for at most {present}, or use devices='auto'."
+        )
+    return [torch.device(kind, index) for index in indices]
+
+
+def bind(device: torch.device) -> None:
+    """Make `device` this thread's own, before anything can open a context on device 0."""
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)

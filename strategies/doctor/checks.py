@@ -1,0 +1,120 @@
+"""What the machine's settings say. They can only point to a cause; the live test decides."""
+
+import os
+import resource
+import shutil
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+OK, WARN, UNKNOWN = "ok", "warning", "unknown"
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: str
+    detail: str
+    remedy: str = ""
+
+
+def output_of(*command: str) -> str | None:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=20, errors="replace")
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout if done.returncode == 0 else None
+
+
+class Machine:
+    """`root` and `run` say where /sys, /proc and the tools are."""
+
+    def __init__(self, gpus: int, root: Path = Path("/"), run: Callable[..., str | None] = output_of) -> None:
+        self.gpus, self.root, self.run = gpus, root, run
+        self.virtual = " hypervisor" in self._read("proc/cpuinfo")
+
+    def _read(self, path: str | Path) -> str:
+        try:
+            return (self.root / path).read_text(errors="replace").strip()
+        except OSError:
+            return ""
+
+    def findings(self) -> list[Finding]:
+        return [self.iommu(), self.acs(), self.peer_to_peer(), self.shared_memory(), self.network()]
+
+    def _hazard(self, check: str, detail: str, remedy: str) -> Finding:
+        """A setting that can break copies between GPUs."""
+        if self.gpus < 2:
+            return Finding(check, OK, f"{detail}, which matters only with several GPUs")
+        if self.virtual:
+            remedy = "This is a virtual machine, which must keep it. Use NCCL_P2P_DISABLE=1, or ask the provider."
+        return Finding(check, WARN, detail, remedy)
+
+    def iommu(self) -> Finding:
+        kinds = [self._read(path) for path in self.root.glob("sys/kernel/iommu_groups/*/type")]
+        options = [word for word in self._read("proc/cmdline").split() if "iommu" in word]
+        booted = f" (booted with {' '.join(options)})" if options else ""
+        translating = sum(kind.startswith("DMA") for kind in kinds)
+        if not translating:
+            return Finding("IOMMU", OK, ("passes addresses through" if kinds else "off") + booted)
+        off = "amd_iommu=off" if "AuthenticAMD" in self._read("proc/cpuinfo") else "intel_iommu=off"
+        detail = f"translates addresses in {translating} of {len(kinds)} groups{booted}"
+        return self._hazard("IOMMU", detail, f"Boot with the kernel option iommu=pt, or else {off}.")
+
+    def acs(self) -> Finding:
+        listing = self.run("lspci", "-vvv")
+        if listing is None or ("ACSCtl" not in listing and "<access denied>" in listing):
+            return Finding("ACS", UNKNOWN, "lspci is not installed" if listing is None else "only root can read it")
+        devices = [block for block in listing.split("\n\n") if block.strip()]
+        on = [own.split()[0] for own in devices if any("ACSCtl" in x and "SrcValid+" in x for x in own.splitlines())]
+        if not on:
+            return Finding("ACS", OK, "off")
+        remedy = f"Turn it off in the BIOS, or boot with pci=disable_acs_redir={';'.join(on)}."
+        return self._hazard("ACS", f"redirects peer-to-peer traffic on {len(on)} bridge(s)", remedy)
+
+    def peer_to_peer(self) -> Finding:
+        if self.gpus < 2:
+            return Finding("peer to peer", OK, "not needed with fewer than two GPUs")
+        table = self.run("nvidia-smi", "topo", "-p2p", "p")
+        if table is None:
+            return Finding("peer to peer", UNKNOWN, "nvidia-smi gave no answer")
+        rows = [line.split() for line in table.splitlines() if line.strip().startswith("GPU") and "X" in line.split()]
+        lacking = [f"{i}-{j}" for i, row in enumerate(rows) for j, cell in enumerate(row[1:]) if i < j and cell != "OK"]
+        if not lacking:
+            return Finding("peer to peer", OK, "offered between all GPUs")
+        remedy = "NCCL goes through the host there, which is slower. If jobs hang, set NCCL_P2P_DISABLE=1."
+        return Finding("peer to peer", WARN, f"not offered between GPUs {', '.join(lacking)}", remedy)
+
+    def shared_memory(self) -> Finding:
+        try:
+            size = shutil.disk_usage(self.root / "dev/shm").total
+        except OSError:
+            return Finding("shared memory", UNKNOWN, "there is no /dev/shm")
+        locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+        limited = locked != resource.RLIM_INFINITY
+        detail = (
+            f"/dev/shm has {size / _GIB:.2f} GiB; locked memory: {f'{locked >> 10} KiB' if limited else 'no limit'}"
+        )
+        if size < _GIB or (limited and locked < _GIB // 16 and self.gpus > 1):
+            return Finding("shared memory", WARN, detail, "In a container: --shm-size=1g --ulimit memlock=-1.")
+        return Finding("shared memory", OK, detail)
+
+    def network(self) -> Finding:
+        """From the routing table alone: the doctor sends nothing to other machines."""
+        states = {path.parent.name: self._read(path) for path in self.root.glob("sys/class/net/*/operstate")}
+        up = sorted(name for name, state in states.items() if state in ("up", "unknown") and name != "lo")
+        routes = [line.split() for line in self._read("proc/net/route").splitlines()[1:]]
+        leading = sorted({route[0] for route in routes if route[1:2] == ["00000000"] or route[2:3] != ["00000000"]})
+        doubtful = [name for name in up if name not in leading]
+        chosen = os.environ.get("NCCL_SOCKET_IFNAME") or os.environ.get("GLOO_SOCKET_IFNAME")
+        if chosen or not doubtful or len(up) < 2:
+            return Finding(
+                "network", OK, f"up: {', '.join(up) or 'loopback only'}" + f"; chosen: {chosen}" * bool(chosen)
+            )
+        name = next((name for name in leading if name in up), up[0])
+        remedy = f"For jobs on several machines, set NCCL_SOCKET_IFNAME={name} and GLOO_SOCKET_IFNAME={name}."
+        return Finding(
+            "network", WARN, f"{', '.join(doubtful)} is up, but has no gateway and may reach no peer", remedy
+        )

@@ -1,0 +1,42 @@
+"""The errors that instep raises itself."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InstepError(Exception):
+    """Its message stands alone, so the command line prints it without a traceback."""
+
+
+class ConfigError(InstepError, ValueError):
+    """instep was asked for something that it cannot do. The message names the cause and the fix."""
+
+
+class HangError(InstepError, RuntimeError):
+    """No rank made progress within the time limit."""
+
+
+class DivergenceError(InstepError, RuntimeError):
+    """Replicas that must be equal are not."""
+
+
+class NonFiniteError(InstepError, RuntimeError):
+    """A loss or a gradient is NaN or infinite."""
+
+
+class RankDiedError(InstepError, RuntimeError):
+    """A rank's process ended without a result or an exception."""
+
+
+class Interrupted(BaseException):
+    """A rank leaves an evaluation, which has nothing to save, because of a signal."""
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid one, and the list if it is short."""
+    names = {name.lower(): name for name in choices}
+    nearest = difflib.get_close_matches(str(word).lower(), names, n=1)
+    hint = f" Did you mean `{names[nearest[0]]}`?" if nearest else ""
+    if names and (len(names) <= 12 or not nearest):
+        hint += f" Choose from: {', '.join(names.values())}."
+    return hint

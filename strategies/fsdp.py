@@ -1,0 +1,254 @@
+"""Parameters, gradients and optimiser state sharded over the ranks, with FSDP2."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
+
+from . import gradients, torch_compat
+from .base import Strategy
+from .bundle import Arguments, Bundle
+from .errors import ConfigError, suggest
+from .world import World
+
+AUTO_BLOCK_PARAMETERS = 1_000_000
+_STEP_WHOLE = "it needs whole parameters, and each rank holds a shard. Use strategy=ddp."
+
+
+class FSDP(Strategy):
+    """`blocks` are the submodules that are gathered one at a time, by name or class name.
+
+    `"auto"` takes the members of each `ModuleList` and `Sequential` that have a million parameters or more.
+    Whatever is in no block is gathered once for each update.
+    """
+
+    name = "fsdp"
+    multiprocess = True
+    alters_model = True
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "manual optimisation": "shards cannot be stepped in the middle of a forward. Use strategy=ddp.",
+        "closure optimisers": _STEP_WHOLE,
+        "weight averaging": _STEP_WHOLE,
+        "micro_batch_size='auto'": "a pass holds collectives, so one rank cannot retry it. Give a number.",
+    }
+
+    def __init__(
+        self,
+        blocks: str | Sequence[str] = "auto",
+        *,
+        backend: str | None = None,
+        compile: bool | Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(compile=compile)
+        self.blocks = None if blocks == "auto" else [blocks] if isinstance(blocks, str) else list(blocks)
+        self.backend = backend
+
+    def place(self, model: nn.Module) -> str | None:
+        blocks = self._find_blocks(model)
+        self.lockstep = bool(blocks)
+        if blocks and (self.compile or {}).get("fullgraph"):
+            raise ConfigError("FSDP gathers each block between graphs, so it cannot compile with fullgraph=True.")
+        if gradients.sparse_parameters(model):
+            raise ConfigError("FSDP cannot shard sparse gradients. Build embeddings with sparse=False, or use ddp.")
+        return f"sharding {len(blocks)} block(s) one at a time, and the rest together"
+
+    def _find_blocks(self, model: nn.Module) -> dict[str, nn.Module]:
+        modules = dict(list(model.named_modules())[1:])
+        if self.blocks is not None:
+            known = [*modules, *{type(module).__name__ for module in modules.values()}]
+            for name in self.blocks:
+                if name not in known:
+                    raise ConfigError(f"FSDP's blocks name `{name}`, no submodule or class.{suggest(name, known)}")
+        blocks: dict[str, nn.Module] = {}
+        uses = [id(p) for _, p in model.named_parameters(remove_duplicate=False)]
+        for name, module in modules.items():
+            if self.blocks is not None:
+                wanted = name in self.blocks or type(module).__name__ in self.blocks
+            else:
+                listed = isinstance(modules.get(name.rpartition(".")[0]), nn.ModuleList | nn.Sequential)
+                wanted = listed and sum(p.numel() for p in module.parameters()) >= AUTO_BLOCK_PARAMETERS
+            if wanted and not isinstance(module, nn.ModuleList | nn.ModuleDict):
+                own = [id(p) for _, p in module.named_parameters(remove_duplicate=False)]
+                tied_outside = any(uses.count(key) > own.count(key) for key in own)
+                if own and not tied_outside and not any(name.startswith(f"{outer}.") for outer in blocks):
+                    blocks[name] = module
+        return blocks
+
+    def wrap(self, bundle: Bundle, training: bool) -> nn.Module:
+        self._sharded = _Sharded(bundle, self._find_blocks(bundle.model), self.world, self.devices[0])
+        return self._sharded
+
+    def synchronize(self, wrapped: nn.Module, backward: Callable[[], None], control: Tensor) -> Tensor:
+        backward()
+        return self._sharded.finish_update(control)
+
+    @contextmanager
+    def weightless(self, wrapped: nn.Module) -> Iterator[None]:
+        self._sharded.weightless = True
+        try:
+            yield
+        finally:
+            self._sharded.weightless = False
+
+    @contextmanager
+    def evaluating(self, wrapped: nn.Module) -> Iterator[None]:
+        was_gathered = self._sharded.gathered
+        wrapped("", ())  # hooks, too, may now call the model
+        yield
+        if not was_gathered:
+            self._sharded.release()
+
+    def state_dict(self, owner: nn.Module | Optimizer) -> dict[str, Any]:
+        def whole(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: whole(item) for key, item in value.items()}
+            if not isinstance(value, DTensor):
+                return value
+            tensor = value.full_tensor()
+            return tensor.cpu() if self.world.rank == 0 or self.world.joined else tensor.to("meta")
+
+        with self.world.pulse.waiting, torch.no_grad():
+            was_gathered = self._sharded.gathered
+            self._sharded.release()
+            state: dict[str, Any] = whole(owner.state_dict())
+            if was_gathered:
+                self._sharded("", ())
+        return state
+
+    def load_state_dict(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        def like(target: Any, value: Any) -> Any:
+            if not isinstance(target, DTensor) or not isinstance(value, Tensor) or value.shape != target.shape:
+                return value
+            return distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        shards = {i: {key: like(parameters[i], v) for key, v in own.items()} for i, own in state["state"].items()}
+        optimizer.load_state_dict({**state, "state": shards})
+
+
+class _Root(nn.Module):
+    def __init__(self, bundle: Bundle, device: torch.device) -> None:
+        super().__init__()
+        self.bundle, self.device = bundle, device
+
+    def forward(self, arguments: Callable[[], tuple[str, Sequence[Arguments]]]) -> tuple[list[Any], Tensor]:
+        """The arguments come in a closure, which FSDP cannot take apart. The scalar's backward reaches its hooks."""
+        return self.bundle(*arguments()), torch.zeros((), device=self.device, requires_grad=True) * 1
+
+
+class _Sharded(nn.Module):
+    """Blocks reduce their gradients in every backward. The rest stays whole until `finish_update`."""
+
+    def __init__(self, bundle: Bundle, blocks: dict[str, nn.Module], world: World, device: torch.device) -> None:
+        super().__init__()
+        self.world, self.weightless, self.gathered = world, False, False
+        self.used: set[str] = set()
+        self.watched: set[Tensor] = set()
+        self.root: Any = _Root(bundle, device)
+        self.scalars = [p for p in bundle.parameters() if p.ndim == 0]  # FSDP2 cannot shard them
+        options: dict[str, Any] = {
+            "mesh": init_device_mesh(device.type, (world.size,)),
+            "ignored_params": set(self.scalars),
+        }
+        for name, block in blocks.items():
+            fully_shard(block, **options)  # also moves the block, so the whole model never sits on one device
+            block.register_forward_pre_hook(partial(self._announce, name), prepend=True)
+            block.register_forward_hook(partial(self._prepare_backward, name), prepend=True)
+        fully_shard(self.root, reshard_after_forward=False, **options)
+        for scalar in self.scalars:
+            scalar.data = scalar.data.to(device)
+            if scalar.requires_grad:
+                scalar.register_hook(lambda g: g.nan_to_num(0.0, 0.0, 0.0) if self.weightless else g)
+        bundle.model.to(device)
+        self.block_prefixes = tuple(f"{name}." for name in blocks)
+        self.shards = {name: p for name, p in bundle.model.named_parameters() if p.ndim}
+        self.trainable = {name: p for name, p in self.shards.items() if p.requires_grad}
+        self._hold(True)
+
+    def _hold(self, holding: bool) -> None:
+        self.root.set_requires_gradient_sync(not holding, recurse=False)
+        self.root.set_reshard_after_backward(not holding, recurse=False)
+
+    def _gather(self, step: str = "", calls: Sequence[Arguments] = ()) -> tuple[list[Any], Tensor]:
+        self.gathered = True
+        result: tuple[list[Any], Tensor] = self.root(lambda: (step, calls))
+        return result
+
+    def forward(self, step: str, calls: Sequence[Arguments]) -> list[Any]:
+        outputs, _ = self._gather(step, calls)
+        self._watch(self._rest())
+        if self.block_prefixes and calls:
+            self._announce("the end of the step")
+        return outputs
+
+    def release(self) -> None:
+        self.root.reshard()
+        self.gathered = False
+
+    def _rest(self) -> dict[str, Tensor]:
+        named = self.root.bundle.model.named_parameters()
+        return {name: p for name, p in named if name in self.trainable and not name.startswith(self.block_prefixes)}
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _announce(self, name: str, *_: Any) -> None:
+        """Ranks that ran different blocks would pair the wrong gathers, and hang."""
+        places = self.world.exchange(("block", name))
+        if len({place[:2] for place in places}) > 1:
+            where = ", ".join(f"rank {rank} reached `{place[1]}`" for rank, place in enumerate(places))
+            raise ConfigError(
+                f"Under FSDP every rank must run the same blocks in the same order, but {where}. A step that skips "
+                "a block or returns None early on some ranks does this. Leave such modules out of "
+                "`FSDP(blocks=[...])` (strategy.blocks on the command line), or use strategy=ddp."
+            )
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _prepare_backward(self, name: str, block: nn.Module, args: Any, output: Any) -> None:
+        whole = {key: p for key, p in block.named_parameters(name) if key in self.trainable}
+        self._watch(whole)
+        for tensor in torch_compat.tree_leaves(output):
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                tensor.register_hook(lambda _: _fill_gradients(whole))
+
+    def _watch(self, whole: Mapping[str, Tensor]) -> None:
+        for name, parameter in whole.items():
+            if parameter not in self.watched:
+                self.watched.add(parameter)
+                parameter.register_hook(partial(self._note_gradient, name))
+
+    def _note_gradient(self, name: str, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        if self.weightless:
+            return gradient.nan_to_num(0.0, 0.0, 0.0)
+        self.used.add(name)
+        return gradient
+
+    def finish_update(self, control: Tensor) -> Tensor:
+        for name, shard in self.shards.items():
+            if shard.requires_grad != (name in self.trainable):
+                raise ConfigError(f"`{name}` was frozen or thawed after sharding. Do that in `setup`, or use ddp.")
+        with self.world.pulse.waiting, torch.enable_grad():
+            handle = self._gather()[1]
+            _fill_gradients(self._rest())
+            self._hold(False)
+            handle.backward()
+            self._hold(True)
+        self.release()
+        used = [name in self.used for name in self.trainable]
+        self.used.clear()
+        averaged = gradients.average(self.world, nn.ParameterList(self.scalars), gradients.with_usage(control, used))
+        return gradients.drop_unused(list(self.trainable.values()), used, averaged)
+
+
+def _fill_gradients(whole: Mapping[str, Tensor]) -> None:
+    """FSDP reduces only the gradients that exist, and every rank must reduce the same ones."""
+    for parameter in whole.values():
+        if parameter.grad is None:
+            parameter.grad = torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)

@@ -1,0 +1,171 @@
+"""A clean process that has imported torch and Lightning but run nothing, from which ranks are forked.
+
+Forking the caller is unsafe once it has run a threaded torch op or touched a GPU, and starting each rank
+afresh costs many seconds of imports. This module itself must not import torch.
+"""
+
+import atexit
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from .signals import STOP_SIGNALS, die_with_parent
+
+NUMBER = struct.Struct("q")
+"""What the server sends down a rank's leash: first its pid, then its exit code."""
+
+_PRELOAD = ("torch", "torch._dynamo", "instep.job", "instep.trainer", "instep.strategies.ddp")
+_READ_AT_IMPORT = ("OMP_", "MKL_", "KMP_", "OPENBLAS_", "TORCH", "PYTORCH", "CUDA", "HIP_", "ROCR_", "LD_", "PYTHON")
+_SET_BY_IMPORTS = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR", "CUDA_MODULE_LOADING")
+_UNUSED_LIFETIME = 120.0
+
+
+def _settings() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if k.startswith(_READ_AT_IMPORT) and k not in _SET_BY_IMPORTS}
+
+
+class _Client:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.process: subprocess.Popen[bytes] | None = None
+        self.used = False
+
+    def start(self) -> None:
+        """Returns at once; the server imports in the background."""
+        with self.lock:
+            if self.process and self.owner == os.getpid():
+                stale = not self.used and time.monotonic() - self.started > _UNUSED_LIFETIME - 10
+                if self.process.poll() is None and self.settings == _settings() and not stale:
+                    return
+                self.stop()
+            self.requests, theirs = socket.socketpair()
+            # The working folder stays off the path, so that a user's own files cannot shadow what is preloaded.
+            path = [entry for entry in sys.path if entry]
+            code = f"import sys; sys.path += {path!r}; from {__name__} import serve; serve({theirs.fileno()})"
+            with theirs:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", code],
+                    pass_fds=[theirs.fileno()],
+                    stdout=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+            self.owner: int = os.getpid()
+            self.settings: dict[str, str] = _settings()
+            self.started: float = time.monotonic()
+            self.used = False
+
+    def fork(self, descriptors: Sequence[int]) -> socket.socket:
+        """Ask for a rank that gets these files. Shutting the returned leash kills it, with its children."""
+        leash, theirs = socket.socketpair()
+        with self.lock, theirs:
+            self.start()
+            self.used = True
+            socket.send_fds(self.requests, [b"."], [theirs.fileno(), *descriptors])
+        return leash
+
+    def stop_if_unused(self) -> None:
+        if not self.used:
+            self.stop()
+
+    def stop(self) -> None:
+        with self.lock:
+            if self.process is not None and self.owner == os.getpid():
+                self.requests.close()
+                self.process.kill()
+                self.process.wait()
+            self.process = None
+
+
+server = _Client()
+atexit.register(server.stop)
+
+
+def warm_up() -> None:
+    """Start the server before the caller's own slow imports, in case ranks are wanted. It leaves if they are not."""
+    is_rank = "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    if not is_rank and os.environ.get("INSTEP_PRELOAD") != "0" and not _serving:
+        server.start()
+
+
+_serving = False
+
+
+def serve(descriptor: int) -> None:
+    global _serving
+    _serving = True
+    caller, requests = os.getppid(), socket.socket(fileno=descriptor)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    gc.disable()
+    for name in (*_PRELOAD, f"{__package__}.rank"):
+        if os.getppid() != caller:
+            os._exit(0)
+        importlib.import_module(name)
+    gc.freeze()  # the collector would otherwise touch, and so copy, every preloaded object in every rank
+    gc.enable()
+    ranks: dict[socket.socket, int] = {}
+    killed: set[socket.socket] = set()
+    leave_at = time.monotonic() + _UNUSED_LIFETIME
+    while os.getppid() == caller and time.monotonic() < leave_at:
+        readable = select.select([requests, *ranks.keys() - killed], [], [], 0.01 if ranks else 0.5)[0]
+        if requests in readable:
+            message, descriptors, _, _ = socket.recv_fds(requests, 1, 16)
+            if not message:
+                break
+            leave_at, leash = float("inf"), socket.socket(fileno=descriptors[0])
+            ranks[leash] = _fork(descriptors[1:], [requests, leash, *ranks])
+            _send(leash, ranks[leash])
+        for leash, pid in list(ranks.items()):
+            if leash in readable:
+                _kill(pid)
+                killed.add(leash)
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                with suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
+                _send(leash, os.waitstatus_to_exitcode(status))
+                leash.close()
+                killed.discard(leash)
+                del ranks[leash]
+    for pid in ranks.values():
+        _kill(pid)
+    os._exit(0)
+
+
+def _fork(descriptors: list[int], not_theirs: list[socket.socket]) -> int:
+    pid = os.fork()
+    if pid:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        return pid
+    try:
+        os.setsid()  # a terminal's Ctrl-C then reaches the caller alone, and one signal ends a rank's children
+        die_with_parent()
+        for connection in not_theirs:
+            connection.close()
+        sys.modules[f"{__package__}.rank"].main(*descriptors)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(1)
+
+
+def _kill(pid: int) -> None:
+    for kill in (os.kill, os.killpg):
+        with suppress(OSError):
+            kill(pid, signal.SIGKILL)
+
+
+def _send(leash: socket.socket, number: int) -> None:
+    with suppress(OSError):
+        leash.sendall(NUMBER.pack(number))

@@ -1,0 +1,49 @@
+"""What a launch is asked to run, and what each rank is given to run it with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from ..watchdog.clock import Limits
+from ..world import World
+from .cluster import Cluster
+from .signals import StopRequest
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: list[list[torch.device]]
+    """The devices of each rank on this machine."""
+    cluster: Cluster | None = None
+    """Set where the ranks exist already."""
+
+    @property
+    def world_size(self) -> int:
+        return len(self.ranks) if self.cluster is None else self.cluster.size
+
+
+@dataclass(frozen=True)
+class Supervision:
+    limits: Limits
+    folder: str
+    on_event: Callable[[Any], None]
+    """Receives, in the caller, what rank 0 emits."""
+    isolate: bool = False
+    """Start a process even for a strategy that needs none, so that it can be started again."""
+
+
+@dataclass(frozen=True)
+class Site:
+    world: World
+    devices: list[torch.device]
+    folder: str
+    emit: Callable[[Any], None]
+    stop: StopRequest
+    in_caller: bool
+
+
+Job = Callable[[Site], T]

@@ -1,0 +1,86 @@
+"""The three ways to run a job: in this process, in ranks that we start, or as one of the ranks that exist."""
+
+import atexit
+import os
+import time
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..devices import bind
+from ..watchdog.pulse import Pulse
+from ..watchdog.sidecar import Post, watched
+from ..world import NO_TIMEOUT, DistributedWorld, World
+from .cluster import Cluster
+from .job import Job, Layout, Site, Supervision
+from .signals import catching_stops, in_notebook
+from .supervisor import supervise
+
+T = TypeVar("T")
+
+
+def run(job: Job[T], layout: Layout, supervision: Supervision, backend: str | None, multiprocess: bool) -> list[T]:
+    backend = backend or _default_backend(layout.ranks)
+    if layout.cluster is not None:
+        return [_join(job, layout.ranks[layout.cluster.local_rank], layout.cluster, supervision, backend)]
+    if multiprocess or supervision.isolate:
+        return supervise(job, layout.ranks, supervision, backend if multiprocess else None)
+    world, devices = World(), layout.ranks[0]
+    post = Post(supervision.folder, may_kill=not in_notebook())
+    with catching_stops() as stop, watched(world.pulse, supervision.limits, post):
+        bind(devices[0])
+        return [job(Site(world, devices, supervision.folder, supervision.on_event, stop, in_caller=True))]
+
+
+def _default_backend(ranks: Sequence[Sequence[torch.device]]) -> str:
+    devices = [device for rank in ranks for device in rank]
+    native = dist.Backend.default_device_backend_map.get(devices[0].type, "gloo")
+    shared = len(set(devices)) < len(devices)  # NCCL refuses two ranks on one GPU
+    return "gloo" if shared or not dist.is_backend_available(native) else native
+
+
+def _join(job: Job[T], devices: list[torch.device], cluster: Cluster, supervision: Supervision, backend: str) -> T:
+    pulse, limits, accelerated = Pulse(), supervision.limits, devices[0].type != "cpu"
+    with catching_stops() as stop:
+        with watched(pulse, limits, Post(supervision.folder, cluster.rank, cluster.size)):
+            bind(devices[0])
+            if not dist.is_initialized():
+                with pulse.waiting:
+                    _create_group(cluster, backend)
+            world = DistributedWorld(pulse, cluster.local_rank, cluster.node_rank, joined=True)
+            folder, attempt = world.broadcast((supervision.folder, time.time_ns()))
+        meeting = os.path.join(folder, f".watch-{attempt}")
+        with watched(pulse, limits, Post(folder, cluster.rank, cluster.size, meeting, accelerated)):
+            result = job(Site(world, devices, folder, supervision.on_event, stop, in_caller=True))
+            world.close()
+        return result
+
+
+def _create_group(cluster: Cluster, backend: str) -> None:
+    """It stays until the process ends, for later calls and for the user's own collectives."""
+    url = "env://" if cluster.address is None else "tcp://{}:{}".format(*cluster.address)
+    store, _, _ = next(dist.rendezvous(url, cluster.rank, cluster.size, timeout=NO_TIMEOUT))
+    store = dist.PrefixStore(_fresh_prefix(store, cluster), store)
+    dist.init_process_group(backend, store=store, rank=cluster.rank, world_size=cluster.size, timeout=NO_TIMEOUT)
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def _fresh_prefix(store: dist.Store, cluster: Cluster) -> str:
+    """A prefix that no earlier attempt has used.
+
+    torchrun's store outlives a restart, and the dead ranks' addresses with it. Each rank posts a token of
+    its own, and trusts only a prefix that rank 0 filed under that token.
+    """
+    token = os.urandom(8).hex()
+    if cluster.rank:
+        store.set(f"instep/token/{cluster.rank}", token)
+        prefix = store.get(f"instep/prefix/{token}").decode()
+        store.add(f"instep/arrived/{prefix}", 1)
+        return prefix
+    while store.add(f"instep/arrived/{token}", 0) < cluster.size - 1:
+        for rank in range(1, cluster.size):
+            store.set(f"instep/prefix/{store.get(f'instep/token/{rank}').decode()}", token)
+        time.sleep(0.02)
+    return token

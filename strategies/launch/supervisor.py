@@ -1,0 +1,247 @@
+"""The caller's side of a launch: it stays outside the group, relays output, and watches the ranks."""
+
+import codecs
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from multiprocessing import Pipe
+from typing import Any, TypeVar
+
+import torch
+
+from ..errors import HangError, RankDiedError
+from ..watchdog import report
+from ..watchdog.clock import StallClock
+from ..watchdog.probe import Probe
+from .fork_server import NUMBER, server
+from .inherit import Inheritance, warn_of_edits
+from .job import Job, Supervision
+from .rank import Orders
+from .signals import catching_stops
+from .transport import Packer, Parcel, Unpacker, explain, scratch_file
+
+T = TypeVar("T")
+
+_TICK = 0.1
+
+
+def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Supervision, backend: str | None) -> list[T]:
+    server.start()
+    with ExitStack() as stack:
+        bulk = stack.enter_context(scratch_file()).fileno()
+        packer = Packer(bulk)
+        try:
+            parcel = packer.pack(job)
+        except Exception as error:
+            raise explain(job, error) from None
+        warn_of_edits(packer.classes)
+        store = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="instep-")), "store")
+        inheritance = Inheritance(len(devices), devices[0][0].type)
+        supervisor = _Supervisor(supervision, packer.local_classes, accelerated=devices[0][0].type != "cpu")
+        stack.callback(supervisor.end_all)
+        for rank, own in enumerate(devices):
+            orders = Orders(rank, len(devices), own, backend, store, supervision.folder, inheritance, parcel)
+            supervisor.add(_Rank(orders, bulk))
+        return supervisor.run()
+
+
+class _Relay:
+    """Copies one of a rank's streams to ours, so that it also shows in a notebook. Lines stay whole."""
+
+    def __init__(self, stream: str, rank: int) -> None:
+        self.descriptor, self.theirs = os.pipe()
+        self.stream, self.prefix, self.partial = stream, f"[rank {rank}] " if rank else "", ""
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.at_start = True
+
+    def read(self) -> bool:
+        data = os.read(self.descriptor, 1 << 16)
+        whole, newline, self.partial = (self.partial + self.decoder.decode(data)).rpartition("\n")
+        self._write(whole + newline)
+        return bool(data)
+
+    def flush(self) -> None:
+        self._write(self.partial)  # such as a debugger's prompt
+        self.partial = ""
+
+    def _write(self, text: str) -> None:
+        for line in text.splitlines(keepends=True):
+            print(self.prefix * self.at_start + line, end="", file=getattr(sys, self.stream), flush=True)
+            self.at_start = line.endswith("\n")
+
+
+class _Rank:
+    def __init__(self, orders: Orders, job_bulk: int) -> None:
+        self.number = orders.rank
+        self.files = [scratch_file(), tempfile.TemporaryFile("a+b"), scratch_file()]  # noqa: SIM115
+        board, stacks, self.result_bulk = (file.fileno() for file in self.files)
+        self.probe = Probe(orders.rank, board, stacks)
+        self.relays = [_Relay(stream, orders.rank) for stream in ("stdout", "stderr")]
+        self.messages, theirs = Pipe()
+        outputs = [relay.theirs for relay in self.relays]
+        with theirs:
+            self.leash = server.fork([theirs.fileno(), *outputs, board, stacks, job_bulk, self.result_bulk])
+        for descriptor in outputs:
+            os.close(descriptor)
+        self.sender = threading.Thread(target=self._send, args=[orders], daemon=True)  # the rank may not exist yet
+        self.sender.start()
+        self.result: Parcel | None = None
+        self.error: tuple[Parcel, str] | None = None
+        self.ended = False
+        self.exit_code: int | None = None
+
+    def _send(self, orders: Orders) -> None:
+        with suppress(OSError):
+            self.messages.send(orders)
+
+    def read_leash(self) -> bool:
+        try:
+            data = self.leash.recv(NUMBER.size, socket.MSG_WAITALL)
+        except OSError:
+            data = b""
+        if data and self.probe.pid is None:
+            self.probe.pid = NUMBER.unpack(data)[0]
+        else:
+            self.ended, self.exit_code = True, NUMBER.unpack(data)[0] if data else None
+        return not self.ended
+
+    def obituary(self) -> str:
+        step, code = self.probe.look().step, self.exit_code
+        if code is None:
+            return f"The process that starts the ranks ended, and rank {self.number} with it. See the output above."
+        if code >= 0:
+            return f"Rank {self.number} exited with status {code} at step {step}, without an exception."
+        hint = " That is often the kernel's answer to running out of memory: see `dmesg`." * (code == -signal.SIGKILL)
+        return f"Rank {self.number} was killed by {signal.Signals(-code).name} at step {step}.{hint}"
+
+    def close(self) -> None:
+        for relay in self.relays:
+            relay.flush()
+            os.close(relay.descriptor)
+        self.sender.join(1)
+        for resource in (self.leash, self.messages, *self.files):
+            resource.close()
+
+
+class _Supervisor:
+    def __init__(self, supervision: Supervision, classes: list[type], accelerated: bool) -> None:
+        self.supervision, self.classes, self.accelerated = supervision, classes, accelerated
+        self.ranks: list[_Rank] = []
+        self.readers: dict[int, Callable[[], bool]] = {}
+        self.warned: set[object] = set()
+
+    def add(self, rank: _Rank) -> None:
+        self.ranks.append(rank)
+        self.readers |= {relay.descriptor: relay.read for relay in rank.relays}
+        self.readers[rank.messages.fileno()] = lambda: self._read_message(rank)
+        self.readers[rank.leash.fileno()] = rank.read_leash
+
+    def run(self) -> list[Any]:
+        clock, ticked = StallClock(self.supervision.limits, len(self.ranks)), 0.0
+        told: set[_Rank] = set()
+        with catching_stops(on_first=self._announce_stop) as stop:
+            while not all(rank.ended and rank.result for rank in self.ranks):
+                self._read(_TICK)
+                if self._failed():
+                    deadline = time.monotonic() + 0.15  # messages that are under way may tell another story
+                    while time.monotonic() < deadline:
+                        self._read(0.02)
+                    if self._failed():
+                        raise self._failure()
+                for rank in self.ranks:
+                    if stop.signal and rank not in told and rank.probe.pid and rank.probe.look().beat:
+                        told.add(rank)
+                        with suppress(ProcessLookupError):
+                            os.kill(rank.probe.pid, stop.signal)
+                if time.monotonic() - ticked >= _TICK:
+                    ticked = time.monotonic()
+                    self._watch(clock)
+        return [self._unpack(rank, rank.result) for rank in self.ranks]
+
+    def _announce_stop(self, number: int) -> None:
+        if number == signal.SIGINT:
+            os.write(2, b"instep: stopping at the next step boundary. Press Ctrl-C again to end it now.\n")
+
+    def _read(self, seconds: float) -> bool:
+        poll = select.poll()
+        for descriptor in self.readers:
+            poll.register(descriptor, select.POLLIN)
+        ready = dict(poll.poll(1000 * seconds))
+        for descriptor in [descriptor for descriptor in self.readers if descriptor in ready]:
+            if not self.readers[descriptor]():
+                del self.readers[descriptor]
+        if not ready:
+            for rank in self.ranks:
+                for relay in rank.relays:
+                    relay.flush()
+        return bool(ready)
+
+    def _read_message(self, rank: _Rank) -> bool:
+        try:
+            kind, content = rank.messages.recv()
+        except (EOFError, OSError):
+            return False
+        if kind == "event":
+            self.supervision.on_event(content)
+        elif kind == "log":
+            logging.getLogger(content.name).handle(content)
+        elif kind == "warning":
+            if content not in self.warned:
+                self.warned.add(content)
+                warnings.warn_explicit(*content)
+        else:
+            setattr(rank, kind, content)
+        return True
+
+    def _unpack(self, rank: _Rank, parcel: Parcel | None) -> Any:
+        assert parcel is not None
+        return Unpacker(parcel, rank.result_bulk, self.classes).unpack()[0]
+
+    def _failed(self) -> bool:
+        return any(rank.error or (rank.ended and rank.result is None) for rank in self.ranks)
+
+    def _failure(self) -> BaseException:
+        """A death comes first, since the errors of the other ranks follow from it."""
+        for rank in self.ranks:
+            if rank.ended and rank.error is None and (rank.result is None or rank.exit_code):
+                return RankDiedError(rank.obituary())
+        rank = next(rank for rank in self.ranks if rank.error)
+        assert rank.error is not None
+        error: BaseException = self._unpack(rank, rank.error[0])
+        error.add_note(f"Raised in rank {rank.number}:\n{rank.error[1].rstrip()}")
+        return error
+
+    def _watch(self, clock: StallClock) -> None:
+        seen = [rank.probe.look() for rank in self.ranks if not rank.ended]
+        if not seen:
+            return
+        clock.tick(seen)
+        if clock.notice_due():
+            print(report.notice(seen, clock), file=sys.stderr, flush=True)
+        if clock.expired:
+            seen = [rank.probe.examine() for rank in self.ranks if not rank.ended]
+            if not report.in_debugger(seen):
+                raise HangError(report.diagnose(seen, clock, self.supervision.folder, self.accelerated))
+            clock.restart()
+
+    def end_all(self) -> None:
+        for rank in self.ranks:
+            self.readers.pop(rank.messages.fileno(), None)  # follow-on errors are not shown
+            with suppress(OSError):
+                rank.leash.shutdown(socket.SHUT_WR)
+        deadline = time.monotonic() + 5
+        while any(not rank.ended and rank.probe.pid for rank in self.ranks) and time.monotonic() < deadline:
+            self._read(0.02)
+        while self._read(0) and time.monotonic() < deadline:
+            pass
+        for rank in self.ranks:
+            rank.close()

@@ -1,0 +1,20 @@
+"""Strategies by name."""
+
+from instep import strategies
+
+from .base import Strategy
+from .errors import ConfigError, suggest
+from .names import ALIASES, CLASSES
+
+
+def by_name(name: object) -> Strategy:
+    if not isinstance(name, str):
+        raise ConfigError(
+            f"strategy={type(name).__name__} is not one of instep's. Pass a name ({', '.join(CLASSES)}) "
+            "or an instance of a class from `instep.strategies`."
+        )
+    key = ALIASES.get(name.lower(), name.lower())
+    if key not in CLASSES:
+        raise ConfigError(f"Unknown strategy {name!r}.{suggest(name, ['auto', *CLASSES])}")
+    strategy: Strategy = getattr(strategies, CLASSES[key])()
+    return strategy

@@ -1,0 +1,1 @@
+"""Notices stalls from outside the ranks, and explains them. Nothing in here imports torch."""

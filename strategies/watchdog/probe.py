@@ -1,0 +1,82 @@
+"""Looking at a rank from outside: its heartbeat, its process, and its stacks."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import pulse
+
+
+@dataclass
+class Sighting:
+    rank: int
+    beat: int = 0
+    phase: int = pulse.STARTUP
+    step: int = 0
+    waiting: bool = False
+    unwatched: bool = False
+    stopped: bool = False
+    stack: str | None = None  # only once the time is up
+
+
+class Probe:
+    def __init__(self, rank: int, board: int, stacks: int, pid: int | None = None) -> None:
+        self.rank, self.board, self.stacks, self.pid = rank, pulse.open_board(board), stacks, pid
+
+    def look(self) -> Sighting:
+        board, status = self.board, _status(self.pid)
+        return Sighting(
+            self.rank,
+            board[pulse.BEAT],
+            board[pulse.PHASE] if board[pulse.BEAT] else pulse.STARTUP,
+            board[pulse.STEP],
+            bool(board[pulse.WAITING]),
+            bool(board[pulse.UNWATCHED]) or status.get("State", "").startswith("t"),  # "t": held by a debugger
+            status.get("State", "").startswith("T"),
+        )
+
+    def examine(self) -> Sighting:
+        """`look`, with the stacks. The signal cuts sleeps in C short, so this waits until the time is up."""
+        seen = self.look()
+        seen.stack = ""
+        if self.pid is not None and seen.beat:
+            seen.stack = self._dump(self.pid)
+            if seen.phase in (pulse.DATA, pulse.STARTUP):
+                for child in _children(self.pid):
+                    if _handles_dump(child) and (stack := self._dump(child)):
+                        seen.stack += f"Loader worker, process {child}:\n{stack}"
+        return seen
+
+    def _dump(self, pid: int) -> str:
+        start = size = os.fstat(self.stacks).st_size
+        with suppress(ProcessLookupError):
+            os.kill(pid, pulse.DUMP_SIGNAL)
+            if _status(pid).get("State", "").startswith("T"):
+                os.kill(pid, signal.SIGCONT)  # a stopped process handles no signal
+        for _ in range(20):
+            time.sleep(0.05)
+            previous, size = size, os.fstat(self.stacks).st_size
+            if size == previous > start:
+                break
+        return os.pread(self.stacks, size - start, start).decode(errors="replace")
+
+
+def _status(pid: int | None) -> dict[str, str]:
+    try:
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    except OSError:
+        return {}
+    return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def _children(pid: int) -> list[int]:
+    processes = (int(path.name) for path in Path("/proc").glob("[0-9]*"))
+    return [child for child in processes if _status(child).get("PPid") == str(pid) and child != os.getpid()]
+
+
+def _handles_dump(pid: int) -> bool:
+    """The signal would kill a child that has no handler for it."""
+    return bool(int(_status(pid).get("SigCgt", "0"), 16) >> (pulse.DUMP_SIGNAL - 1) & 1)

@@ -1,0 +1,118 @@
+"""From the ranks' last sightings to a message that says who is stuck, where, and what to try."""
+
+import re
+import sysconfig
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import pulse
+from .clock import StallClock
+from .probe import Sighting
+
+_FRAME = re.compile(r'File "(.+?)", line (\d+) in (\S+)')
+_OURS = str(Path(__file__).parents[2])
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_DEBUGGERS = ("/bdb.py", "/pdb.py", "pydevd", "debugpy")
+
+
+def in_debugger(seen: Sequence[Sighting]) -> bool:
+    frames = [frame for rank in seen for frame in _FRAME.findall(rank.stack or "")[:12]]
+    return any(mark in file for file, _, _ in frames for mark in _DEBUGGERS)
+
+
+def notice(seen: Sequence[Sighting], clock: StallClock) -> str:
+    behind = "; ".join(_doing(rank) for rank in _at_fault(seen))
+    ending = "ends" if clock.limits.fatal else "is diagnosed"
+    return (
+        f"instep: no progress for {clock.quiet:.0f} s: {behind}. "
+        f"The run {ending} after {clock.limit_name}={clock.limit:g} s."
+    )
+
+
+def diagnose(seen: Sequence[Sighting], clock: StallClock, folder: str, accelerated: bool) -> str:
+    """The report of a hang. Also writes it, with every rank's stack, to a file in `folder`."""
+    guilty = _at_fault(seen)
+    lines = [f"No progress for {clock.quiet:.0f} s ({clock.limit_name}={clock.limit:g})."]
+    lines += [f"At fault: {_doing(rank)}{_place(rank)}." for rank in guilty]
+    for rank in seen:
+        if rank not in guilty:
+            state = "waits for it in a collective of" if _waits(rank) else "is in"
+            lines.append(f"Rank {rank.rank} {state} {pulse.PHASE_NAMES[rank.phase]}, step {rank.step}{_place(rank)}.")
+    if len(seen) < clock.ranks:
+        lines.append(f"{clock.ranks - len(seen)} rank(s) cannot be seen from here: read their own output too.")
+    lines.append(_advice(guilty[0], seen, clock, accelerated))
+    path = Path(folder, "hang.txt" if len(seen) == clock.ranks else f"hang-rank{seen[0].rank}.txt")
+    stacks = "".join(f"\n\nRank {rank.rank}\n{rank.stack or 'gave no stack'}" for rank in seen)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("\n".join(lines) + stacks)
+        lines.append(f"Every rank's stack is in {path}")
+    except OSError:
+        lines.append(stacks)
+    return "\n".join(lines)
+
+
+def _own_collective(rank: Sighting) -> bool:
+    frames = _FRAME.findall(rank.stack or "")
+    return not rank.waiting and bool(frames) and "/torch/distributed/" in frames[0][0] and "fsdp" not in str(frames)
+
+
+def _waits(rank: Sighting) -> bool:
+    frames = _FRAME.findall(rank.stack or "")
+    return rank.waiting or (bool(frames) and "/torch/distributed/" in frames[0][0])
+
+
+def _at_fault(seen: Sequence[Sighting]) -> list[Sighting]:
+    places = Counter((rank.step, rank.phase) for rank in seen)
+    suspects = (
+        [rank for rank in seen if rank.stopped]
+        or [rank for rank in seen if not _waits(rank)]
+        or [rank for rank in seen if _own_collective(rank)]
+        or [rank for rank in seen if len(places) > 1 and rank.phase >= pulse.HOOKS]
+        or list(seen)
+    )
+    earliest = min(rank.step for rank in suspects)
+    return [rank for rank in suspects if rank.step == earliest]
+
+
+def _doing(rank: Sighting) -> str:
+    state = "was stopped by a signal in" if rank.stopped else "is behind, in"
+    return f"rank {rank.rank} {state} {pulse.PHASE_NAMES[rank.phase]} at step {rank.step}"
+
+
+def _place(rank: Sighting) -> str:
+    """The innermost line of the user's own code. A worker's or replica's stack comes before its parent's."""
+    own, *helpers = re.split(r"^(?=Loader worker|Thread )", rank.stack or "", flags=re.MULTILINE)
+    for stack in (*helpers, own):
+        for file, line, function in _FRAME.findall(stack):
+            if file.startswith(f"{_OURS}/examples") or not file.startswith((_OURS, "<frozen", *_LIBRARIES)):
+                if stack.startswith("Loader worker") and not _before_ours(stack, file):
+                    break  # an idle worker, whose stack goes on into the script that forked it
+                inside = " (in a loader worker)" if stack.startswith("Loader worker") else ""
+                return f", at {file}:{line} in {function}{inside}"
+    frames = _FRAME.findall(own)
+    return ", at {}:{} in {}".format(*frames[0]) if frames else ""
+
+
+def _before_ours(stack: str, file: str) -> bool:
+    return stack.find(file) < stack.find("_worker_loop")
+
+
+def _advice(guilty: Sighting, seen: Sequence[Sighting], clock: StallClock, accelerated: bool) -> str:
+    if guilty.stopped:
+        return "Find out what sent it SIGSTOP: a debugger, job control or the scheduler."
+    if _waits(guilty) and accelerated and guilty.step == 0 and not _own_collective(guilty):
+        return (
+            "The first collective between the devices never finished. That points to the machine, such as an "
+            "IOMMU or ACS breaking peer-to-peer copies, and not to your code. Run `instep doctor`."
+        )
+    if _waits(guilty) and len(seen) == clock.ranks > 1:
+        return (
+            "Every rank waits in a collective, so their calls do not match. Make each collective (barrier, "
+            "all_reduce, save_checkpoint, a metric's compute) on every rank, in the same order."
+        )
+    slow = f"If this is slow and not stuck, raise {clock.limit_name} or wrap it in `with trainer.unwatched():`."
+    if guilty.phase == pulse.DATA:
+        return f"Look for a read that blocks, or a lock held across a fork; num_workers=0 narrows it down. {slow}"
+    return slow

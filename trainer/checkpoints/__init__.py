@@ -1,0 +1,1 @@
+"""Checkpoints: their files, their contents, and which of them a run keeps."""

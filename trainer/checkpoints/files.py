@@ -1,0 +1,178 @@
+"""Checkpoint files: written whole or not at all, and checked before they are trusted.
+
+A file is what `torch.save` writes, a zip archive. Its comment field holds a seal: the time of saving
+and a CRC-32 of every byte before that number. Readers that know nothing of the seal ignore it.
+"""
+
+import os
+import pickle
+import re
+import time
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from instep.strategies.errors import ConfigError, suggest
+
+from . import plain
+
+KEY, VERSION = "instep", 1
+FilePath = str | os.PathLike[str]
+
+_SEAL = re.compile(rb"instep ([0-9a-f]{16}) ([0-9a-f]{8})")
+_SEAL_BYTES = 32
+_ZIP_END = b"PK\x05\x06"
+
+
+class Damaged(ConfigError):
+    pass
+
+
+def write_atomically(path: FilePath, fill: Callable[[IO[bytes]], object]) -> None:
+    """After a kill or a full disk, `path` is as it was before."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "w+b") as file:
+            fill(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except BaseException as error:
+        partial.unlink(missing_ok=True)
+        cause = error if isinstance(error, OSError) else error.__context__  # torch wraps the error of a write
+        if isinstance(cause, OSError):
+            raise OSError(cause.errno, f"Could not write {path}: {cause.strerror}. Earlier files are whole.") from None
+        raise
+    folder = os.open(path.parent, os.O_RDONLY)
+    with suppress(OSError):  # some network file systems cannot sync a folder
+        os.fsync(folder)
+    os.close(folder)
+
+
+def _checksum(file: IO[bytes], length: int) -> int:
+    file.seek(0)
+    checksum = 0
+    while length > 0 and (block := file.read(min(length, 1 << 22))):
+        checksum, length = zlib.crc32(block, checksum), length - len(block)
+    return checksum
+
+
+def save_sealed(content: Any, path: FilePath) -> None:
+    def fill(file: IO[bytes]) -> None:
+        torch.save(content, file)
+        file.seek(-2, os.SEEK_END)  # the length of the archive's comment
+        file.write(_SEAL_BYTES.to_bytes(2, "little") + b"instep %016x " % time.time_ns())
+        file.write(b"%08x" % _checksum(file, file.tell()))
+
+    write_atomically(path, fill)
+
+
+def write(checkpoint: dict[str, Any], path: FilePath) -> None:
+    if "://" in str(path):
+        raise ConfigError(f"{path}: checkpoints are written atomically, which needs a local or mounted folder.")
+    notes: list[plain.Note] = []
+    encoded = plain.encode(checkpoint, notes)
+    for at, kind, detail in notes:
+        if kind == plain.DROPPED and "hyper_parameters" not in at[0]:
+            warnings.warn(
+                f"`{plain.describe(at)}` ({detail}) is left out of checkpoints, because loading it would run code. "
+                "Save it as tensors, numbers, strings, lists and dicts.",
+                stacklevel=1,
+            )
+    encoded[KEY] = {**encoded.get(KEY, {}), "version": VERSION, "types": notes}
+    save_sealed(encoded, path)
+
+
+def _seal_of(file: IO[bytes]) -> tuple[re.Match[bytes] | None, int]:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - _SEAL_BYTES, 0))
+    return _SEAL.fullmatch(file.read()), size
+
+
+def verify(path: FilePath) -> None:
+    if not os.path.isfile(path):
+        beside = [str(other) for other in Path(path).parent.glob("*.ckpt")]
+        hint = (
+            suggest(path, beside)
+            if beside
+            else " Check the path, or pass ckpt_path='last' for the run folder's newest."
+        )
+        raise ConfigError(f"There is no checkpoint at {path}.{hint}")
+    with open(path, "rb") as file:
+        seal, size = _seal_of(file)
+        if seal is not None:
+            whole = _checksum(file, size - 8) == int(seal[2], 16)
+        else:  # Lightning's, which ends without a comment, and has only the archive's own checksums
+            file.seek(max(size - 22, 0))
+            try:
+                whole = file.read(4) == _ZIP_END and file.read()[-2:] == b"\0\0" and not zipfile.ZipFile(file).testzip()
+            except Exception:
+                whole = False
+    if not whole:
+        raise Damaged(f"{path} is damaged: it is cut short, or its checksum is wrong. Use an earlier file.")
+
+
+def read(path: FilePath, weights_only: bool = True) -> dict[str, Any]:
+    verify(path)
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
+    except pickle.UnpicklingError as error:
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        raise ConfigError(
+            f"{path} holds a Python object{f' ({found[1]})' if found else ''}, and loading it could run code. "
+            "If you trust the file, pass weights_only=False."
+        ) from None
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise ConfigError(
+            f"{path} is not a checkpoint: it has no `state_dict`. Load bare weights with `load_state_dict`."
+        )
+    ours = checkpoint.get(KEY, {})
+    if ours.get("version", VERSION) > VERSION:
+        raise ConfigError(
+            f"{path} has format version {ours['version']}, and this instep reads up to {VERSION}. Upgrade instep."
+        )
+    decoded: dict[str, Any] = plain.decode(checkpoint, ours.get("types", []))
+    return decoded
+
+
+def saved_at(path: Path) -> int:
+    """From the seal if there is one, since copying a folder changes its files' times."""
+    with open(path, "rb") as file:
+        seal, _ = _seal_of(file)
+    return path.stat().st_mtime_ns if seal is None else int(seal[1], 16)
+
+
+def newest_whole(folders: Iterable[FilePath], for_training: bool, since: int = 0) -> str | None:
+    """None only if there never was a checkpoint, or none was saved after `since`."""
+    found = {path for folder in folders for path in Path(folder).glob("*.ckpt") if path.is_file()}
+    candidates = sorted(((saved_at(path), path.name == "last.ckpt", path) for path in found), reverse=True)
+    problems = []
+    for saved, _, path in candidates:
+        if saved < since:
+            break
+        try:
+            resumable = "optimizer_states" in read(path) if for_training else verify(path) is None
+        except Damaged:
+            problems.append(f"{path} is damaged")
+            continue
+        except ConfigError:
+            resumable = True  # whole, and loading it will say what is wrong
+        if resumable:
+            if damaged := [problem for problem in problems if problem.endswith("damaged")]:
+                warnings.warn(f"{', '.join(damaged)}. Falling back on {path}.", stacklevel=1)
+            return str(path)
+        problems.append(f"{path} holds weights only")
+    if problems:
+        raise ConfigError(
+            f"ckpt_path='last' found no checkpoint to go on from: {', '.join(problems)}. "
+            "Restore one from a backup, or move them away to start afresh."
+        )
+    return None

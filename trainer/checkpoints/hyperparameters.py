@@ -1,0 +1,45 @@
+"""Hyperparameters into a checkpoint, and back into a constructor's arguments."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import DictConfig
+
+from instep.strategies.errors import ConfigError
+
+from ..compat import lightning
+from . import files, plain
+
+_KEY = "hyper_parameters"
+
+
+def entries(owner: Any) -> dict[str, Any]:
+    """A model's or data module's entries, under Lightning's keys."""
+    if owner is None or not owner.hparams:
+        return {}
+    saved = {
+        owner.CHECKPOINT_HYPER_PARAMS_KEY: owner.hparams
+        if isinstance(owner.hparams, DictConfig)
+        else dict(owner.hparams)
+    }
+    return saved | {owner.CHECKPOINT_HYPER_PARAMS_NAME: lightning.hyperparameters_argument(owner)}
+
+
+def constructor_arguments(checkpoint: Mapping[str, Any], kind: type, given: dict[str, Any]) -> dict[str, Any]:
+    """The saved hyperparameters, with their types, under what the caller gave."""
+    saved, whole = checkpoint.get(_KEY, {}), checkpoint.get("hparams_name")
+    in_one = whole in inspect.signature(kind).parameters and whole != "kwargs"
+    notes = checkpoint.get(files.KEY, {}).get("types", [])
+    dropped = {whole if in_one else at[1]: what for at, how, what in notes if how == plain.DROPPED and at[0] == _KEY}
+    if missing := {name: what for name, what in dropped.items() if name not in given}:
+        named = ", ".join(f"`{name}` ({what})" for name, what in missing.items())
+        raise ConfigError(
+            f"The checkpoint does not hold {named}, since callables and other objects are not saved. "
+            f"Pass them again: `{kind.__name__}.load_from_checkpoint(path, {next(iter(missing))}=...)`."
+        )
+    if in_one:
+        overrides = {name: value for name, value in given.items() if name in saved}
+        saved.update(overrides)
+        return {whole: saved} | given
+    return dict(saved) | given

@@ -1,0 +1,130 @@
+"""Turns values into what `torch.load(weights_only=True)` accepts, with notes that turn them back.
+
+Turning back runs no code from the file: a class is only looked up among the modules already imported,
+and is filled without calling its constructor.
+"""
+
+import dataclasses
+import sys
+from argparse import Namespace
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from torch import Tensor
+
+Location = tuple[Any, ...]
+Note = tuple[Location, str, str]
+"""Where a value is, which kind it was, and its dtype or class."""
+
+DROPPED = "dropped"
+_AS_IS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, Counter)
+
+
+def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
+    """What cannot be made plain becomes None, with a note of kind DROPPED."""
+    kind = type(value)
+    if kind in _AS_IS or kind in torch.serialization.get_safe_globals():
+        return value
+    if isinstance(value, Tensor):
+        value = value.detach()
+        return value if value.is_meta else value.cpu()
+
+    def parts(items: Any) -> dict[Any, Any]:
+        return {_key(key): encode(item, notes, (*at, _key(key))) for key, item in items}
+
+    def noted(name: str, plain: Any, detail: str = "") -> Any:
+        notes.append((at, name, detail))  # after its parts' notes, so that parts are turned back first
+        return plain
+
+    named = f"{kind.__module__}:{kind.__qualname__}"
+    if isinstance(value, DictConfig | ListConfig):
+        return noted("config", encode(OmegaConf.to_container(value, resolve=True), notes, at))
+    if isinstance(value, Enum):
+        return noted("enum", value.name, named)
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.array(value, order="C")
+        if array.dtype.kind in "biufc" and array.dtype.isnative and array.itemsize <= 16:
+            return noted("array", torch.from_numpy(array)) if isinstance(value, np.ndarray) else value.item()
+        if array.dtype.kind in "US":
+            return noted("array", array.tolist()) if isinstance(value, np.ndarray) else value.item()
+    elif isinstance(value, PurePath):
+        return noted("path", str(value))
+    elif isinstance(value, Namespace):
+        return noted("namespace", parts(vars(value).items()))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return noted("dataclass", parts((f.name, getattr(value, f.name)) for f in dataclasses.fields(value)), named)
+    elif isinstance(value, Mapping):
+        plain = parts(value.items())
+        if kind is OrderedDict:
+            plain = OrderedDict(plain)
+            vars(plain).update(vars(value))  # a state dict's module versions
+        return plain
+    elif isinstance(value, list | tuple | set | deque):
+        items = list(parts(enumerate(value)).values())
+        if hasattr(value, "_fields"):
+            return noted("namedtuple", tuple(items), named)
+        if isinstance(value, set | deque):
+            return noted("set" if isinstance(value, set) else "deque", items, str(getattr(value, "maxlen", "") or ""))
+        return tuple(items) if isinstance(value, tuple) else items
+    for base in (int, float, str):
+        if isinstance(value, base):
+            return base(value)
+    return noted(DROPPED, None, kind.__name__)
+
+
+def _key(key: Any) -> Any:
+    return key.item() if isinstance(key, np.generic) else key if type(key) in (*_AS_IS, tuple) else str(key)
+
+
+def decode(value: Any, notes: list[Note]) -> Any:
+    for at, kind, detail in notes:
+        if kind != DROPPED:
+            value = _replace(value, tuple(at), kind, detail)
+    return value
+
+
+def _replace(node: Any, at: Location, kind: str, detail: str) -> Any:
+    if not at:
+        return _revive(node, kind, detail)
+    part = _replace(node[at[0]], at[1:], kind, detail)
+    if isinstance(node, tuple):
+        return (*node[: at[0]], part, *node[at[0] + 1 :])
+    node[at[0]] = part
+    return node
+
+
+def _revive(plain: Any, kind: str, detail: str) -> Any:
+    if kind == "config":
+        return OmegaConf.create(plain, flags={"allow_objects": True})
+    if kind == "array":
+        return plain.numpy() if isinstance(plain, Tensor) else np.array(plain)
+    if kind == "deque":
+        return deque(plain, int(detail) if detail else None)
+    if kind in ("path", "set", "namespace"):
+        return Path(plain) if kind == "path" else set(plain) if kind == "set" else Namespace(**plain)
+    module, _, path = detail.partition(":")
+    found: Any = sys.modules.get(module)
+    for name in path.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    if not isinstance(found, type):
+        return plain
+    if kind == "enum" and issubclass(found, Enum):
+        return found.__members__.get(plain, plain)
+    if kind == "namedtuple" and issubclass(found, tuple):
+        return tuple.__new__(found, plain)
+    if kind == "dataclass" and dataclasses.is_dataclass(found):
+        instance: Any = object.__new__(found)
+        for field in dataclasses.fields(found):
+            object.__setattr__(instance, field.name, plain.get(field.name))
+        return instance
+    return plain
+
+
+def describe(at: Location) -> str:
+    return ".".join(map(str, at))

@@ -1,0 +1,130 @@
+"""A bound on a mean, as a module."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from instep.strategies.errors import ConfigError, suggest
+
+from ..step.context import CONTEXT, global_mean
+from .rules import BY_NAME, Rule
+
+_OPERATORS = ("<=", ">=", "==")
+Numbers = float | Sequence[float] | Tensor
+
+
+class Constraint(nn.Module):
+    """Holds `mean(values) op bound`. Call it on per-sample values, or on their mean, and add the result to the loss.
+
+    With g the violation's mean over the whole update, λ the multiplier and c the damping, the result is
+
+        λg                              for c = 0
+        λg + cg²/2                      for an equality
+        (max(λ + cg, 0)² − λ²) / 2c     for an inequality
+
+    The multiplier is a buffer, which keeps it out of `parameters()` and so out of the model's optimiser,
+    weight decay and clipping. The trainer moves it by `rule` after each update.
+    """
+
+    multiplier: Tensor
+    bound: Tensor
+
+    def __init__(
+        self,
+        op: str,
+        bound: Numbers,
+        *,
+        lr: float = 1e-2,
+        damping: float = 0.0,
+        rule: str | Rule = "ascent",
+        init: Numbers | None = None,
+        max_multiplier: float | None = None,
+        size: int = 1,
+    ) -> None:
+        super().__init__()
+        self.name = f"Constraint({op!r}, {bound})"
+        """Becomes its path in the model when a run starts."""
+        self._require(op in _OPERATORS, f"unknown operator. Choose from: {', '.join(_OPERATORS)}.")
+        if isinstance(rule, str):
+            self._require(rule.lower() in BY_NAME, f"unknown rule {rule!r}.{suggest(rule, BY_NAME)}")
+            rule = BY_NAME[rule.lower()]()
+        self._require(isinstance(rule, Rule), "`rule` must be a name or an instance of `instep.constraints.Rule`.")
+        self._require(isinstance(size, int) and size >= 1, f"size={size!r} must be a count from 1.")
+        for option, value in {"lr": lr, "damping": damping, "max_multiplier": max_multiplier or 0}.items():
+            self._require(isinstance(value, int | float) and value >= 0, f"{option}={value!r} must be a number from 0.")
+        self.op, self.lr, self.damping, self.max_multiplier, self.size = op, lr, damping, max_multiplier, size
+        self.rule = copy.deepcopy(rule)
+        start = self._vector("init", rule.default_init if init is None else init)
+        self._exact = {"bound": self._vector("bound", bound).tolist(), "multiplier": start.tolist()}
+        self._require(op == "==" or bool(start.min() >= 0), "the multiplier of an inequality cannot start below 0.")
+        self._require(max_multiplier is None or bool(start.abs().max() <= max_multiplier), "`init` is above its limit.")
+        problem = rule.check(op == "==", damping, start)
+        self._require(problem is None, problem or "")
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        self.register_buffer("bound", torch.tensor(self._exact["bound"], dtype=dtype), persistent=False)
+        self.register_buffer("multiplier", start.to(dtype))
+
+    def _require(self, holds: bool, problem: str) -> None:
+        if not holds:
+            raise ConfigError(f"{self.name}: {problem}")
+
+    def _vector(self, option: str, given: Numbers) -> Tensor:
+        try:
+            numbers = list(given) if isinstance(given, Sequence) else given
+            vector = torch.as_tensor(numbers, dtype=torch.float64).cpu().expand(self.size).clone()
+        except (TypeError, ValueError, RuntimeError):
+            vector = torch.tensor(torch.nan)
+        self._require(
+            bool(vector.isfinite().all()), f"`{option}` must be a finite number, or size={self.size} of them."
+        )
+        return vector
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow the model's device and dtype, but never below float32, and without rounding the given numbers."""
+        for name, exact in self._exact.items():
+            old = getattr(self, name)
+            moved = fn(old)
+            new = old.to(moved.device, torch.promote_types(moved.dtype, torch.float32))
+            if new.dtype != old.dtype and torch.equal(old, old.new_tensor(exact)):
+                new = new.new_tensor(exact)
+            setattr(self, name, new)
+        return self
+
+    def forward(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
+        """`weights`, one for each sample, make it a weighted mean."""
+        shape, size = tuple(getattr(values, "shape", ())), self.size
+        fits = shape[-1:] == (size,) or (size == 1 and len(shape) < 2)
+        if not isinstance(values, Tensor) or not fits or len(shape) > 2:
+            wanted = "(samples,) or ()" if size == 1 else f"(samples, {size}) or ({size},)"
+            got = f"shape {shape}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+            raise ConfigError(
+                f"The constraint `{self.name}` got {got}, but takes a tensor of shape {wanted}. See `size`."
+            )
+        context = getattr(self, CONTEXT, None)
+        value = global_mean(context, values, weights, self.name, is_mean=size > 1 and len(shape) == 1).reshape(size)
+        g, multiplier, c = self.violation(value), self.multiplier.clone(), self.damping
+        if not c:
+            return (multiplier * g).sum()
+        if self.op == "==":
+            return (multiplier * g + c / 2 * g.square()).sum()
+        return (((multiplier + c * g).clamp_min(0).square() - multiplier.square()) / (2 * c)).sum()
+
+    def violation(self, value: Tensor) -> Tensor:
+        """g: above 0 where an inequality is broken."""
+        return self.bound - value if self.op == ">=" else value - self.bound
+
+    def step(self, violation: Tensor) -> None:
+        """Move the multiplier, and project it."""
+        with torch.no_grad():
+            self.rule.update(self.multiplier, violation.to(self.multiplier), self.lr)
+            most = self.max_multiplier
+            least = 0.0 if self.op != "==" else None if most is None else -most
+            if least is not None:
+                self.multiplier.clamp_(least, most)
+
+    def extra_repr(self) -> Any:
+        bound = self._exact["bound"]
+        return f"{self.op} {bound[0] if self.size == 1 else bound}, rule={type(self.rule).__name__}, lr={self.lr}"

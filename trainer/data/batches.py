@@ -1,0 +1,207 @@
+"""The one way to split and merge a batch. It serves `dp`, micro-batches, streams and prediction."""
+
+import copy
+import dataclasses
+import zlib
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from instep.strategies.errors import ConfigError
+
+from .share import Rows, cut
+
+_SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device, torch.Size)
+_ARRAYS = (Tensor, np.ndarray)
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """The parts of a container by key, or None for a leaf."""
+    if isinstance(node, (*_SCALARS, *_ARRAYS, PackedSequence)):
+        return None
+    if isinstance(node, Mapping):
+        return dict(node)
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
+def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
+    """A container of the same type as `like`, with other parts."""
+    if isinstance(like, list | tuple):
+        return type(like)(*parts.values()) if hasattr(like, "_fields") else type(like)(parts.values())
+    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
+        return parts
+    result = copy.copy(like)
+    for key, part in parts.items():
+        if isinstance(result, MutableMapping):
+            result[key] = part
+        else:
+            object.__setattr__(result, key, part)
+    return result
+
+
+def leaves(node: Any) -> Iterator[Any]:
+    parts = children(node)
+    return iter([node]) if parts is None else chain.from_iterable(map(leaves, parts.values()))
+
+
+def count_rows(batch: Any) -> int | None:
+    """How many samples a collated batch holds, going by its first array or list of scalars."""
+    if isinstance(batch, _ARRAYS):
+        return len(batch) if batch.ndim else None
+    parts = children(batch) or {}
+    if isinstance(batch, list | tuple) and parts:
+        arrays = [part for part in batch if isinstance(part, _ARRAYS) and part.ndim]
+        ragged = len(arrays) == len(batch) and len({len(part) for part in arrays}) > 1
+        if (ragged and isinstance(batch, list)) or all(isinstance(part, _SCALARS) for part in batch):
+            return len(batch)
+    return next((rows for part in parts.values() if (rows := count_rows(part)) is not None), None)
+
+
+def digest(batch: Any, most: int | None = 4096) -> int:
+    """A checksum of each leaf's shape and of up to `most` values spread over it."""
+    checksum = 0
+    for leaf in leaves(batch):
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            data = repr(leaf.shape).encode() + leaf.flat[:: 1 + leaf.size // most if most else 1].tobytes()
+        elif isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+            values = leaf.detach().reshape(-1)[:: 1 + leaf.numel() // most if most else 1]
+            data = repr(leaf.shape).encode() + values.cpu().clone().view(torch.uint8).numpy().tobytes()
+        else:
+            data = repr(leaf if isinstance(leaf, _SCALARS) else type(leaf).__name__).encode()
+        checksum = zlib.crc32(data, checksum)
+    return checksum
+
+
+def _has_rows(node: Any, rows: Rows) -> bool:
+    """Whether `node` is itself laid out by sample, as a column of a batch is."""
+    if isinstance(node, _ARRAYS):
+        return node.ndim > 0 and len(node) in rows
+    parts = children(node)
+    if parts is None:
+        return False
+    listed = isinstance(node, list | tuple) and len(node) in rows
+    columns = [part for part in parts.values() if not isinstance(part, _SCALARS)]
+    return listed or (bool(columns) and all(_has_rows(part, rows) for part in columns))
+
+
+class Splitter:
+    """Cuts collated batches along their samples.
+
+    A list as long as the batch may hold an item for each sample, or that many columns. Where the
+    contents cannot tell, what the same list turned out to be in an earlier batch decides.
+    """
+
+    def __init__(self) -> None:
+        self._by_sample: dict[str, bool] = {}
+
+    def split(self, batch: Any, rows: Rows, parts: int) -> list[tuple[Any, Rows]]:
+        """Up to `parts` pieces, none of them empty."""
+        if parts == 1:
+            return [(batch, rows)]
+        borders = cut(rows, parts)
+        return [
+            self.take(batch, rows, borders, part) for part in range(parts) if borders[0][part] < borders[0][part + 1]
+        ]
+
+    def take(self, batch: Any, rows: Rows, borders: list[list[int]], part: int) -> tuple[Any, Rows]:
+        spans = [slice(own[part], own[part + 1]) for own in borders]
+        taken = tuple(span.stop - span.start for span in spans)
+        return batch if taken == rows else self._slice(batch, dict(zip(rows, spans, strict=True)), "batch"), taken
+
+    def emptied(self, batch: Any, rows: Rows) -> Any:
+        """The batch with no samples, or None if it cannot be cut."""
+        try:
+            return self._slice(batch, dict.fromkeys(rows, slice(0)), "batch")
+        except ConfigError:
+            return None
+
+    def _slice(self, node: Any, spans: dict[int, slice], path: str) -> Any:
+        if isinstance(node, _SCALARS) or (isinstance(node, _ARRAYS) and node.ndim == 0):
+            return node
+        if isinstance(node, _ARRAYS) and len(node) in spans:
+            return node[spans[len(node)]]
+        parts = children(node)
+        if parts is None:
+            what = f"has shape {tuple(node.shape)}" if isinstance(node, _ARRAYS) else f"is a {type(node).__name__}"
+            raise ConfigError(
+                f"`{path}` {what}, and cannot be split by the batch's {next(iter(spans))} samples. Give it the samples "
+                "as its first dimension, or make it a list with an item for each sample. Build anything else in the step."
+            )
+        if type(node) in (list, tuple) and self._lists_samples(node, tuple(spans), path):
+            return node[spans[len(node)]]
+        return rebuild(node, {key: self._slice(part, spans, f"{path}[{key!r}]") for key, part in parts.items()})
+
+    def _lists_samples(self, node: Sequence[Any], rows: Rows, path: str) -> bool:
+        columns = [part for part in node if not isinstance(part, _SCALARS)]
+        if len(node) not in rows or not columns or not all(_has_rows(part, rows) for part in columns):
+            self._by_sample[path] = len(node) in rows
+        return self._by_sample.get(path, False)
+
+
+def merge(
+    outputs: Sequence[Any], sizes: Sequence[int], weights: Sequence[float] | None = None, path: str = "output"
+) -> Any:
+    """Join the outputs of a batch's pieces: samples are concatenated, means weighted, and constants kept."""
+    weights = sizes if weights is None else weights
+    present = [index for index, output in enumerate(outputs) if output is not None]
+    if len(present) < 2:
+        return outputs[present[0]] if present else None
+    outputs, sizes, weights = ([values[index] for index in present] for values in (outputs, sizes, weights))
+    first, parts = outputs[0], [children(output) for output in outputs]
+    if all(isinstance(output, np.ndarray) for output in outputs):
+        return merge([torch.as_tensor(output) for output in outputs], sizes, weights, path).numpy()
+    if all(isinstance(output, Tensor) for output in outputs):
+        merged = _merge_tensors([output.to(first.device) for output in outputs], sizes, weights)
+        if merged is not None:
+            return merged
+    elif type(first) in (list, tuple) and _are_samples(outputs, sizes):
+        return type(first)(chain.from_iterable(outputs))
+    elif parts[0] is not None:
+        if all(own is not None and own.keys() == parts[0].keys() for own in parts):
+            columns = {key: [own[key] for own in parts if own] for key in parts[0]}
+            return rebuild(first, {k: merge(column, sizes, weights, f"{path}[{k!r}]") for k, column in columns.items()})
+    elif all(output is first or (isinstance(output, _SCALARS) and output == first) for output in outputs):
+        return first
+    elif all(isinstance(output, int | float) and not isinstance(output, bool) for output in outputs):
+        return sum(outputs) if all(isinstance(output, int) for output in outputs) else _mean(outputs, weights)
+    raise ConfigError(
+        f"`{path}` ({type(first).__name__}) differs between the pieces of a batch in a way that cannot be merged. "
+        "Return tensors or lists with an entry for each sample, numbers, or values that are the same for every piece."
+    )
+
+
+def _are_samples(lists: Sequence[Any], sizes: Sequence[int]) -> bool:
+    if len({len(items) for items in lists}) > 1:
+        return True
+    pairs = list(zip(lists, sizes, strict=True))
+    columns = all(_has_rows(item, (size,)) for items, size in pairs for item in items)
+    return all(len(items) == size for items, size in pairs) and not columns
+
+
+def _mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
+    total = sum(weights)
+    return (
+        sum(v * (weight / total) for v, weight in zip(values, weights, strict=True) if weight) if total else values[0]
+    )
+
+
+def _merge_tensors(tensors: list[Tensor], sizes: Sequence[int], weights: Sequence[float]) -> Tensor | None:
+    def alike_but(dim: int) -> bool:
+        return len({(t.ndim, t.shape[:dim], t.shape[dim + 1 :]) for t in tensors}) == 1
+
+    for dim in range(tensors[0].ndim):
+        if alike_but(dim) and [tensor.shape[dim] for tensor in tensors] == list(sizes):
+            return torch.cat(tensors, dim)
+    if len({tensor.shape for tensor in tensors}) == 1:
+        mean: Tensor = _mean(tensors, weights) if tensors[0].is_floating_point() else torch.stack(tensors).sum(0)
+        return mean
+    return torch.cat(tensors) if tensors[0].ndim and alike_but(0) else None

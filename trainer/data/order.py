@@ -1,0 +1,96 @@
+"""The global batches of a map-style loader, which every rank derives for itself."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, count, islice
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler
+
+from ..seeding import Key, seed_generators, seed_host
+
+CHUNK = 256  # batches drawn under one seed; drawing lazily suits huge and endless samplers
+
+
+@dataclass(slots=True)
+class Draw:
+    indices: list[Any]
+    key: Key
+    position: int
+    """Of its first sample in the epoch."""
+    borders: list[int] | None = None
+    """Between the ranks, where the loader's batches are one replica's each."""
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def distributed_sampler(sampler: Any) -> DistributedSampler[Any] | None:
+    while sampler is not None and not isinstance(sampler, DistributedSampler):
+        sampler = getattr(sampler, "sampler", None)
+    return sampler
+
+
+def rebound(sampler: Any, rank: int, ranks: int) -> Any:
+    """A copy of a sampler, or of a chain of them, whose DistributedSampler belongs to this rank."""
+    sampler = copy.copy(sampler)
+    if isinstance(sampler, DistributedSampler):
+        size = len(sampler.dataset)  # type: ignore[arg-type]
+        sampler.rank, sampler.num_replicas = rank, ranks
+        sampler.num_samples = size // ranks if sampler.drop_last else -(-size // ranks)
+        sampler.total_size = sampler.num_samples * ranks
+    else:
+        sampler.sampler = rebound(sampler.sampler, rank, ranks)
+    return sampler
+
+
+def set_epoch(sampler: Any, epoch: int) -> None:
+    while sampler is not None:
+        if callable(getattr(sampler, "set_epoch", None)):
+            sampler.set_epoch(epoch)
+        sampler = getattr(sampler, "sampler", None)
+
+
+class Order:
+    """With `per_replica`, `ranks × replicas` of the loader's batches make one global batch."""
+
+    def __init__(self, loader: DataLoader[Any], per_replica: bool, ranks: int, replicas: int) -> None:
+        self.sampler: Any = loader.batch_sampler
+        if distributed_sampler(self.sampler) is not None:
+            self.sampler, per_replica = rebound(self.sampler, 0, 1), True  # one replica's view has no padding
+        self.group, self.replicas = ranks * replicas if per_replica else 1, replicas
+        self.drop_last = self.group > 1 and bool(getattr(self.sampler, "drop_last", False))
+        own, size = length_of(self.sampler), getattr(self.sampler, "batch_size", None)
+        self.length = None if own is None else own // self.group if self.drop_last else -(-own // self.group)
+        self.batch_size = size * self.group if isinstance(size, int) else None
+
+    def draws(self, key: Key, epoch: int) -> Iterator[Draw]:
+        batches, position = self._batches(key, epoch), 0
+        while group := list(islice(batches, self.group)):
+            if self.drop_last and len(group) < self.group:
+                return
+            if self.group == 1:
+                draw = Draw(group[0], key, position)
+            else:
+                sizes = [len(batch) for batch in group] + [0] * (self.group - len(group))
+                borders = list(accumulate(sizes, initial=0))[:: self.replicas]
+                draw = Draw([index for batch in group for index in batch], key, position, borders)
+            position += len(draw.indices)
+            yield draw
+
+    def _batches(self, key: Key, epoch: int) -> Iterator[list[Any]]:
+        seed_host((*key, "order"))
+        seed_generators(self, key)
+        set_epoch(self.sampler, epoch)
+        batches = iter(self.sampler)
+        for chunk in count():
+            seed_host((*key, "order", chunk))
+            drawn = [batch.tolist() if hasattr(batch, "tolist") else list(batch) for batch in islice(batches, CHUNK)]
+            yield from filter(None, drawn)
+            if len(drawn) < CHUNK:
+                return

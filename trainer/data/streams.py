@@ -1,0 +1,216 @@
+"""Iterable data sets, and any other iterable of batches."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, count, islice, pairwise
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from instep.strategies import torch_compat
+from instep.strategies.errors import ConfigError
+
+from ..seeding import Key, seed_generators, seed_host
+from .batches import Splitter, count_rows, digest, merge
+from .fetch import ByValue, WorkerStart
+from .indexed import longest_cycle
+from .order import length_of, set_epoch
+from .share import Rows, Share, Sharing, cut
+
+
+@dataclass(slots=True)
+class _Item:
+    batch: Any
+    rows: Rows | None
+    state: Any = None
+
+
+class _Counted:
+    """A collate function that also says how many samples it was given."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self.collate = collate
+
+    def __call__(self, samples: Any) -> Any:
+        return self.collate(samples), len(samples)
+
+    def __reduce__(self) -> Any:
+        return _Counted, (ByValue(self.collate),)
+
+
+class _Stream:
+    """One iterable, read under seeds that depend on the key and the batch's number alone."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader, self.length, self.counted = loader, length_of(loader), False
+        self.stateful = loader if hasattr(loader, "load_state_dict") else None
+        if type(loader).__iter__ is DataLoader.__iter__:
+            self.loader = loader = copy.copy(loader)
+            loader.worker_init_fn = WorkerStart(loader.worker_init_fn)
+            self.counted = loader.batch_sampler is not None and not hasattr(loader.dataset, "__getitems__")
+            if self.counted:
+                loader.collate_fn = _Counted(loader.collate_fn)
+            if isinstance(loader.dataset, IterableDataset) and hasattr(loader.dataset, "load_state_dict"):
+                self.stateful = None if loader.num_workers else loader.dataset  # workers hold copies of their own
+            spawns = loader.multiprocessing_context and loader.multiprocessing_context.get_start_method() != "fork"
+            self.dataset = loader.dataset
+            if spawns and isinstance(loader.dataset, IterableDataset):
+                vars(loader)["dataset"] = ByValue(loader.dataset)
+
+    def items(self, key: Key, epoch: int, start: int = 0, state: Any = None) -> Iterator[_Item]:
+        loader = self.loader
+        seed_host(key)
+        seed_generators(loader, key)
+        for owner in (loader, getattr(loader, "batch_sampler", None), getattr(self, "dataset", None)):
+            set_epoch(owner, epoch)
+        if isinstance(loader, DataLoader):
+            torch_compat.forget_workers(loader)  # persistent workers would carry their generators over
+        jumps = bool(start) and state is not None and self.stateful is not None
+        if jumps and self.stateful is not None:
+            self.stateful.load_state_dict(copy.deepcopy(state))
+        batches, end = iter(loader), object()
+        for index in count(start if jumps else 0):
+            seed_host((*key, index))
+            batch: Any = next(batches, end)
+            if batch is end:
+                return
+            if index >= start:
+                batch, rows = batch if self.counted else (batch, count_rows(batch))
+                now = None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
+                yield _Item(batch, None if rows is None else (rows,), now)
+
+
+class StreamSource:
+    """All ranks read the same batches and take their shares, or with `own` each reads a stream of its own.
+
+    Nobody knows a stream's next batch in advance, so ranks swap one small message about each.
+    """
+
+    def __init__(
+        self, loaders: list[Any], join: Callable[[list[Any]], Any], key: Key, sharing: Sharing, own: bool
+    ) -> None:
+        self.streams = [_Stream(loader) for loader in loaders]
+        self.join, self.sharing, self.world, self.own = join, sharing, sharing.world, own
+        self.key = (*key, self.world.rank) if own else (*key, 0)
+        self.group = sharing.replicas if own and not sharing.whole else 1
+        lengths = [n for own_lengths in self.world.gather([s.length for s in self.streams]) for n in own_lengths]
+        known = [n for n in lengths if n is not None]
+        self.length = -(-max(known) // self.group) if len(known) == len(lengths) else None
+        size = getattr(loaders[0], "batch_size", None)
+        self.batch_size = size * (self.world.size * self.group if own else 1) if isinstance(size, int) else None
+        self.splits, self.splitter = not own, Splitter()
+        self._peeked: Iterator[_Item] | None = None
+
+    def _items(self, epoch: int, start: int, state: Any) -> Iterator[_Item]:
+        if self._peeked is not None:
+            items, self._peeked = self._peeked, None
+            return items
+        start *= self.group
+        if len(self.streams) == 1:
+            items = self.streams[0].items((*self.key, epoch), epoch, start, state)
+        else:
+            items = islice(map(self._combine, longest_cycle(self._passes(epoch))), start, None)
+        return items if self.group == 1 else map(_concatenate, iter(lambda: list(islice(items, self.group)), []))
+
+    def _passes(self, epoch: int) -> list[Callable[[int], Iterator[_Item]]]:
+        def passes(number: int) -> Callable[[int], Iterator[_Item]]:
+            return lambda cycle: self.streams[number].items((*self.key, epoch, number, cycle), epoch)
+
+        return [passes(number) for number in range(len(self.streams))]
+
+    def _combine(self, items: list[_Item]) -> _Item:
+        rows = tuple(item.rows[0] for item in items if item.rows)
+        return _Item(self.join([item.batch for item in items]), rows if len(rows) == len(items) else None)
+
+    def shares(
+        self,
+        epoch: int,
+        start: int = 0,
+        limit: int | None = None,
+        state: Any = None,
+        wanted: Callable[[int], bool] | None = None,
+    ) -> Iterator[Share]:
+        items = islice(self._items(epoch, start, state), None if limit is None else max(limit - start, 0))
+        item, stand_in = next(items, None), None
+        for index in count(start):
+            following = None if item is None else next(items, None)
+            if self.own and self.sharing.whole:
+                if item is None:
+                    return
+                index = index * self.world.size + self.world.rank
+                share = self._whole(item, index, following is None)
+            elif self.own:
+                stand_in = item or stand_in
+                share, stand_in = self._own_share(item, stand_in, index, following is None)
+            else:
+                share = self._common_share(item, index, following is None)
+            if share is None:
+                return
+            if wanted is None or wanted(index):
+                yield share
+            if share.last:
+                return
+            item = following
+
+    def _whole(self, item: _Item, index: int, last: bool) -> Share | None:
+        rows = item.rows or (1,)
+        return Share(item.batch, rows, rows[:1], rows[0], index, last, stream_state=item.state)
+
+    def _own_share(
+        self, item: _Item | None, stand_in: _Item | None, index: int, last: bool
+    ) -> tuple[Share | None, Any]:
+        size = 0 if item is None else (item.rows or (1,))[0]
+        ragged = item is not None and item.rows is not None and len(item.rows) > 1 and item.rows
+        sizes, lasts, lacking, rows = zip(*self.world.gather((size, last, stand_in is None, ragged)), strict=True)
+        if not any(sizes):
+            return None, None
+        if len({tuple(n / own[0] for n in own) for own in rows if own}) > 1:
+            raise ConfigError(
+                f"The ranks' training streams gave batches in different proportions ({[r for r in rows if r]}), "
+                "so no one weight is right for all the terms of the loss. Use split_batches=True, or drop_last=True."
+            )
+        if any(lacking):
+            borrowed = self.world.broadcast(item, source=next(rank for rank, n in enumerate(sizes) if n))
+            stand_in = stand_in or borrowed
+        assert stand_in is not None
+        state = None if item is None else item.state
+        return Share(stand_in.batch, stand_in.rows or (1,), sizes, size, index, all(lasts), None, state), stand_in
+
+    def _common_share(self, item: _Item | None, index: int, last: bool) -> Share | None:
+        ranks = self.world.size
+        if ranks > 1 and len(set(self.world.gather(item and (digest(item.batch), item.rows, last)))) > 1:
+            raise ConfigError(
+                f"The ranks read different data from the same stream, at batch {index}. With split_batches=True each "
+                "takes its share of one common batch. If the stream already gives each rank its own data, set "
+                "split_batches=False; otherwise make it repeatable under the global seeds."
+            )
+        if item is None or ranks == 1 or self.sharing.whole:
+            return item and self._whole(item, index, last)
+        if item.rows is None:
+            raise ConfigError(
+                f"The stream's batches ({type(item.batch).__name__}) hold no tensor, array or list whose length gives "
+                "their size, so they cannot be split. Batch them with a DataLoader, or set split_batches=False."
+            )
+        borders = cut(item.rows, ranks)
+        sizes = [stop - begin for begin, stop in pairwise(borders[0])]
+        size = sizes[self.world.rank]
+        batch, rows = self.splitter.take(item.batch, item.rows, borders, self.world.rank if size else 0)
+        return Share(batch, rows, sizes, size, index, last, stream_state=item.state)
+
+    def fingerprint(self) -> str:
+        items = self._items(0, 0, None)
+        opening = list(islice(items, 2))
+        self._peeked = chain(opening, items)  # a generator cannot be started again
+        digests = self.world.gather(digest([item.batch for item in opening], most=None))
+        return f"stream-{self.length}-" + "-".join(f"{value:08x}" for value in digests[: None if self.own else 1])
+
+    def close(self) -> None:
+        self.streams = []
+
+
+def _concatenate(items: list[_Item]) -> _Item:
+    """The batches of a process's replicas, as one."""
+    rows = [item.rows or (1,) for item in items]
+    batch = merge([item.batch for item in items], [own[0] for own in rows], path="batch")
+    return replace(items[-1], batch=batch, rows=tuple(map(sum, zip(*rows, strict=True))))

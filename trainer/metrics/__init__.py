@@ -1,0 +1,1 @@
+"""Logged values: queued in the step, reduced over ranks now and then, and handed to the loggers."""

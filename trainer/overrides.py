@@ -1,0 +1,58 @@
+"""Command-line overrides as people type them, and Hydra's errors as people can use them."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+
+from instep.strategies.errors import ConfigError, suggest
+from instep.strategies.names import ALIASES, CLASSES
+
+_OPTIONAL_GROUPS = ("scheduler", "constraint", "callbacks", "logger")
+
+
+def normalise(override: str) -> str:
+    key, equals, value = override.partition("=")
+    if not equals or key.startswith("-"):
+        return override
+    if key == "strategy":
+        names = [ALIASES.get(name.lower(), name.lower()) for name in value.split(",")]
+        value = ",".join(names) if all(name in ("auto", *CLASSES) for name in names) else value
+    elif value.lower() in ("none", "null"):
+        value = "none" if key in _OPTIONAL_GROUPS else "null" if value != "none" else value
+    try:
+        OverridesParser.create().parse_override(f"{key}={value}")
+    except OverrideParseException:
+        if not value.startswith(("[", "{", "'", '"')):  # such as a path with accents or brackets
+            value = "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + (m[2] and "\\'"), value) + "'"
+    return f"{key}={value}"
+
+
+def _keys(node: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in node.items() if isinstance(node, Mapping) else ():
+        yield f"{prefix}{key}"
+        yield from _keys(value, f"{prefix}{key}.")
+
+
+def explain(error: HydraException, overrides: list[str], compose: Callable[[list[str]], Any]) -> ConfigError:
+    """`compose` gives a plain config for some overrides, in which to look for the key that was meant."""
+    text = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, choice = str(error.missing_cfg_file).rpartition("/")
+        return ConfigError(f"There is no {group} `{choice}`.{suggest(choice, error.options)}")
+    if isinstance(error, OverrideParseException):
+        return ConfigError(f"Cannot read the override `{error.override}`. Write key=value, and lists as key=[1,5].")
+    unknown = re.match(r"Could not override '([^']+)'", text)
+    if unknown is None:
+        return ConfigError(text.split("\nConfig search path")[0].strip())
+    key = unknown[1]
+    try:
+        groups = [own for own in overrides if re.match(r"(experiment|model|data|optimizer|strategy)=[^,]*$", own)]
+        keys = [own for own in _keys(compose(groups)) if not own.endswith("_")]
+    except (HydraException, ConfigError):
+        keys = []
+    nested = [own for own in keys if own.endswith(f".{key}")]
+    hint = f" Did you mean `{nested[0]}`?" if nested else suggest(key, [*keys, "experiment"]).partition(" Choose")[0]
+    return ConfigError(f"The config has no key `{key}`.{hint} To add a new key, write +{key}=...")

@@ -1,0 +1,26 @@
+"""One call of `fit`, `validate`, `test` or `predict`, as data that can travel to the ranks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+LOADER_STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+
+@dataclass
+class Request:
+    command: str
+    loaders: dict[str, Any] = field(default_factory=dict)
+    """Those that were passed, by stage. The others come from the data module's or the model's hooks."""
+    ckpt_path: str | None = None
+    weights_only: bool = True
+    branches: bool = False
+    """Whether the checkpoint was named, and so need not be the newest of its run."""
+    carried: dict[str, Any] | None = None
+    """The training state of this Trainer's previous fit, if this one goes on from it."""
+    fresh: bool = True
+    """Whether a fit starts from step 0."""
+    verbose: bool = True
+    return_predictions: bool = True
+    output_dir: str | None = None
+    seed: int | None = None
+    """That of the job which began `output_dir`."""

@@ -1,0 +1,152 @@
+"""The run's optimisers and schedulers: every form of `configure_optimizers`, and their state."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+
+from instep.strategies.base import Strategy
+from instep.strategies.errors import ConfigError, suggest
+
+
+def parse(returned: Any, automatic: bool) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
+    if returned is None:
+        warnings.warn("`configure_optimizers` returned None, so this fit changes no weights.", stacklevel=1)
+        return [], []
+    items = list(returned) if isinstance(returned, list | tuple) else [returned]
+    schedulers: list[tuple[Any, str | None]] = []
+    if len(items) == 2 and isinstance(items[0], list | tuple):
+        schedulers = [(own, None) for own in (items[1] if isinstance(items[1], list | tuple) else [items[1]])]
+        items = list(items[0])
+    optimizers = []
+    for item in items:
+        if isinstance(item, Mapping):
+            _check_keys(item, ["optimizer", "lr_scheduler", "monitor"])
+            if item.get("lr_scheduler") is not None:
+                schedulers.append((item["lr_scheduler"], item.get("monitor")))
+        optimizers.append(item["optimizer"] if isinstance(item, Mapping) else item)
+        if not hasattr(optimizers[-1], "param_groups"):
+            raise ConfigError(
+                f"`configure_optimizers` returned a {type(optimizers[-1]).__name__} where an optimiser belongs. Return "
+                "one, a list of them, ([optimisers], [schedulers]), or dicts with 'optimizer' and 'lr_scheduler'."
+            )
+    return optimizers, [_scheduler(given, monitor, optimizers, automatic) for given, monitor in schedulers]
+
+
+def _check_keys(given: Mapping[str, Any], known: list[str]) -> None:
+    for key in given:
+        if key not in known:
+            raise ConfigError(
+                f"`configure_optimizers` returned a dict with the unknown key {key!r}.{suggest(key, known)}"
+            )
+    if known[0] not in given:
+        raise ConfigError(f"`configure_optimizers` returned a dict without the key {known[0]!r}.")
+
+
+def _scheduler(given: Any, monitor: str | None, optimizers: list[Optimizer], automatic: bool) -> LRSchedulerConfig:
+    options = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
+    _check_keys(options, [field.name for field in fields(LRSchedulerConfig)])
+    defaults = {"monitor": monitor, "reduce_on_plateau": isinstance(options["scheduler"], ReduceLROnPlateau)}
+    config = LRSchedulerConfig(**(defaults | options))
+    name = type(config.scheduler).__name__
+    if getattr(config.scheduler, "optimizer", None) not in optimizers:
+        raise ConfigError(f"The scheduler {name} belongs to no optimiser that `configure_optimizers` returned.")
+    if config.interval not in ("step", "epoch"):
+        raise ConfigError(f"The interval of {name} is {config.interval!r}. Use 'step' or 'epoch'.")
+    if automatic and config.reduce_on_plateau and config.monitor is None:
+        raise ConfigError(f"{name} needs a metric: return {{'scheduler': ..., 'monitor': 'val/loss'}} for it.")
+    if automatic and isinstance(config.scheduler, OneCycleLR) and config.interval == "epoch":
+        warnings.warn("OneCycleLR is stepped once an epoch. It usually wants 'interval': 'step'.", stacklevel=1)
+    return config
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+class Optimizers:
+    def __init__(self, returned: Any, automatic: bool, strategy: Strategy, fuse: bool, sparse: set[Tensor]) -> None:
+        self.all, self.schedulers = parse(returned, automatic)
+        self.strategy = strategy
+        self.ours: dict[int, tuple[str, bool]] = {}
+        """The implementation option that we set, by the `id` of a group's list of parameters."""
+        for optimizer in self.all:
+            for group in optimizer.param_groups:
+                kinds = {isinstance(p, DTensor) for p in group["params"]}
+                if group.get("fused") is None and group.get("foreach", False) is None:
+                    if len(kinds) > 1:  # torch's grouped kernels cannot mix shards with plain tensors
+                        self._choose(group, "foreach", False)
+                    elif fuse and type(optimizer) in (Adam, AdamW) and _fusable(group, sparse):
+                        self._choose(group, "fused", True)
+
+    def _choose(self, group: dict[str, Any], option: str, value: bool) -> None:
+        group[option] = value
+        self.ours[id(group["params"])] = option, value
+
+    def state_dict(self) -> dict[str, Any]:
+        """Without our choice of kernel, which may not suit whoever loads it."""
+        states = [self.strategy.state_dict(optimizer) for optimizer in self.all]
+        for optimizer, state in zip(self.all, states, strict=True):
+            for group, saved in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
+                if id(group["params"]) in self.ours:
+                    saved[self.ours[id(group["params"])][0]] = None
+        return {"optimizer_states": states, "lr_schedulers": [c.scheduler.state_dict() for c in self.schedulers]}
+
+    def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        states, schedules = checkpoint["optimizer_states"], checkpoint["lr_schedulers"]
+        if (len(states), len(schedules)) != (len(self.all), len(self.schedulers)):
+            raise ConfigError(
+                f"The checkpoint has {len(states)} optimiser(s) and {len(schedules)} scheduler(s), but the model has "
+                f"{len(self.all)} and {len(self.schedulers)}. To start anew from its weights, use `load_from_checkpoint`."
+            )
+        for optimizer, state in zip(self.all, states, strict=True):
+            state = copy.deepcopy(state)  # an optimiser keeps the tensors that it is given
+            sizes = [[len(group["params"]) for group in own] for own in (optimizer.param_groups, state["param_groups"])]
+            if sizes[0] != sizes[1]:
+                raise ConfigError(
+                    f"The checkpoint's optimiser has groups of {sizes[1]} parameters, but the model's has {sizes[0]}. "
+                    "To start anew from its weights, use `load_from_checkpoint`."
+                )
+            for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
+                saved.update({option: group[option] for option in ("fused", "foreach") if option in group})
+            self.strategy.load_state_dict(optimizer, state)
+        for config, state in zip(self.schedulers, schedules, strict=True):
+            config.scheduler.load_state_dict(copy.deepcopy(state))
+
+    def step_schedulers(
+        self, interval: str, plateau: bool, count: int, metrics: Mapping[str, Tensor], hook: Any
+    ) -> None:
+        for config in self.schedulers:
+            if config.interval != interval or config.reduce_on_plateau != plateau or count % config.frequency:
+                continue
+            value = metrics.get(config.monitor or "") if plateau else None
+            if plateau and value is None:
+                problem = f"The scheduler monitors {config.monitor!r}, which was not logged.{suggest(config.monitor, metrics)}"
+                if config.strict:
+                    raise ConfigError(problem)
+                warnings.warn(problem, stacklevel=1)
+            else:
+                hook(config.scheduler, value)
+
+
+def _fusable(group: dict[str, Any], sparse: set[Tensor]) -> bool:
+    """A fused kernel silently gives wrong weights for a strided parameter."""
+    plain = not (group["capturable"] or group["differentiable"] or isinstance(group["lr"], Tensor))
+    return plain and all(
+        type(p) is torch.nn.Parameter
+        and p.dtype in (torch.float32, torch.float64)
+        and p.device.type in ("cpu", "cuda")
+        and p.is_contiguous()
+        and p not in sparse
+        for p in group["params"]
+    )

@@ -1,0 +1,94 @@
+"""The four precisions, and the run's one loss scale."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from instep.strategies.errors import ConfigError, suggest
+
+_NAMES = ("32-true", "64-true", "bf16-mixed", "16-mixed")
+_ALIASES = {"none": "32-true", "32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"} | {
+    "fp32": "32-true",
+    "fp64": "64-true",
+    "fp16": "16-mixed",
+}
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_NOTHING = nullcontext()
+
+
+def precision_name(given: object) -> str:
+    name = _ALIASES.get(str(given).lower(), str(given).lower())
+    if name not in _NAMES:
+        raise ConfigError(f"precision={given!r} is not supported.{suggest(given, _NAMES)}")
+    return name
+
+
+class LossScale:
+    """GradScaler's rule and state, as a plain number: whether a step overflowed is the loop's decision, for all ranks."""
+
+    def __init__(self) -> None:
+        self.state: dict[str, Any] = {
+            "scale": 65536.0,
+            "growth_factor": 2.0,
+            "backoff_factor": 0.5,
+            "growth_interval": 2000,
+            "_growth_tracker": 0,
+        }
+
+    def get_scale(self) -> float:
+        return float(self.state["scale"])
+
+    def update(self, overflow: bool) -> None:
+        state = self.state
+        state["_growth_tracker"] = 0 if overflow else state["_growth_tracker"] + 1
+        if overflow:
+            state["scale"] *= state["backoff_factor"]
+        elif state["_growth_tracker"] == state["growth_interval"]:
+            state["scale"], state["_growth_tracker"] = state["scale"] * state["growth_factor"], 0
+
+    @property
+    def exhausted(self) -> bool:
+        """At so small a scale, an overflow is no longer the scale's doing."""
+        return self.get_scale() < 2.0**-14
+
+
+class Precision:
+    def __init__(self, name: str, device_type: str) -> None:
+        self.device_type, self.half, self.double = device_type, _AUTOCAST.get(name), name == "64-true"
+        self.scaler = LossScale() if name == "16-mixed" else None
+
+    @property
+    def scale(self) -> float:
+        return 1.0 if self.scaler is None else self.scaler.get_scale()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Entered in the thread that runs the step."""
+        return _NOTHING if self.half is None else torch.autocast(self.device_type, self.half)
+
+    def default_dtype(self) -> AbstractContextManager[Any]:
+        return _default_float64() if self.double else _NOTHING
+
+    def convert_model(self, model: nn.Module) -> None:
+        if self.double:
+            model.double()
+
+    def convert_batch(self, batch: Any) -> Any:
+        if not self.double:
+            return batch
+        return apply_to_collection(
+            batch, Tensor, lambda t: t.double() if t.is_floating_point() else t, allow_frozen=True
+        )
+
+
+@contextmanager
+def _default_float64() -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
