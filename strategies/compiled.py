@@ -13,7 +13,7 @@ from . import torch_compat
 from .bundle import Arguments
 from .ddp import DDP
 
-_TOO_MANY_RECOMPILES = 4  # a short batch, a one-sample share and a changing float account for three
+_TOO_MANY_RECOMPILES = 6  # short batches, one-sample shares, rehearsals and a changing float account for fewer
 
 
 class CompiledDDP(DDP):
@@ -32,8 +32,8 @@ class CompiledSteps:
         self.model, self.options = model, options
         self.steps: dict[str, Callable[..., Any]] = {}
         self.index_names: dict[str, str] = {}
-        self.earlier_recompiles: dict[str, int] = {}
-        self.warned: set[str] = set()
+        self.earlier = {code: len(own) for code, own in torch_compat.recompile_reasons().items()}
+        self.warned = False
         self.cuda_graphs = options.get("mode") in ("reduce-overhead", "max-autotune") or bool(
             (options.get("options") or {}).get("triton.cudagraphs")
         )
@@ -42,7 +42,6 @@ class CompiledSteps:
         method = getattr(self.model, step)
         if step not in self.steps:
             self.steps[step] = torch.compile(method, **self.options)
-            self.earlier_recompiles[step] = len(torch_compat.recompile_reasons(method))
             self.index_names[step] = "".join(
                 f",L['{name}']" for name in list(inspect.signature(method).parameters)[1:2]
             )
@@ -56,19 +55,19 @@ class CompiledSteps:
             output = self.steps[step](*arguments)
         finally:
             config.dynamic_sources = sources
-        if step not in self.warned:
-            self._watch_recompiles(step, method)
+        if not self.warned:
+            self._watch_recompiles(step)
         if self.cuda_graphs:  # the next replay overwrites this one's outputs
             output = apply_to_collection(output, Tensor, Tensor.clone, allow_frozen=True)
         return output
 
-    def _watch_recompiles(self, step: str, method: Callable[..., Any]) -> None:
-        reasons = torch_compat.recompile_reasons(method)[self.earlier_recompiles[step] :]
-        # The n-th recompilation fails the guards of n graphs.
-        if len(reasons) >= _TOO_MANY_RECOMPILES * (_TOO_MANY_RECOMPILES + 1) // 2:
-            self.warned.add(step)
-            warnings.warn(
-                f"`{step}` keeps being compiled again, and past torch's limit it will run uncompiled. The last "
-                f"reason: {reasons[-1].splitlines()[0]}. Keep changing values in tensors, or move that code to a hook.",
-                stacklevel=2,
-            )
+    def _watch_recompiles(self, step: str) -> None:
+        for code, reasons in torch_compat.recompile_reasons().items():
+            if len(reasons) - self.earlier.get(code, 0) >= sum(range(_TOO_MANY_RECOMPILES + 1)):
+                self.warned = True
+                warnings.warn(
+                    f"`{step}` keeps being compiled again, and past torch's limit it will run uncompiled. The last "
+                    f"reason: {str(reasons[-1]).splitlines()[0]}. Keep changing values in tensors, or use a hook.",
+                    stacklevel=2,
+                )
+                return

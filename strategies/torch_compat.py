@@ -37,6 +37,11 @@ def flag_nonfinite(tensors: Sequence[Tensor], flag: Tensor) -> None:
         torch._amp_foreach_non_finite_check_and_unscale_(list(tensors), flag, torch.ones_like(flag))
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    """A contiguous tensor's memory. `view` alone would refuse the odd strides of a dimension of size 1."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts the in-place changes to a tensor."""
     return 0 if tensor.is_inference() else tensor._version
@@ -107,7 +112,7 @@ def while_compiling(start: Callable[[], None], end: Callable[[], None]) -> Itera
             handler.remove_end_callback(ended)
 
 
-def recompile_reasons(function: Callable[..., Any]) -> list[str]:
-    """Why dynamo compiled `function` again, one entry for each guard that failed."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return [str(failure.reason) for failure in dynamo().guard_failures.get(code, [])]
+def recompile_reasons() -> dict[Any, list[str]]:
+    """For each function that dynamo compiled again, the guards that failed: one for each earlier graph, each time."""
+    reasons: dict[Any, list[str]] = dynamo().guard_failures
+    return reasons

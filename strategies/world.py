@@ -141,7 +141,7 @@ class DistributedWorld(World):
             for tensor in tensors:
                 if tensor.numel() and tensor.layout == torch.strided and not tensor.is_meta:
                     data = tensor.detach().cpu().contiguous()
-                    dist.broadcast(data.reshape(-1).view(torch.uint8), src=0, group=self._outside)
+                    dist.broadcast(torch_compat.bytes_of(data), src=0, group=self._outside)
                     if self.rank and (tensor.device.type != "cpu" or not tensor.is_contiguous()):
                         tensor.copy_(data)
 

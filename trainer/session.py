@@ -91,7 +91,7 @@ class Session:
         if strategy.compile is not None:
             bundle.compiled = CompiledSteps(model, strategy.compile)
         wrapped = strategy.wrap(bundle, training=fitting and model.automatic_optimization)
-        self.multipliers = Multipliers(model, self.context)
+        self.multipliers = Multipliers(model)
         transfer = self._transfer()
         self.runner = Runner(model, wrapped, strategy, self.precision, self.context, transfer, trainer.micro_batch_size)
         if fitting:

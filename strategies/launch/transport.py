@@ -2,6 +2,8 @@
 
 import ctypes
 import io
+import linecache
+import marshal
 import mmap
 import os
 import pickle
@@ -85,6 +87,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
             self.classes.append(value)
+        elif isinstance(value, types.CodeType):
+            # cloudpickle drops the file's name, which tracebacks and hang reports need. A cell's text is in no file.
+            source = () if os.path.exists(value.co_filename) else linecache.cache.get(value.co_filename, ())
+            return _code, (marshal.dumps(value), source if len(source) > 1 else None)
         elif isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
             return _module_by_name, (value.__name__,)  # such as torch.backends.cudnn
         elif type(value) is Tensor and value.device.type not in ("cpu", "meta"):
@@ -100,6 +106,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 def _bytes_of(storage: torch.UntypedStorage) -> memoryview:
     """Without `Tensor.numpy`, which would make the caller's storage unresizable."""
     return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
+
+
+def _code(data: bytes, source: Any) -> types.CodeType:
+    code: types.CodeType = marshal.loads(data)
+    if source is not None:
+        linecache.cache[code.co_filename] = source
+    return code
 
 
 def _module_by_name(name: str) -> object:

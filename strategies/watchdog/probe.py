@@ -1,5 +1,6 @@
 """Looking at a rank from outside: its heartbeat, its process, and its stacks."""
 
+import ctypes
 import os
 import signal
 import time
@@ -53,7 +54,7 @@ class Probe:
     def _dump(self, pid: int) -> str:
         start = size = os.fstat(self.stacks).st_size
         with suppress(ProcessLookupError):
-            os.kill(pid, pulse.DUMP_SIGNAL)
+            signal_main_thread(pid, pulse.DUMP_SIGNAL)
             if _status(pid).get("State", "").startswith("T"):
                 os.kill(pid, signal.SIGCONT)  # a stopped process handles no signal
         for _ in range(20):
@@ -62,6 +63,13 @@ class Probe:
             if size == previous > start:
                 break
         return os.pread(self.stacks, size - start, start).decode(errors="replace")
+
+
+def signal_main_thread(pid: int, number: int) -> None:
+    """A plain `kill` may reach any thread, such as one of gloo's, which has no Python stack to show."""
+    directed = getattr(ctypes.CDLL(None), "tgkill", None)
+    if directed is None or directed(pid, pid, number) != 0:
+        os.kill(pid, number)
 
 
 def _status(pid: int | None) -> dict[str, str]:

@@ -21,7 +21,7 @@ from pathlib import Path
 from ..errors import HangError
 from . import report
 from .clock import Limits, StallClock
-from .probe import Probe, Sighting
+from .probe import Probe, Sighting, signal_main_thread
 from .pulse import DUMP_SIGNAL, Pulse, dumping_stacks
 
 _END_SIGNAL = DUMP_SIGNAL + 1 if hasattr(signal, "SIGRTMIN") else signal.SIGALRM
@@ -131,7 +131,7 @@ class _Watcher:
         if self.clock.limits.fatal:
             os.write(self.verdict, text.encode())
             time.sleep(1 if self.post.meeting else 0)  # torchrun ends the others as soon as one rank ends
-            os.kill(self.pid, _END_SIGNAL)
+            signal_main_thread(self.pid, _END_SIGNAL)
             if self.post.may_kill:
                 self._kill_after(5.0)
 

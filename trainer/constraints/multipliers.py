@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..step.context import StepContext
+from ..metrics.logbook import Logbook
 from .constraint import Constraint
 
 _WATCH_EVERY, _WATCH_FOR = 50, 10  # updates between looks at the multipliers; looks that must all show growth
@@ -22,8 +22,8 @@ def find(model: nn.Module) -> dict[str, Constraint]:
 
 
 class Multipliers:
-    def __init__(self, model: nn.Module, context: StepContext) -> None:
-        self.constraints, self.context = find(model), context
+    def __init__(self, model: nn.Module) -> None:
+        self.constraints = find(model)
         for name, constraint in self.constraints.items():
             constraint.name = name
         self.violations: dict[str, Tensor] = {}
@@ -32,9 +32,9 @@ class Multipliers:
         }
         self.sums: dict[str, list[Tensor]] = {name: [] for name in self.constraints}
 
-    def observe(self, means: Sequence[tuple[str, Tensor]], stage: str, samples: int) -> None:
+    def observe(self, means: Sequence[tuple[str, Tensor]], logbook: Logbook, stage: str, samples: int) -> None:
         """Log the means that a window took. They are global, so every rank logs the same."""
-        self.violations = {}
+        self.violations, entries = {}, []
         training = stage == "train"
         options = (False, None, training, True, "mean", True)
         for name, mean in means:
@@ -49,7 +49,8 @@ class Multipliers:
                 logged["multiplier"] = constraint.multiplier.clone()
             for quantity, vector in logged.items():
                 for label, element in zip(_labels(name, quantity, constraint.size), vector.unbind(), strict=True):
-                    self.context.log((f"{stage}/{label}", element, samples, options))
+                    entries.append((f"{stage}/{label}", element, None, options))
+        logbook.record([entries], [samples])
 
     def step(self) -> None:
         """A constraint that nobody called keeps its multiplier."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from instep.strategies.errors import ConfigError
+from instep.strategies.torch_compat import bytes_of
 
 from .share import Rows, cut
 
@@ -74,7 +75,7 @@ def digest(batch: Any, most: int | None = 4096) -> int:
             data = repr(leaf.shape).encode() + leaf.flat[:: 1 + leaf.size // most if most else 1].tobytes()
         elif isinstance(leaf, Tensor) and leaf.layout == torch.strided:
             values = leaf.detach().reshape(-1)[:: 1 + leaf.numel() // most if most else 1]
-            data = repr(leaf.shape).encode() + values.cpu().clone().view(torch.uint8).numpy().tobytes()
+            data = repr(leaf.shape).encode() + bytes_of(values.cpu().contiguous()).numpy().tobytes()
         else:
             data = repr(leaf if isinstance(leaf, _SCALARS) else type(leaf).__name__).encode()
         checksum = zlib.crc32(data, checksum)

@@ -150,6 +150,9 @@ class IndexedSource:
         rows = tuple(len(draw.indices) for draw in own)
         return Share(own, rows, sizes, sizes[self.rank], index, last, own[0].indices[: sizes[self.rank]])
 
+    def confirm(self) -> None:
+        """The ranks have compared their draws already."""
+
     def fingerprint(self) -> str:
         reader = self.readers.readers[0]
         batches = [draws[0] for draws in islice(self._draws(0), self.length or 16)]

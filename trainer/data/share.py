@@ -76,6 +76,9 @@ class Source(Protocol):
     ) -> Iterator[Share]:
         """The shares from batch `start` up to `limit`. `state` is the `stream_state` of the share before it."""
 
+    def confirm(self) -> None:
+        """A collective, after a pass of whole batches: check that all ranks read the same ones."""
+
     def fingerprint(self) -> str:
         """A digest of part of the data, which tells it from other data."""
 

@@ -101,6 +101,8 @@ class StreamSource:
         self.batch_size = size * (self.world.size * self.group if own else 1) if isinstance(size, int) else None
         self.splits, self.splitter = not own, Splitter()
         self._peeked: Iterator[_Item] | None = None
+        self._read = 0
+        """A digest of all batches so far."""
 
     def _items(self, epoch: int, start: int, state: Any) -> Iterator[_Item]:
         if self._peeked is not None:
@@ -179,14 +181,12 @@ class StreamSource:
 
     def _common_share(self, item: _Item | None, index: int, last: bool) -> Share | None:
         ranks = self.world.size
-        if ranks > 1 and len(set(self.world.gather(item and (digest(item.batch), item.rows, last)))) > 1:
-            raise ConfigError(
-                f"The ranks read different data from the same stream, at batch {index}. With split_batches=True each "
-                "takes its share of one common batch. If the stream already gives each rank its own data, set "
-                "split_batches=False; otherwise make it repeatable under the global seeds."
-            )
+        if ranks > 1:
+            self._read = hash((self._read, digest(item.batch), item.rows or (), last)) if item else 0
+            if not self.sharing.whole or index == 0:  # predicting ranks must not wait for each other's batches
+                self.confirm()
         if item is None or ranks == 1 or self.sharing.whole:
-            return item and self._whole(item, index, last)
+            return None if item is None else self._whole(item, index, last)
         if item.rows is None:
             raise ConfigError(
                 f"The stream's batches ({type(item.batch).__name__}) hold no tensor, array or list whose length gives "
@@ -197,6 +197,14 @@ class StreamSource:
         size = sizes[self.world.rank]
         batch, rows = self.splitter.take(item.batch, item.rows, borders, self.world.rank if size else 0)
         return Share(batch, rows, sizes, size, index, last, stream_state=item.state)
+
+    def confirm(self) -> None:
+        if not self.own and len(set(self.world.gather(self._read))) > 1:
+            raise ConfigError(
+                "The ranks read different data from the same stream. With split_batches=True each takes its share "
+                "of one common batch. If the stream already gives each rank its own data, set split_batches=False; "
+                "otherwise make it repeatable under the global seeds."
+            )
 
     def fingerprint(self) -> str:
         items = self._items(0, 0, None)

@@ -115,8 +115,7 @@ class Evaluation:
                 self.call_hooks("start", share, loader)
             window.begin([share], (*self.key, loader or 0))
             passes = window.run(0)
-            session.multipliers.observe(window.means, self.short, sum(share.sizes))
-            logbook.collect()
+            session.multipliers.observe(window.means, logbook, self.short, sum(share.sizes))
             if share.size and self.hooks.of(f"on_{self.stage}_batch_end"):
                 self.call_hooks("end", share, loader, merged_output(passes))
             if not self.sanity:

@@ -110,7 +110,7 @@ class FitLoop:
         session, progress = self.session, self.progress
         self.feed: Feed = session.feeds("train")[0]
         self.validate_every = self._validation_interval()
-        progress.log_step, self.updates = progress.step, 0
+        progress.log_step, self.updates = progress.log_step if progress.pending else progress.step, 0
         seed_all((session.seed, "epoch", progress.epoch), session.site.devices)
         self.hooks.call("on_train_epoch_start")
         saved = session.checkpoint or session.request.carried

@@ -68,6 +68,7 @@ class Prediction(Evaluation):
             if writer is not None:
                 with world.pulse.during(pulse.CHECKPOINT):
                     writer.flush()
+        feed.source.confirm()
         if self.logbook.steps or self.logbook.epoch or self.runner.context.queues[0]:
             raise ConfigError("`self.log` does not work in prediction. Return the value from `predict_step`.")
 

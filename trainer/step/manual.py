@@ -89,7 +89,7 @@ class Manual:
         if self.scaler is not None and self.losses:
             self.scaler.update(self.overflow)
         if session.multipliers.constraints:
-            session.multipliers.observe(window.means, "train", sum(window.shares[0].sizes))
+            session.multipliers.observe(window.means, session.logbook, "train", sum(window.shares[0].sizes))
             if self.stepped and not self.overflow:
                 session.multipliers.step()
         return self.stepped

@@ -1,0 +1,89 @@
+"""The whole step is compiled, in few graphs, with eager's numbers."""
+
+import copy
+
+import pytest
+import torch
+from kit import BySGD, assert_matches_plain, loader, note, notes, pairs, trainer
+
+import instep
+from instep.strategies import DDP, FSDP, CompiledDDP, DataParallel, ModelParallelDDP, Strategy
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def counting(graph, inputs):
+    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+        note("graphs", torch.is_grad_enabled())
+    return graph
+
+
+class Logging(BySGD):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.temperature = 1 / (2 + batch_idx)
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log_dict({"loss": loss, "temperature": self.temperature})
+        return loss
+
+
+def test_logging_a_tensor_and_a_changing_float_breaks_no_graph_and_gives_eagers_values():
+    model, trainers = Logging(), []
+    for strategy in ("single", CompiledDDP(backend=counting, fullgraph=True)):
+        trainers.append(trainer(strategy, log_every_n_steps=1))
+        trainers[-1].fit(copy.deepcopy(model), loader(160, 8))
+    for name in ("loss", "temperature"):
+        assert len(trainers[0].history[name].values) == 20
+        assert trainers[1].history[name].values == pytest.approx(trainers[0].history[name].values, abs=1e-12)
+    assert 1 <= len(notes("graphs")) <= 2
+
+
+def test_a_short_last_batch_compiles_at_most_two_training_graphs_and_evaluation_is_compiled_too():
+    class Indexed(BySGD):
+        def training_step(self, batch, batch_idx):
+            self.log("index", batch_idx)
+            return self.loss(batch)
+
+    model, own = Indexed(), trainer(CompiledDDP(backend=counting, fullgraph=True), max_epochs=2)
+    assert_matches_plain(model, own, loader(36, 8), epochs=2)
+    assert notes("graphs") == [True, True]
+    own.validate(model, loader(8, 8))
+    own.predict(model, loader(8, 8))
+    assert notes("graphs") == [True, True, False, False]
+
+
+@pytest.mark.parametrize("kind", [Strategy, DDP, ModelParallelDDP, FSDP])
+def test_any_strategy_takes_compile(kind):
+    devices = {Strategy: 1, ModelParallelDDP: 4}.get(kind, 2)
+    assert_matches_plain(BySGD(), trainer(kind(compile={"backend": counting}), devices=devices), loader(16, 8))
+    assert notes("graphs") == [True]
+
+
+def test_compile_is_refused_with_the_reason():
+    with pytest.raises(instep.ConfigError, match="several threads"):
+        DataParallel(compile=True)
+    with pytest.raises(instep.ConfigError, match="Did you mean `mode`"):
+        CompiledDDP(mod="reduce-overhead")
+
+
+def test_runaway_recompiling_gets_a_warning_with_its_reason():
+    class Changing(BySGD):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.tag = "x" * batch_idx
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) * len(self.tag)
+
+    with pytest.warns(UserWarning, match="`training_step` keeps being compiled again.*tag") as caught:
+        trainer(Strategy(compile={"backend": "eager"}), devices=1).fit(Changing(), loader(32, 4))
+    assert len(caught) == 1
+
+
+def test_the_real_inductor_backend_with_reduce_overhead():
+    model, own = BySGD(), trainer(CompiledDDP(mode="reduce-overhead", fullgraph=True))
+    assert_matches_plain(model, own, loader(16, 8))
+    torch.testing.assert_close(torch.cat(own.predict(model, loader(16, 4))), model(pairs(16).tensors[0]).detach())

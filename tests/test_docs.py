@@ -1,0 +1,48 @@
+"""The code in the README and the docs runs, and the docs keep up with the code."""
+
+import re
+import shlex
+import sys
+from dataclasses import fields
+
+import pytest
+from kit import TESTS, write
+
+import instep
+from instep.settings import Settings
+
+PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs_and_its_links_lead_somewhere(page, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    namespace = {"__name__": "__main__"}
+    for code in blocks(page, "python"):
+        exec(compile(code, str(page), "exec"), namespace)
+        if named := re.match(r"# (\w+\.py)\n", code):
+            write(named[1], code)
+    for config in blocks(page, "yaml"):
+        write("conf/experiment/mine.yaml", config)
+    for line in re.findall(r"^instep (fit|test|verify) (.*)", "".join(blocks(page, "sh")), re.MULTILINE):
+        words = shlex.split(line[1])
+        if "--multirun" not in words:
+            overrides = [word for word in words if word not in ("--config-dir", "conf")]
+            quick = ["trainer.max_steps=1", "trainer.limit_val_batches=1", "trainer.accelerator=cpu", "verify_steps=1"]
+            config = instep.compose([*overrides, *quick], "conf" if "conf" in words else None)
+            if config.strategy.get("compile"):
+                config.strategy.compile = {"backend": "eager"}
+            assert instep.run(config, line[0]).folder.is_dir()
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_every_trainer_argument_is_in_the_docs_and_the_config():
+    page, config = (TESTS.parent / "docs/trainer.md").read_text(), instep.compose()
+    for field in fields(Settings):
+        assert f"`{field.name}" in page
+        assert field.name in config.trainer or field.name in config

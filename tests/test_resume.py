@@ -1,0 +1,190 @@
+"""A resumed run is the uninterrupted one, bit for bit."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from kit import BySGD, Regression, Stream, assert_same, loader, note, notes, pairs, plain, started, trainer, wait_for
+from kit import write
+from lightning.pytorch.callbacks import ModelCheckpoint
+from resumable import Resumable, fit
+from torch.utils.data import DataLoader, IterableDataset
+
+import instep
+
+
+def assert_each_sample_once():
+    for epoch in (0, 1):
+        assert sorted(index for own, indices in notes("samples") for index in indices if own == epoch) == list(range(64))
+
+
+def interrupted(step, rank, number, *arguments, noisy=True, **options):
+    model = Resumable(noisy)
+    model.signal_at = step, rank, number
+    with pytest.raises(SystemExit) as caught:
+        fit(model, *arguments, **options)
+    assert caught.value.code == 128 + number
+    return model
+
+
+@pytest.mark.parametrize(
+    ("strategy", "replicas", "step", "number", "options"),
+    [
+        ("single", 1, 3, signal.SIGTERM, {}),
+        ("single", 1, 7, signal.SIGINT, {}),
+        ("single", 1, 5, signal.SIGTERM, {"precision": "16-mixed", "val_check_interval": 2}),
+        ("dp", 2, 10, signal.SIGTERM, {}),
+        ("ddp", 3, 3, signal.SIGTERM, {"precision": "32-true"}),
+        ("ddp", 2, 4, signal.SIGINT, {"accumulate_grad_batches": 3}),
+        ("fsdp", 2, 11, signal.SIGTERM, {}),
+    ],
+)
+def test_a_signal_saves_and_the_resume_is_bit_for_bit(strategy, replicas, step, number, options):
+    whole = fit(expected := Resumable(), strategy, "whole", replicas, **options)
+    os.remove("samples.notes")
+    interrupted(step, replicas - 1 if strategy != "dp" else 0, number, strategy, "parts", replicas, **options)
+    resumed = fit(model := Resumable(), strategy, "parts", replicas, workers=1, ckpt_path="last", seed=99, **options)
+    assert_same(model, expected, tolerance=0)
+    assert_each_sample_once()
+    assert Path("parts/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
+    assert resumed.early_stopping_callback.state_dict() == whole.early_stopping_callback.state_dict()
+    assert dict(resumed.history) == dict(whole.history)
+
+
+def test_at_another_world_size_and_strategy_it_goes_on_with_the_same_samples():
+    whole = fit(expected := Resumable(noisy=False), "single", "whole")
+    os.remove("samples.notes")
+    interrupted(3, 0, signal.SIGTERM, "ddp", "parts", 3, noisy=False)
+    interrupted(10, 0, signal.SIGTERM, "fsdp", "parts", 2, noisy=False, ckpt_path="last")
+    resumed = fit(model := Resumable(noisy=False), "dp", "parts", ckpt_path="last")
+    assert_same(model, expected)
+    assert_each_sample_once()
+    for name in ("train/loss_epoch", "train/mean"):
+        assert resumed.history[name].values == pytest.approx(whole.history[name].values, abs=1e-6)
+
+
+@pytest.mark.parametrize("options", [{"every_n_train_steps": 1}, {"save_on_train_epoch_end": False}, {}])
+def test_every_checkpoint_of_a_model_checkpoint_resumes_exactly(options):
+    def run(model, **resume):
+        return fit(model, "single", "run", callbacks=[ModelCheckpoint(save_top_k=-1, **options)], val_check_interval=4, **resume)
+
+    run(expected := Resumable())
+    table, saved = Path("run/metrics.csv").read_text(), sorted(Path("run/checkpoints").iterdir())
+    assert len(saved) == (16 if "every_n_train_steps" in options else 4)
+    for path in saved:
+        run(model := Resumable(), ckpt_path=path)
+        assert_same(model, expected, tolerance=0)
+        if "step=16" not in path.name:
+            assert Path("run/metrics.csv").read_text() == table, path
+
+
+def test_raising_max_steps_finishes_the_epoch_that_was_cut_short():
+    expected = plain(model := Regression(), loader(), epochs=2)
+    for steps in (3, 10):
+        trainer(2, max_steps=steps, max_epochs=None, enable_checkpointing=True).fit(model, loader(), ckpt_path="last")
+    assert_same(model, expected)
+
+
+def test_another_batch_size_in_mid_epoch_is_refused():
+    trainer(max_steps=2, enable_checkpointing=True).fit(Regression(), loader())
+    with pytest.raises(instep.ConfigError, match="global batch of 7. It is now 8"):
+        trainer(enable_checkpointing=True).fit(Regression(), loader(29, 8), ckpt_path="last")
+
+
+class Tape(IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while self.position < 29:
+            note("read", self.position)
+            self.position += 1
+            yield pairs(29)[self.position - 1]
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("stateful", [True, False])
+def test_a_stream_uses_its_state_or_is_replayed(stateful):
+    expected = plain(model := Regression(), loader(), epochs=2)
+    for steps in (2, 10):
+        Path("read.notes").unlink(missing_ok=True)
+        data = DataLoader(Tape() if stateful else Stream(pairs(29)), 7)
+        trainer(max_steps=steps, max_epochs=None, enable_checkpointing=True).fit(model, data, ckpt_path="last")
+    assert_same(model, expected)
+    assert notes("read") == [*range(14, 29), *range(29)] * stateful
+
+
+def test_map_style_data_is_skipped_without_loading():
+    class Counted(torch.utils.data.Dataset):
+        def __len__(self):
+            return 29
+
+        def __getitem__(self, index):
+            note("read", index)
+            return pairs(29)[index]
+
+    for steps in (2, 5):
+        trainer(max_steps=steps, enable_checkpointing=True).fit(Regression(), DataLoader(Counted(), 7), ckpt_path="last")
+    assert notes("read") == list(range(29))
+
+
+@pytest.mark.parametrize("strategy", ["single", "ddp"])
+def test_a_long_epoch_is_saved_by_time_and_max_restarts_relaunches_from_there(strategy):
+    class Unlucky(Resumable):
+        def on_train_batch_end(self, *_):
+            if self.global_step in (5, 11) and self.global_rank == 0 and self.global_step not in notes("died"):
+                note("died", self.global_step)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def on_train_start(self):
+            note("starts", self.global_step)
+
+    fit(expected := Resumable(), strategy, "whole")
+    fit(model := Unlucky(), strategy, "parts", max_restarts=2, callbacks=[instep.RunCheckpoint(every_minutes=0)])
+    assert_same(model, expected, tolerance=0)
+    assert sorted(set(notes("starts"))) == [0, 4, 10]
+    assert Path("parts/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
+
+
+def test_signals_to_the_caller_and_a_second_ctrl_c():
+    script = """
+        import time
+        from kit import *
+
+        class Slow(Regression):
+            def loss(self, batch):
+                note(self.name, 1)
+                time.sleep(self.pause)
+                return super().loss(batch)
+
+        for name, ranks, pause in [("term", 2, 0.05), ("int", 2, 0.05), ("stuck", 2, 600), ("own", 1, 600)]:
+            Slow.name, Slow.pause = name, pause
+            try:
+                data = DataLoader(Augmented(4000), 4, num_workers=1)
+                trainer(ranks, enable_checkpointing=True, default_root_dir=name).fit(Slow(), data)
+            except BaseException as error:
+                note("ends", [repr(error), time.time()])
+    """
+    with started("setsid", sys.executable, write("script.py", script)) as process:
+        sent = []
+        for name, numbers in {"term": [15], "int": [2], "stuck": [2, 2], "own": [2, 2]}.items():
+            wait_for(lambda name=name: notes(name))
+            for number in numbers:
+                time.sleep(0.3)
+                os.killpg(process.pid, number)  # as a terminal or a scheduler does
+            sent.append(time.time())
+        process.communicate(timeout=30)
+    errors, times = zip(*notes("ends"), strict=True)
+    assert errors == ("SystemExit(143)", "SystemExit(130)", "KeyboardInterrupt()", "KeyboardInterrupt()")
+    assert all(ended - second < 2 for ended, second in zip(times[2:], sent[2:], strict=True))
+    for name in ("term", "int"):
+        assert torch.load(f"{name}/checkpoints/last.ckpt")["global_step"] == len(notes(name)) // 2
