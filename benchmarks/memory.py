@@ -49,7 +49,11 @@ def main():
     large = run("instep", 500, megabytes=1024)
     predictions = {samples: prediction_peak(samples) for samples in (16_000, 160_000)}
     print("\npeak resident memory of a rank, MiB")
-    for name, results in {"Lightning, 500 steps": theirs, "instep, 500 steps": short, "instep, 5000 steps": long}.items():
+    for name, results in {
+        "Lightning, 500 steps": theirs,
+        "instep, 500 steps": short,
+        "instep, 5000 steps": long,
+    }.items():
         print(f"  {name:<45} {max(results['peak_mb']):6.0f}")
     for samples, (peak, written) in predictions.items():
         print(f"  {f'predicting {samples:,} samples ({written:.0f} MiB written)':<45} {peak:6.0f}")

@@ -26,7 +26,9 @@ def race(names, rounds, only):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     for name in [name for name in names if name in contenders.RACES]:
-        entrants = {who: train for who, train in contenders.RACES[name].items() if not only or who.split(",")[0] in only}
+        entrants = {
+            who: train for who, train in contenders.RACES[name].items() if not only or who.split(",")[0] in only
+        }
         times = {who: [] for who in entrants}
         for _ in range(rounds):
             for who, train in entrants.items():
@@ -56,7 +58,12 @@ def main():
     options = parser.parse_args()
     if "RACING" in os.environ:
         return race(options.workloads, options.rounds, options.only)
-    environment = os.environ | {"RACING": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "INSTEP_PRELOAD": "0"}
+    environment = os.environ | {
+        "RACING": "1",
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "INSTEP_PRELOAD": "0",
+    }
     for ranks in options.ranks:
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"] * (ranks > 1)
         subprocess.run([sys.executable, *launcher, __file__, *sys.argv[1:]], env=environment, check=True)

@@ -60,5 +60,7 @@ def build(name, steps):
     x = torch.randn(10, 64)[labels] + torch.randn(len(labels), 64)
     if name == "cnn":
         convolutions = nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1), nn.ReLU()
-        return Timed(nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(2048, 10))), TensorDataset(x.view(-1, 1, 8, 8), labels)
+        return Timed(nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(2048, 10))), TensorDataset(
+            x.view(-1, 1, 8, 8), labels
+        )
     return Timed(nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))), TensorDataset(x, labels)

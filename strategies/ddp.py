@@ -144,10 +144,10 @@ class _Touch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradient: Tensor) -> tuple[None, ...]:
-        return (None,) * ctx.count
+        return (None,) * int(ctx.count)
 
 
 def _touch(parameters: list[nn.Parameter]) -> None:
     """A backward that reaches the parameters and gives them no gradient."""
     with torch.enable_grad():
-        _Touch.apply(*parameters).backward()
+        _Touch.apply(*parameters).backward()  # type: ignore[no-untyped-call]

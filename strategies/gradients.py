@@ -23,7 +23,8 @@ def with_usage(control: Tensor, used: Sequence[bool]) -> Tensor:
 
 def drop_unused(parameters: Sequence[Tensor], used: Sequence[bool], averaged: Tensor) -> Tensor:
     """Give None back to the parameters that no rank used, as a plain loop would have it. Returns the control."""
-    control, usage = averaged.split([len(averaged) - len(parameters), len(parameters)])
+    border = len(averaged) - len(parameters)
+    control, usage = averaged[:border], averaged[border:]
     if not all(used):  # otherwise there is nothing to learn, and reading would wait for the device
         for parameter, share in zip(parameters, usage.tolist(), strict=True):
             if not share:
@@ -41,7 +42,7 @@ def average(world: World, module: nn.Module, control: Tensor) -> Tensor:
     for p in parameters:
         p.grad = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
         groups[p.device, p.dtype].append(p.grad)
-    device, dtype = next((key for key in groups if key[1] in EXACT_DTYPES), (control.device, torch.float32))
+    device, dtype = next((key for key in groups if key[1] in EXACT_DTYPES), (control.device, control.dtype))
     control = control.to(device, dtype)
     groups[device, dtype].append(control)
     for tensors in groups.values():

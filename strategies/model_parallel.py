@@ -121,7 +121,7 @@ def _without_children(module: nn.Module) -> Iterator[None]:
 
 
 def _to(value: Any, device: torch.device) -> Any:
-    def move(item: Tensor | PackedSequence) -> Any:
+    def move(item: Any) -> Any:
         stays = isinstance(item, Tensor) and item.device.type == "cpu"  # such as an RNN's lengths
         return item if stays else item.to(device)
 

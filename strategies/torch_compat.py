@@ -99,7 +99,7 @@ def without_compile_prefix(name: str) -> str:
 
 
 @contextmanager
-def while_compiling(start: Callable[[], None], end: Callable[[], None]) -> Iterator[None]:
+def while_compiling(start: Callable[[], object], end: Callable[[], object]) -> Iterator[None]:
     """Call back around every compilation, including those of backward graphs and of the user's own modules."""
     handler = dynamo().callback_handler
     started = handler.register_start_callback(lambda *_: start())

@@ -49,7 +49,9 @@ def trainer(strategy="single", replicas=None, **options):
 
 def pairs(count, features=4):
     generator = torch.Generator().manual_seed(count)
-    return TensorDataset(*torch.randn(count, features + 1, generator=generator, dtype=torch.float64).split([features, 1], 1))
+    return TensorDataset(
+        *torch.randn(count, features + 1, generator=generator, dtype=torch.float64).split([features, 1], 1)
+    )
 
 
 def loader(count=29, batch=7, **options):
@@ -180,7 +182,9 @@ def started(*command, **environment):
     """A process that can import the tests' modules. It is ended, with its descendants, on the way out."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
     env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PATH": f"{BIN}:{os.environ['PATH']}"} | environment
-    with subprocess.Popen(list(map(str, command)), env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as own:
+    with subprocess.Popen(
+        list(map(str, command)), env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as own:
         try:
             yield own
         finally:

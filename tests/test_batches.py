@@ -27,7 +27,12 @@ def split(batch, rows, parts, splitter=None):
 def test_nested_containers_split_by_sample_and_merge_back():
     x = torch.arange(30.0).view(6, 5).T
     boxes = [torch.ones(n, 4) for n in range(5)]
-    batch = {"sample": Sample(x, list("abcde")), "pair": Pair(np.arange(5), boxes), "kind": "train", "scale": torch.tensor(2.0)}
+    batch = {
+        "sample": Sample(x, list("abcde")),
+        "pair": Pair(np.arange(5), boxes),
+        "kind": "train",
+        "scale": torch.tensor(2.0),
+    }
     first, second = split(batch, 5, 2)
     assert torch.equal(first["sample"].image, x[:3])
     assert (second["sample"].names, second["pair"].left.tolist(), second["kind"]) == (["d", "e"], [3, 4], "train")
@@ -38,7 +43,10 @@ def test_nested_containers_split_by_sample_and_merge_back():
 
 
 def test_a_list_as_long_as_the_batch_is_told_apart_by_its_contents_or_by_earlier_batches():
-    assert [[own.tolist() for own in piece] for piece in split([torch.arange(2), torch.arange(2)], 2, 2)] == [[[0], [0]], [[1], [1]]]
+    assert [[own.tolist() for own in piece] for piece in split([torch.arange(2), torch.arange(2)], 2, 2)] == [
+        [[0], [0]],
+        [[1], [1]],
+    ]
     splitter = Splitter()
     for rows in (4, 3):  # three images of three channels each look like three columns
         pieces = split({"images": [torch.ones(3, 2, 2)] * rows}, rows, rows, splitter)
@@ -59,7 +67,11 @@ def test_states_with_the_samples_second_are_joined_there_and_counts_are_added():
 
 @pytest.mark.parametrize(
     ("leaf", "message"),
-    [(torch.ones(7, 4), r"has shape \(7, 4\)"), (pack_sequence([torch.ones(2)] * 4), "is a PackedSequence"), (object(), "is a object")],
+    [
+        (torch.ones(7, 4), r"has shape \(7, 4\)"),
+        (pack_sequence([torch.ones(2)] * 4), "is a PackedSequence"),
+        (object(), "is a object"),
+    ],
 )
 def test_what_cannot_be_split_is_named(leaf, message):
     with pytest.raises(instep.ConfigError, match=rf"`batch\[1\]\['odd'\]` {message}"):

@@ -51,10 +51,15 @@ def test_each_strategys_checkpoint_goes_on_under_each_other():
     expected = plain(start, loader(9, 5), epochs=2)
     for saver in SIX:
         saving(saver, default_root_dir=saver).fit(copy.deepcopy(start), loader(9, 5))
-        assert torch.load(f"{saver}/checkpoints/last.ckpt", weights_only=True)["state_dict"].keys() == start.state_dict().keys()
+        assert (
+            torch.load(f"{saver}/checkpoints/last.ckpt", weights_only=True)["state_dict"].keys()
+            == start.state_dict().keys()
+        )
         for resumer in SIX:
             if resumer != saver:
-                trainer(resumer, max_epochs=2).fit(model := Regression(), loader(9, 5), ckpt_path=f"{saver}/checkpoints/last.ckpt")
+                trainer(resumer, max_epochs=2).fit(
+                    model := Regression(), loader(9, 5), ckpt_path=f"{saver}/checkpoints/last.ckpt"
+                )
                 assert_same(model, expected)
 
 
@@ -65,7 +70,11 @@ def test_modules_that_the_user_compiled_keep_their_plain_keys():
         return model
 
     x = pairs(5).tensors[0]
-    for saved, loaded in [(inner(), Regression()), (Regression(), inner()), (torch.compile(Regression(), backend="eager"), Regression())]:
+    for saved, loaded in [
+        (inner(), Regression()),
+        (Regression(), inner()),
+        (torch.compile(Regression(), backend="eager"), Regression()),
+    ]:
         saving().fit(saved, loader(7))
         assert list(torch.load("checkpoints/last.ckpt")["state_dict"]) == list(Regression().state_dict())
         saving().validate(loaded, loader(), ckpt_path="last")

@@ -37,7 +37,10 @@ def two_hosts():
             steps = [f"addr add 10.77.0.{number}/24 dev wire", "link set wire up", "link set lo up"]
             made = made and all(ip(f"-n {name} {step}") for step in steps)
         print("network namespaces:", made)
-        yield [(["ip", "netns", "exec", name], "wire", f"10.77.0.{n}") if made else ([], "lo", "127.0.0.1") for n, name in enumerate(names, 1)]
+        yield [
+            (["ip", "netns", "exec", name], "wire", f"10.77.0.{n}") if made else ([], "lo", "127.0.0.1")
+            for n, name in enumerate(names, 1)
+        ]
 
 
 def test_two_nodes_lose_one_and_torchruns_restart_ends_at_the_uninterrupted_weights():
@@ -60,11 +63,23 @@ def test_two_nodes_lose_one_and_torchruns_restart_ends_at_the_uninterrupted_weig
     """
     write("script.py", script)
     with two_hosts() as hosts, ExitStack() as stack:
-        meeting = ["--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint={hosts[0][2]}:{free_port()}"]
+        meeting = [
+            "--nnodes=2",
+            "--max-restarts=3",
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint={hosts[0][2]}:{free_port()}",
+        ]
         agents = [
             stack.enter_context(
                 started(
-                    *(*prefix, "torchrun", *meeting, f"--local-addr={address}", f"--rdzv-conf=is_host={int(node == 0)}", "script.py"),
+                    *(
+                        *prefix,
+                        "torchrun",
+                        *meeting,
+                        f"--local-addr={address}",
+                        f"--rdzv-conf=is_host={int(node == 0)}",
+                        "script.py",
+                    ),
                     GLOO_SOCKET_IFNAME=interface,
                     INSTEP_SHARED_MEMORY="0",
                 )
@@ -125,10 +140,24 @@ def test_slurms_tasks_are_joined():
         note("ranks", [own.global_rank, own.world_size, own.strategy.name])
     """
     write("script.py", script)
-    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NODEID": "0"}
-    job |= {"SLURM_JOB_NAME": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    job = {
+        "SLURM_NTASKS": "2",
+        "SLURM_NTASKS_PER_NODE": "2",
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_NODEID": "0",
+    }
+    job |= {
+        "SLURM_JOB_NAME": "test",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     with ExitStack() as stack:
-        tasks = [stack.enter_context(started(sys.executable, "script.py", SLURM_PROCID=r, SLURM_LOCALID=r, **job)) for r in "01"]
+        tasks = [
+            stack.enter_context(started(sys.executable, "script.py", SLURM_PROCID=r, SLURM_LOCALID=r, **job))
+            for r in "01"
+        ]
         for task in tasks:
             assert (task.communicate(timeout=120)[1], task.returncode)[1] == 0
     assert sorted(notes("ranks")) == [[0, 2, "ddp"], [1, 2, "ddp"]]

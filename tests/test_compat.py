@@ -48,7 +48,9 @@ def test_compiling_is_announced_and_recompiles_are_explained():
     assert torch_compat.uncompiled(torch.compile(module)) is module
 
 
-@pytest.mark.parametrize("kind", [torchmetrics.MeanSquaredError, torchmetrics.SpearmanCorrCoef, torchmetrics.PearsonCorrCoef])
+@pytest.mark.parametrize(
+    "kind", [torchmetrics.MeanSquaredError, torchmetrics.SpearmanCorrCoef, torchmetrics.PearsonCorrCoef]
+)
 def test_merged_metric_states_give_the_value_of_all_samples(kind):
     x, y = torch.randn(2, 9)
     whole, parts = kind(), [kind(), kind(), kind()]

@@ -8,8 +8,8 @@ from functools import partial
 import cooper
 import pytest
 import torch
-from kit import SIX, BySGD, assert_matches_plain, assert_same, loader, note, notes, pairs, plain, trainer
-from test_weights import Normed, Tight, Tokens, with_tokens
+from kit import SIX, BySGD, assert_matches_plain, assert_same, loader, note, notes, pairs, trainer
+from test_weights import Normed, Tokens, with_tokens
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -76,7 +76,9 @@ def test_damping_acts_on_the_global_mean_and_not_on_each_ranks():
 
 def test_a_vector_constraint_has_a_multiplier_for_each_element_and_an_upper_limit():
     constraint = Constraint("<=", [1.0, 3.0, 0.0], lr=0.3, size=3, max_multiplier=3.0)
-    x, multipliers = solve(Problem(lambda x: parabola(x).sum(), itself, constraint, [0.0] * 3, 0.2), 200, "dp", (0, 0, 0.0))
+    x, multipliers = solve(
+        Problem(lambda x: parabola(x).sum(), itself, constraint, [0.0] * 3, 0.2), 200, "dp", (0, 0, 0.0)
+    )
     assert (x, multipliers) == (pytest.approx([1, 2, 0.5], abs=1e-6), pytest.approx([2, 0, 3], abs=1e-6))
 
 
@@ -221,7 +223,9 @@ def test_global_mean_beside_tokens_with_a_share_of_no_tokens(strategy):
     model = Mixed()
     model.variance = True
     assert_matches_plain(model, trainer(strategy), with_tokens(COUNTS, 8))
-    assert_matches_plain(Mixed(), trainer(strategy, accumulate_grad_batches=2), with_tokens(COUNTS, 8), with_tokens(COUNTS, 16))
+    assert_matches_plain(
+        Mixed(), trainer(strategy, accumulate_grad_batches=2), with_tokens(COUNTS, 8), with_tokens(COUNTS, 16)
+    )
 
 
 def test_global_mean_with_synchronised_batch_norm_under_accumulation():
@@ -269,7 +273,7 @@ def test_a_replica_that_returns_none_is_left_out_of_the_mean(strategy, accumulat
         def training_step(self, batch, batch_idx):
             return None if batch_idx % 3 == 0 and len(batch[0]) == 3 else super().training_step(batch, batch_idx)
 
-    data, rows = pairs(28), [range(0, 4), range(7, 14), range(14, 21), range(21, 25)]
+    data, rows = pairs(28), [range(4), range(7, 14), range(14, 21), range(21, 25)]
     windows = [[row for own in rows[start : start + accumulate] for row in own] for start in range(0, 4, accumulate)]
     expected = by_hand(model := Skipping(), [data[window] for window in windows])
     trainer(strategy, accumulate_grad_batches=accumulate).fit(model, loader(28, 7))

@@ -3,14 +3,13 @@
 With fewer GPUs than a test asks for, devices repeat: one GPU can carry two gloo ranks or two replicas.
 """
 
-import copy
 import signal
 from pathlib import Path
 
 import pytest
 import torch
 import torchmetrics
-from kit import SIX, BySGD, Regression, assert_matches_plain, assert_same, loader, note, notes, pairs, plain
+from kit import SIX, BySGD, assert_matches_plain, assert_same, loader, note, notes, pairs, plain
 from kit import trainer as cpu_trainer
 from resumable import Resumable, fit
 from test_constraints import Bounded, by_hand
@@ -72,7 +71,12 @@ def test_dp_splits_five_rows_and_merges_any_output():
             note("places", [str(self.device), str(batch[0].device), str(self.net[0].weight.device), len(batch[0])])
             self.mean(batch[1])
             self.log("mean", self.mean, on_step=False, on_epoch=True)
-            return {"loss": self.loss(batch), "rows": float(len(batch[0])), "tag": "train", "maps": [batch[0], batch[1]]}
+            return {
+                "loss": self.loss(batch),
+                "rows": float(len(batch[0])),
+                "tag": "train",
+                "maps": [batch[0], batch[1]],
+            }
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
             self.outputs = outputs

@@ -45,7 +45,11 @@ def test_iommu(options, status, text):
 def test_acs_peer_to_peer_and_network(monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     assert machine(lspci=LSPCI).acs().remedy.endswith("pci=disable_acs_redir=00:01.0.")
-    assert machine(lspci="00:01.0 bridge\n\tCapabilities: <access denied>").acs().status == machine().acs().status == "unknown"
+    assert (
+        machine(lspci="00:01.0 bridge\n\tCapabilities: <access denied>").acs().status
+        == machine().acs().status
+        == "unknown"
+    )
     assert machine(nvidia_smi=P2P).peer_to_peer().detail == "not offered between GPUs 0-2"
     assert machine().network().detail.startswith("docker0 is up")
     assert "NCCL_SOCKET_IFNAME=eth0" in machine().network().remedy
@@ -73,7 +77,9 @@ def test_a_collective_that_stalls_is_retried_without_peer_to_peer():
     report = examine("cpu", "2", timeout=3, probe=[sys.executable, write("broken.py", broken)], machine=host)
     assert [test["outcome"] for test in report["tests"]] == ["stalled", "ok"]
     assert not report["ready"]
-    assert all(text in render(report) for text in ("Peer-to-peer transfers are broken", "NCCL_P2P_DISABLE=1", "iommu=pt"))
+    assert all(
+        text in render(report) for text in ("Peer-to-peer transfers are broken", "NCCL_P2P_DISABLE=1", "iommu=pt")
+    )
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -81,5 +87,11 @@ def test_a_healthy_machine_as_json(accelerator):
     report = json.loads(run("instep", "doctor", "--json", "--accelerator", accelerator)[0])
     assert report["ready"]
     assert all(test["outcome"] == "ok" and test["milliseconds"] > 0 for test in report["tests"])
-    assert [check["check"] for check in report["checks"]] == ["IOMMU", "ACS", "peer to peer", "shared memory", "network"]
+    assert [check["check"] for check in report["checks"]] == [
+        "IOMMU",
+        "ACS",
+        "peer to peer",
+        "shared memory",
+        "network",
+    ]
     assert not list(Path().iterdir())

@@ -10,7 +10,12 @@ from instep.examples.volumes import SlidingWindows
 
 
 def run(*overrides, command="fit"):
-    quiet = ["trainer.accelerator=cpu", "trainer.enable_progress_bar=false", "callbacks=none", "trainer.enable_checkpointing=false"]
+    quiet = [
+        "trainer.accelerator=cpu",
+        "trainer.enable_progress_bar=false",
+        "callbacks=none",
+        "trainer.enable_checkpointing=false",
+    ]
     return instep.run(instep.compose([*quiet, *overrides]), command)
 
 
@@ -44,7 +49,10 @@ def test_constraints_are_added_changed_and_removed_by_overrides():
         model = run("experiment=constrained_vae", "trainer.max_steps=1", *overrides).model
         return {name: (own.op, own.bound.item()) for name, own in model.constraints.items()}
 
-    assert constraints("constraint.rate.bound=8", "+constraint.loss={op:'>=',bound:3}") == {"rate": ("<=", 8), "loss": (">=", 3)}
+    assert constraints("constraint.rate.bound=8", "+constraint.loss={op:'>=',bound:3}") == {
+        "rate": ("<=", 8),
+        "loss": (">=", 3),
+    }
     assert constraints("~constraint.rate") == constraints("constraint=none") == {}
     with pytest.raises(instep.ConfigError, match="The constraint `rate`.*unknown rule"):
         constraints("constraint.rate.rule=gecko")

@@ -1,6 +1,5 @@
 """Ranks are clean processes. State comes back, errors come back, and nothing is left behind."""
 
-import copy
 import importlib
 import logging
 import os
@@ -14,11 +13,24 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from kit import BySGD, Regression, alive, assert_matches_plain, assert_same, loader, note, notes, plain, started
-from kit import trainer, wait_for, write
+from kit import (
+    BySGD,
+    Regression,
+    alive,
+    assert_matches_plain,
+    assert_same,
+    loader,
+    note,
+    notes,
+    plain,
+    started,
+    trainer,
+    wait_for,
+    write,
+)
 from lightning.pytorch import Callback, LightningDataModule
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 import instep
 
@@ -99,7 +111,9 @@ def test_large_data_is_mapped_copy_on_write_and_a_memmap_travels_by_name():
         def on_train_start(self):
             maps = psutil.Process().memory_maps(grouped=False)
             for address in (self.table.data_ptr(), self.array.ctypes.data, self.file.ctypes.data):
-                (home,) = [own for own in maps if int(own.addr.split("-")[0], 16) <= address < int(own.addr.split("-")[1], 16)]
+                (home,) = [
+                    own for own in maps if int(own.addr.split("-")[0], 16) <= address < int(own.addr.split("-")[1], 16)
+                ]
                 note("homes", [os.path.basename(home.path).split()[0], home.perms[3]])
             self.array[0] = self.global_rank + 1
             self.trainer.strategy.barrier()

@@ -62,7 +62,9 @@ def test_torchmetrics_see_each_sample_once(strategy):
         def __init__(self):
             super().__init__()
             self.train_mean, self.area = torchmetrics.MeanMetric(), torchmetrics.AUROC("binary")
-            self.several = torchmetrics.MetricCollection([torchmetrics.Recall("binary"), torchmetrics.Precision("binary")])
+            self.several = torchmetrics.MetricCollection(
+                [torchmetrics.Recall("binary"), torchmetrics.Precision("binary")]
+            )
             self.by_hand = torchmetrics.CatMetric()
 
         def training_step(self, batch, batch_idx):

@@ -115,7 +115,10 @@ def test_an_fp16_overflow_on_one_rank_is_one_scale_update_and_all_skip(strategy)
             return 0.01 * (output.float().square().mean() * self.multiplier + self.bound(output))
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            note(f"rank{self.global_rank}", [self.global_step, self.trainer.scaler.get_scale(), self.bound.multiplier.item()])
+            note(
+                f"rank{self.global_rank}",
+                [self.global_step, self.trainer.scaler.get_scale(), self.bound.multiplier.item()],
+            )
 
     model = Overflowing().float()
     trainer(strategy, precision="16-mixed", enable_checkpointing=True).fit(model, floats())

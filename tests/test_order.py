@@ -141,7 +141,9 @@ def test_shares_are_contiguous_even_and_add_up_to_the_global_batches(count, batc
         assert all(list(part.sizes) == sizes for part in parts)
         assert max(sizes) - min(sizes) <= 1 if split else max(sizes) <= batch
     if not shuffle and whole:
-        assert torch.cat([share.batch[0] for share in whole]).tolist() == list(range(count))[-sum(s.size for s in whole) :]
+        assert (
+            torch.cat([share.batch[0] for share in whole]).tolist() == list(range(count))[-sum(s.size for s in whole) :]
+        )
 
 
 @settings(derandomize=True, database=None)

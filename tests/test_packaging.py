@@ -27,8 +27,12 @@ def source():
 
 
 def test_the_wheel_holds_every_file_and_trains_with_no_extras(source):
-    files = [path for folder in FOLDERS for path in (source / folder).rglob("*") if path.suffix in (".py", ".yaml", ".typed")]
-    expected = {"/".join([FOLDERS[parts[0]], *parts[1:]]) for parts in (path.relative_to(source).parts for path in files)}
+    files = [
+        path for folder in FOLDERS for path in (source / folder).rglob("*") if path.suffix in (".py", ".yaml", ".typed")
+    ]
+    expected = {
+        "/".join([FOLDERS[parts[0]], *parts[1:]]) for parts in (path.relative_to(source).parts for path in files)
+    }
     run(*PIP, "wheel", *OFFLINE, source)
     (wheel,) = Path().glob("*.whl")
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == expected
@@ -37,10 +41,15 @@ def test_the_wheel_holds_every_file_and_trains_with_no_extras(source):
     venv.create("env")
     (packages,) = Path("env").glob("lib/*/site-packages")
     for entry in Path(site.getsitepackages()[0]).iterdir():
-        if not any(word in entry.name for word in ("instep", "matplotlib", "tensorboard", "IPython", "optuna", "psutil", "hydra_plugins")):
+        if not any(
+            word in entry.name
+            for word in ("instep", "matplotlib", "tensorboard", "IPython", "optuna", "psutil", "hydra_plugins")
+        ):
             (packages / entry.name).symlink_to(entry)
     run("env/bin/python", "-m", "pip", "-q", "install", *OFFLINE, wheel)
-    out, _ = run("env/bin/instep", "fit", "strategy=ddp", "trainer.devices=2", "trainer.accelerator=cpu", "trainer.max_epochs=1")
+    out, _ = run(
+        "env/bin/instep", "fit", "strategy=ddp", "trainer.devices=2", "trainer.accelerator=cpu", "trainer.max_epochs=1"
+    )
     assert "finished at step 20" in out
 
 

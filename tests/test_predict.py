@@ -29,7 +29,11 @@ class Found:
 class Structured(Regression):
     def predict_step(self, batch, batch_idx, dataloader_idx=0):
         output = self(batch[0])
-        return {"found": Found(output[output > 0], [f"batch {batch_idx}"]), "square": (output @ output.T).numpy(), "n": len(output)}
+        return {
+            "found": Found(output[output > 0], [f"batch {batch_idx}"]),
+            "square": (output @ output.T).numpy(),
+            "n": len(output),
+        }
 
 
 def assert_equal(actual, expected):
@@ -62,7 +66,9 @@ def test_any_structure_comes_back_as_it_is_for_each_loader(strategy):
 
 def test_micro_batches_are_merged_again():
     model = Regression()
-    torch.testing.assert_close(trainer("dp", micro_batch_size=2).predict(model, loader()), [model(x).detach() for x, _ in loader()])
+    torch.testing.assert_close(
+        trainer("dp", micro_batch_size=2).predict(model, loader()), [model(x).detach() for x, _ in loader()]
+    )
 
 
 class Killed(Structured):

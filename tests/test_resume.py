@@ -8,8 +8,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import BySGD, Regression, Stream, assert_same, loader, note, notes, pairs, plain, started, trainer, wait_for
-from kit import write
+from kit import (
+    Regression,
+    Stream,
+    assert_same,
+    loader,
+    note,
+    notes,
+    pairs,
+    plain,
+    started,
+    trainer,
+    wait_for,
+    write,
+)
 from lightning.pytorch.callbacks import ModelCheckpoint
 from resumable import Resumable, fit
 from torch.utils.data import DataLoader, IterableDataset
@@ -19,7 +31,9 @@ import instep
 
 def assert_each_sample_once():
     for epoch in (0, 1):
-        assert sorted(index for own, indices in notes("samples") for index in indices if own == epoch) == list(range(64))
+        assert sorted(index for own, indices in notes("samples") for index in indices if own == epoch) == list(
+            range(64)
+        )
 
 
 def interrupted(step, rank, number, *arguments, noisy=True, **options):
@@ -70,7 +84,14 @@ def test_at_another_world_size_and_strategy_it_goes_on_with_the_same_samples():
 @pytest.mark.parametrize("options", [{"every_n_train_steps": 1}, {"save_on_train_epoch_end": False}, {}])
 def test_every_checkpoint_of_a_model_checkpoint_resumes_exactly(options):
     def run(model, **resume):
-        return fit(model, "single", "run", callbacks=[ModelCheckpoint(save_top_k=-1, **options)], val_check_interval=4, **resume)
+        return fit(
+            model,
+            "single",
+            "run",
+            callbacks=[ModelCheckpoint(save_top_k=-1, **options)],
+            val_check_interval=4,
+            **resume,
+        )
 
     run(expected := Resumable())
     table, saved = Path("run/metrics.csv").read_text(), sorted(Path("run/checkpoints").iterdir())
@@ -133,7 +154,9 @@ def test_map_style_data_is_skipped_without_loading():
             return pairs(29)[index]
 
     for steps in (2, 5):
-        trainer(max_steps=steps, enable_checkpointing=True).fit(Regression(), DataLoader(Counted(), 7), ckpt_path="last")
+        trainer(max_steps=steps, enable_checkpointing=True).fit(
+            Regression(), DataLoader(Counted(), 7), ckpt_path="last"
+        )
     assert notes("read") == list(range(29))
 
 

@@ -46,7 +46,18 @@ def test_auto_and_lightnings_names():
 @pytest.mark.skipif(not compiler() and not os.environ.get("CI"), reason="the simulated device needs a C++ compiler")
 def test_placement_on_the_simulated_accelerator():
     library()
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", "-p", "no:cacheprovider", TESTS / "test_devices.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-m",
+        "gpu",
+        "-p",
+        "no:cacheprovider",
+        TESTS / "test_devices.py",
+    ]
     out, _ = run(*command, seconds=480, INSTEP_TEST_ACCELERATOR="sim")
     assert " passed" in out
     assert "skipped" not in out

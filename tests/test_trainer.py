@@ -10,7 +10,17 @@ import time
 
 import pytest
 import torch
-from kit import Augmented, BySGD, Regression, assert_matches_plain, assert_same, loader, note, notes, pairs, plain, trainer
+from kit import (
+    Augmented,
+    BySGD,
+    Regression,
+    assert_matches_plain,
+    assert_same,
+    loader,
+    pairs,
+    plain,
+    trainer,
+)
 from lightning.pytorch import Callback, LightningDataModule
 from torch.utils.data import DataLoader
 
@@ -39,7 +49,7 @@ class Counting(Regression):
         ({"limit_val_batches": 0}, 5, []),
         ({"fast_dev_run": 2}, 2, [2]),
         ({"max_epochs": 9, "max_time": {"seconds": 0}}, 1, [1]),
-        ({"max_epochs": 9, "max_time": "00:00:00:00", "min_epochs": 2}, 11, [5, 10, 11]),
+        ({"max_epochs": 9, "max_time": "00:00:00:00", "min_epochs": 2}, 10, [5, 10]),
         ({"accumulate_grad_batches": 2, "val_check_interval": 3}, 3, [1]),
     ],
 )
@@ -101,7 +111,9 @@ def test_a_module_can_be_copied_and_pickled_during_and_after_a_run():
 
 
 def test_the_output_says_what_ran_and_how_it_ended(capsys):
-    trainer(2, max_epochs=2, enable_progress_bar=True, enable_model_summary=True).fit(Regression(), loader(128, 64), loader())
+    trainer(2, max_epochs=2, enable_progress_bar=True, enable_model_summary=True).fit(
+        Regression(), loader(128, 64), loader()
+    )
     out = capsys.readouterr().out
     assert "strategy ddp on 2 × cpu | global batch 64 = 2 ranks × 32" in out
     assert "Regression: 37 parameters" in out

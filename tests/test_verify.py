@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import torch
 from kit import Regression, assert_same, loader, trainer
 from test_weights import Normed, Tokens, with_tokens
 from torch import nn
@@ -51,7 +50,9 @@ def test_each_cause_is_found(model, data, cause, capsys):
     assert "verdict: DIFFERENT, first at step 0" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("options", [{"strategy": "single"}, {"strategy": "fsdp"}, {"strategy": "dp", "split_batches": False}])
+@pytest.mark.parametrize(
+    "options", [{"strategy": "single"}, {"strategy": "fsdp"}, {"strategy": "dp", "split_batches": False}]
+)
 def test_an_exact_model_passes_and_is_left_untouched(options):
     before = copy.deepcopy(model := Regression())
     verdict = trainer(**options).verify(model, loader(shuffle=True))
@@ -63,5 +64,7 @@ def test_an_exact_model_passes_and_is_left_untouched(options):
 
 @pytest.mark.parametrize("experiment", ["digits", "split_birnn", "detector"])
 def test_the_bundled_experiments_pass(experiment):
-    config = instep.compose([f"experiment={experiment}", "strategy=ddp", "trainer.devices=3", "trainer.accelerator=cpu"])
+    config = instep.compose(
+        [f"experiment={experiment}", "strategy=ddp", "trainer.devices=3", "trainer.accelerator=cpu"]
+    )
     assert instep.run(config, "verify").result

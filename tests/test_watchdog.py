@@ -13,8 +13,19 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from kit import Augmented, BySGD, Regression, assert_matches_plain, loader, note, notes, pairs, started, trainer
-from kit import wait_for, write
+from kit import (
+    Augmented,
+    BySGD,
+    Regression,
+    assert_matches_plain,
+    loader,
+    notes,
+    pairs,
+    started,
+    trainer,
+    wait_for,
+    write,
+)
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -69,7 +80,9 @@ def test_a_stuck_loader_worker_is_found():
         def __getitem__(self, index):
             return sleep() if index == 19 else super().__getitem__(index)
 
-    with pytest.raises(instep.HangError, match=rf"rank 1 is behind, in loading a batch .*{place_of(sleep)} \(in a loader"):
+    with pytest.raises(
+        instep.HangError, match=rf"rank 1 is behind, in loading a batch .*{place_of(sleep)} \(in a loader"
+    ):
         trainer(2, hang_timeout=1.5).fit(Regression(), DataLoader(Stuck(29), 7, num_workers=2))
 
 
@@ -80,7 +93,9 @@ def test_a_hang_during_start_up_falls_under_the_phase_timeout():
                 sleep()
 
     trainer(2).fit(Regression(), loader())  # the ranks now start at once
-    with pytest.raises(instep.HangError, match=rf"(?s)phase_timeout=3.*rank 1 is behind, in start-up.*{place_of(sleep)}"):
+    with pytest.raises(
+        instep.HangError, match=rf"(?s)phase_timeout=3.*rank 1 is behind, in start-up.*{place_of(sleep)}"
+    ):
         trainer(2, phase_timeout=3).fit(Stuck(), loader())
 
 
@@ -97,7 +112,9 @@ def test_slow_hooks_compiling_and_unwatched_work_raise_no_alarm():
             with self.trainer.unwatched():
                 time.sleep(7 * self.global_rank)
 
-    assert_matches_plain(Slow(), trainer(CompiledDDP(backend=slow_backend), hang_timeout=1.5, phase_timeout=6), loader(16, 8))
+    assert_matches_plain(
+        Slow(), trainer(CompiledDDP(backend=slow_backend), hang_timeout=1.5, phase_timeout=6), loader(16, 8)
+    )
 
 
 def test_time_in_a_debugger_does_not_count():
@@ -177,7 +194,7 @@ class Poisoned(BySGD):
     in_gradient = False
 
     def training_step(self, batch, batch_idx):
-        loss, poisoned = self.loss(batch), bool((batch[1] == pairs(29)[12][1]).any())
+        loss, poisoned = self.loss(batch), bool((batch[1].cpu() == pairs(29)[12][1]).any())
         if poisoned and self.in_gradient:
             loss.register_hook(lambda gradient: gradient * torch.nan)
         return loss + torch.nan if poisoned and not self.in_gradient else loss

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from kit import SIX, BySGD, Regression, assert_matches_plain, assert_same, loader, note, notes, pairs, plain, trainer
+from kit import SIX, BySGD, Regression, assert_matches_plain, assert_same, loader, note, notes, pairs, trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

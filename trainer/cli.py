@@ -83,18 +83,19 @@ def _run_with_hydra(command: str, arguments: list[str]) -> None:
     from . import config, overrides
 
     verdicts: list[bool] = []
+    sweeping = bool({"-m", "--multirun"} & set(arguments))
 
     def task(composed: Any) -> float | None:
-        run = config.run(composed, command)
+        try:
+            run = config.run(composed, command)
+        except InstepError as error:
+            if sweeping and not isinstance(error, ConfigError):
+                raise  # the sweeper decides what a failed job means
+            _fail(error)
         if command == "verify":
             verdicts.append(bool(run.result))
         metric = composed.get("metric")
-        if (
-            command == "fit"
-            and metric is not None
-            and metric not in run.metrics
-            and {"-m", "--multirun"} & set(arguments)
-        ):
+        if command == "fit" and metric is not None and metric not in run.metrics and sweeping:
             raise ConfigError(
                 f"metric={metric} was not logged, so a sweeper gets nothing.{suggest(metric, run.metrics)}"
             )

@@ -98,10 +98,7 @@ def _resolve(config: DictConfig) -> dict[str, Any]:
     """Plain values, with the run folder settled and paths that hold in any working folder."""
     config = config.copy()
     if "experiment" in config and isinstance(config.experiment, DictConfig):
-        raise ConfigError(
-            "The experiment's file must start with the line `# @package _global_`, with nothing before it, "
-            "not even a byte-order mark. Add that line, or save the file as UTF-8 without BOM."
-        )
+        raise ConfigError(typed.MISSING_HEADER)
     for group in ("model", "trainer"):
         if not config.get(group):
             raise ConfigError(f"The config has no `{group}`. Choose one, with {group}=NAME or in the experiment.")

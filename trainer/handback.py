@@ -64,6 +64,7 @@ class Baseline:
         }
         return {
             "weights": weights,
+            "trainable": {name: p.requires_grad for name, p in trainer.lightning_module.named_parameters()},
             "attributes": attributes,
             "callbacks": [callback.state_dict() for callback in trainer.callbacks],
             "datamodule": trainer.datamodule.state_dict() if trainer.datamodule is not None else None,
@@ -99,13 +100,15 @@ def apply(trainer: "Trainer", state: Mapping[str, Any], stage: str) -> None:
             model.double()
         _resize_buffers(model, state["weights"])
         contents.load_weights(model, state["weights"], strict=True, source="What the ranks trained")
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(state["trainable"][name])
     for key, owner in _owners(trainer).items():
         for name, value in state["attributes"].get(key, {}).items():
             _assign(vars(owner), name, value)
     for callback, own in zip(trainer.callbacks, state["callbacks"], strict=True):
         if own:
             callback.load_state_dict(own)
-    if state["datamodule"]:
+    if state["datamodule"] and trainer.datamodule is not None:
         trainer.datamodule.load_state_dict(state["datamodule"])
     for logger, own in zip(trainer.loggers, state["loggers"], strict=True):
         vars(logger).update(own)
@@ -119,12 +122,11 @@ def _resize_buffers(model: nn.Module, weights: Mapping[str, Any]) -> None:
 
 def _assign(attributes: dict[str, Any], name: str, value: Any) -> None:
     """Containers are refilled, since the user may hold another reference to them."""
-    old = attributes.get(name)
-    if type(old) is type(value) and isinstance(old, list):
+    old: Any = attributes.get(name)
+    if isinstance(old, list) and isinstance(value, list):
         old[:] = value
-    elif type(old) is type(value) and isinstance(old, dict | set):
-        if old is not value:
-            old.clear()
-            old.update(value)
+    elif isinstance(old, dict | set) and old.__class__ is value.__class__ and old is not value:
+        old.clear()
+        old.update(value)
     else:
         attributes[name] = value

@@ -127,6 +127,8 @@ class Job:
 
     def _fit(self, session: Session) -> int:
         trainer, request, say = self.trainer, self.request, session.reporter.say
+        if request.carried is not None:  # as after a checkpoint, which is what tells some callbacks to go on
+            contents.restore_callbacks(trainer, request.carried)
         session.hooks.call("on_fit_start")
         if trainer.enable_model_summary:
             say(summaries.model_summary(session.model))

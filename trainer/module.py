@@ -29,7 +29,7 @@ def _lightnings(module: Any, name: str) -> Any:
 class Module(LightningModule):
     """A LightningModule, with `global_mean`. Outside instep's Trainer it behaves as Lightning's."""
 
-    def log(  # type: ignore[override]
+    def log(
         self,
         name: str,
         value: Any,
@@ -93,7 +93,7 @@ class Module(LightningModule):
 
         return apply_to_collection(data, (Tensor, int, float, np.ndarray), gather)
 
-    def optimizers(self, use_pl_optimizer: bool = True) -> Any:  # type: ignore[override]
+    def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         if getattr(self, CONTEXT, None) is None and not hasattr(self._trainer, "session"):
             return _lightnings(self, "optimizers")(use_pl_optimizer)
         trainer: Any = self.trainer

@@ -10,6 +10,10 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from instep.strategies.errors import ConfigError, suggest
 from instep.strategies.names import ALIASES, CLASSES
 
+MISSING_HEADER = (
+    "The experiment's file must start with the line `# @package _global_`, with nothing before it, "
+    "not even a byte-order mark. Add that line, or save the file as UTF-8 without BOM."
+)
 _OPTIONAL_GROUPS = ("scheduler", "constraint", "callbacks", "logger")
 
 
@@ -24,7 +28,7 @@ def normalise(override: str) -> str:
         value = "none" if key in _OPTIONAL_GROUPS else "null" if value != "none" else value
     try:
         OverridesParser.create().parse_override(f"{key}={value}")
-    except OverrideParseException:
+    except HydraException:
         if not value.startswith(("[", "{", "'", '"')):  # such as a path with accents or brackets
             value = "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + (m[2] and "\\'"), value) + "'"
     return f"{key}={value}"
@@ -44,6 +48,8 @@ def explain(error: HydraException, overrides: list[str], compose: Callable[[list
         return ConfigError(f"There is no {group} `{choice}`.{suggest(choice, error.options)}")
     if isinstance(error, OverrideParseException):
         return ConfigError(f"Cannot read the override `{error.override}`. Write key=value, and lists as key=[1,5].")
+    if "@experiment." in text:
+        return ConfigError(MISSING_HEADER)
     unknown = re.match(r"Could not override '([^']+)'", text)
     if unknown is None:
         return ConfigError(text.split("\nConfig search path")[0].strip())

@@ -23,7 +23,7 @@ class Bar:
 
 
 class Reporter:
-    def __init__(self, emit: Callable[[str | Bar | None], None] | None, bar: bool) -> None:
+    def __init__(self, emit: Callable[[str | Bar | None], object] | None, bar: bool) -> None:
         self.emit = emit
         self.shows_bar = bar and emit is not None
         self._restart()

@@ -84,7 +84,6 @@ class Trainer(Properties):
         self.attached_loaders, self.facts, self.should_stop = {}, {}, False
         self.run_seed, self._trained = 0, False
         self.ckpt_path: str | None = None
-        self._passed: dict[str, Any] = {}
         self._last_fit: tuple[list[weakref.ref[Any]], dict[str, Any]] | None = None
         self._rebuilt: Optimizers | None = None
 
@@ -283,7 +282,7 @@ class Trainer(Properties):
             raise ConfigError(f"`{command}` got {got}. Pass an instance of instep.Module or of LightningModule.")
         support.check_model(model, command, self, self.strategy)
         if model is not self.lightning_module:
-            self._last_fit = self._rebuilt = None
+            self._last_fit = self._rebuilt = self.datamodule = None
             self._trained = False
             self.lightning_module = model
             self._add_callbacks(_listed(model.configure_callbacks()))
@@ -296,12 +295,8 @@ class Trainer(Properties):
             raise ConfigError(
                 "Pass either loaders, or a LightningDataModule as `datamodule`: not both, and nothing else."
             )
-        if datamodule is not None:
-            self.datamodule, self._passed = datamodule, {}
-        elif passed:
-            self.datamodule = None if command == "fit" else self.datamodule
-            self._passed = {s: loader for s, loader in self._passed.items() if s not in stages} | passed
-        passed = {stage: self._passed[stage] for stage in stages if stage in self._passed}
+        if datamodule is not None or passed:  # otherwise the last call's data module serves again
+            self.datamodule = datamodule
         for stage, loader in passed.items():
             if getattr(self, f"limit_{stage}_batches"):
                 flatten(loader, stage)
@@ -328,7 +323,7 @@ class Trainer(Properties):
         elif request.ckpt_path is None and self._last_fit is not None:
             trainable = [parameter for parameter in self.lightning_module.parameters() if parameter.requires_grad]
             if list(map(id, trainable)) == [id(parameter()) for parameter in self._last_fit[0]]:
-                request.carried = self._last_fit[1]
+                request.carried = self._last_fit[1] | contents.callback_states(self)
                 if self._rebuilt is not None:  # the user may have changed them
                     request.carried = request.carried | self._rebuilt.state_dict()
             else:
@@ -368,7 +363,6 @@ class Trainer(Properties):
         return vars(self) | {
             "session": None,
             "attached_loaders": {},
-            "_passed": {},
             "_last_fit": None,
             "_rebuilt": None,
         }

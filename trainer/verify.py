@@ -98,7 +98,7 @@ def verify(trainer: Trainer, model: Any, loaders: Any, datamodule: Any, steps: i
 def _compare(trainer: Trainer, model: Any, loaders: Any, datamodule: Any, steps: int, precision: str) -> Verdict:
     devices = [device for own in trainer.layout.ranks for device in own]
     indices = [device.index or 0 for device in devices]
-    common = {own.name: getattr(trainer, own.name) for own in fields(Settings)} | {
+    common: dict[str, Any] = {own.name: getattr(trainer, own.name) for own in fields(Settings)} | {
         "accelerator": devices[0].type,
         "precision": precision,
         "seed": torch.initial_seed() if trainer.seed is None else trainer.seed,

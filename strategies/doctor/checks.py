@@ -32,7 +32,7 @@ class Machine:
     """`root` and `run` say where /sys, /proc and the tools are."""
 
     def __init__(self, gpus: int, root: Path = Path("/"), run: Callable[..., str | None] = output_of) -> None:
-        self.gpus, self.root, self.run = gpus, root, run
+        self.gpus, self.root, self.run = gpus, root.absolute(), run
         self.virtual = " hypervisor" in self._read("proc/cpuinfo")
 
     def _read(self, path: str | Path) -> str:

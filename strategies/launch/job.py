@@ -41,7 +41,7 @@ class Site:
     world: World
     devices: list[torch.device]
     folder: str
-    emit: Callable[[Any], None]
+    emit: Callable[[Any], object]
     stop: StopRequest
     in_caller: bool
 

@@ -24,7 +24,6 @@ import torch.distributed as dist
 from ..devices import bind
 from ..watchdog.pulse import Pulse, dumping_stacks
 from ..world import NO_TIMEOUT, DistributedWorld, World
-from .inherit import Inheritance
 from .job import Site
 from .signals import catching_stops
 from .transport import Packer, Parcel, Unpacker
@@ -38,7 +37,6 @@ class Orders:
     backend: str | None
     store: str
     folder: str
-    inheritance: Inheritance
     job: Parcel
 
 
@@ -76,6 +74,7 @@ def main(messages: int, out: int, err: int, board: int, stacks: int, job_bulk: i
     with dumping_stacks(stacks), catching_stops(insistable=False) as stop:
         pulse.share(board)
         try:
+            line.connection.recv().apply()  # first, since the orders may name a device type that this registers
             orders: Orders = line.connection.recv()
             _take_over(orders, line)
             bind(orders.devices[0])
@@ -102,12 +101,11 @@ def _flush() -> None:
 
 
 def _take_over(orders: Orders, line: _Line) -> None:
-    orders.inheritance.apply()
     os.environ.update(RANK=str(orders.rank), LOCAL_RANK=str(orders.rank), WORLD_SIZE=str(orders.size))
     random.seed()
     np.random.seed()
     warnings.showwarning = line.show_warning  # type: ignore[assignment]
-    logging.getLogger().handlers = [logging.handlers.QueueHandler(line)]
+    logging.getLogger().handlers = [logging.handlers.QueueHandler(line)]  # type: ignore[arg-type]
 
 
 def _connect(orders: Orders, pulse: Pulse) -> World:

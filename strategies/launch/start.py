@@ -76,7 +76,7 @@ def _fresh_prefix(store: dist.Store, cluster: Cluster) -> str:
     token = os.urandom(8).hex()
     if cluster.rank:
         store.set(f"instep/token/{cluster.rank}", token)
-        prefix = store.get(f"instep/prefix/{token}").decode()
+        prefix: str = store.get(f"instep/prefix/{token}").decode()
         store.add(f"instep/arrived/{prefix}", 1)
         return prefix
     while store.add(f"instep/arrived/{token}", 0) < cluster.size - 1:

@@ -49,8 +49,8 @@ def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Super
         supervisor = _Supervisor(supervision, packer.local_classes, accelerated=devices[0][0].type != "cpu")
         stack.callback(supervisor.end_all)
         for rank, own in enumerate(devices):
-            orders = Orders(rank, len(devices), own, backend, store, supervision.folder, inheritance, parcel)
-            supervisor.add(_Rank(orders, bulk))
+            orders = Orders(rank, len(devices), own, backend, store, supervision.folder, parcel)
+            supervisor.add(_Rank(inheritance, orders, bulk))
         return supervisor.run()
 
 
@@ -80,7 +80,7 @@ class _Relay:
 
 
 class _Rank:
-    def __init__(self, orders: Orders, job_bulk: int) -> None:
+    def __init__(self, inheritance: Inheritance, orders: Orders, job_bulk: int) -> None:
         self.number = orders.rank
         self.files = [scratch_file(), tempfile.TemporaryFile("a+b"), scratch_file()]  # noqa: SIM115
         board, stacks, self.result_bulk = (file.fileno() for file in self.files)
@@ -92,16 +92,19 @@ class _Rank:
             self.leash = server.fork([theirs.fileno(), *outputs, board, stacks, job_bulk, self.result_bulk])
         for descriptor in outputs:
             os.close(descriptor)
-        self.sender = threading.Thread(target=self._send, args=[orders], daemon=True)  # the rank may not exist yet
+        self.sender = threading.Thread(
+            target=self._send, args=[inheritance, orders], daemon=True
+        )  # the rank may not exist yet
         self.sender.start()
         self.result: Parcel | None = None
         self.error: tuple[Parcel, str] | None = None
         self.ended = False
         self.exit_code: int | None = None
 
-    def _send(self, orders: Orders) -> None:
+    def _send(self, *messages: object) -> None:
         with suppress(OSError):
-            self.messages.send(orders)
+            for message in messages:
+                self.messages.send(message)
 
     def read_leash(self) -> bool:
         try:
@@ -128,8 +131,10 @@ class _Rank:
             relay.flush()
             os.close(relay.descriptor)
         self.sender.join(1)
-        for resource in (self.leash, self.messages, *self.files):
-            resource.close()
+        self.leash.close()
+        self.messages.close()
+        for file in self.files:
+            file.close()
 
 
 class _Supervisor:

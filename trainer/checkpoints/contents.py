@@ -89,8 +89,7 @@ def assemble(trainer: Any, weights: dict[str, Any], training: Mapping[str, Any] 
     if datamodule is not None and (state := datamodule.state_dict()):
         checkpoint[type(datamodule).__qualname__] = state
     if training is not None:
-        checkpoint |= training
-        checkpoint["callbacks"] = {c.state_key: state for c in trainer.callbacks if (state := c.state_dict())}
+        checkpoint |= {**training, **callback_states(trainer)}
         for callback in trainer.callbacks:
             callback.on_save_checkpoint(trainer, model, checkpoint)
     model.on_save_checkpoint(checkpoint)
@@ -107,6 +106,10 @@ def restore_modules(trainer: Any, checkpoint: dict[str, Any], source: str) -> No
         for callback in trainer.callbacks:
             callback.on_load_checkpoint(trainer, model, checkpoint)
         restore_callbacks(trainer, checkpoint)
+
+
+def callback_states(trainer: Any) -> dict[str, Any]:
+    return {"callbacks": {own.state_key: state for own in trainer.callbacks if (state := own.state_dict())}}
 
 
 def restore_callbacks(trainer: Any, checkpoint: Mapping[str, Any]) -> None:

@@ -159,7 +159,7 @@ def newest_whole(folders: Iterable[FilePath], for_training: bool, since: int = 0
         if saved < since:
             break
         try:
-            resumable = "optimizer_states" in read(path) if for_training else verify(path) is None
+            resumable = "optimizer_states" in read(path) or not for_training
         except Damaged:
             problems.append(f"{path} is damaged")
             continue

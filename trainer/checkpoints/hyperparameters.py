@@ -41,5 +41,5 @@ def constructor_arguments(checkpoint: Mapping[str, Any], kind: type, given: dict
     if in_one:
         overrides = {name: value for name, value in given.items() if name in saved}
         saved.update(overrides)
-        return {whole: saved} | given
+        return {str(whole): saved} | given
     return dict(saved) | given

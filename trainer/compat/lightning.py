@@ -54,7 +54,7 @@ def override(owner: object, name: str) -> Callable[..., Any] | None:
 def set_rank(rank: int) -> int:
     """Lightning reads the rank once, when it is imported. Returns the one before."""
     previous: int = getattr(rank_zero_only, "rank", 0)
-    rank_zero_only.rank = rank
+    rank_zero_only.rank = rank  # type: ignore[attr-defined]
     return previous
 
 

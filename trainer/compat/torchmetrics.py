@@ -38,7 +38,7 @@ def merged(metric: Metric, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
     states = [state for state in states if state["updates"]] or states[:1]
     if len(states) == 1:
         return states[0]
-    result = {}
+    result: dict[str, Any] = {}
     for name, reduce in metric._reductions.items():
         parts: Any = [state["states"][name] for state in states]
         if isinstance(parts[0], list):

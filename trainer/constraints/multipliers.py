@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from instep.strategies.torch_compat import without_compile_prefix
+
 from ..metrics.logbook import Logbook
 from .constraint import Constraint
 
@@ -18,7 +20,7 @@ MET_WITHIN = 0.05
 
 def find(model: nn.Module) -> dict[str, Constraint]:
     found = {path: module for path, module in model.named_modules() if isinstance(module, Constraint)}
-    return {path.replace("_orig_mod.", "").removeprefix("constraints."): module for path, module in found.items()}
+    return {without_compile_prefix(path).removeprefix("constraints."): module for path, module in found.items()}
 
 
 class Multipliers:

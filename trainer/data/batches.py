@@ -156,7 +156,8 @@ def merge(
     present = [index for index, output in enumerate(outputs) if output is not None]
     if len(present) < 2:
         return outputs[present[0]] if present else None
-    outputs, sizes, weights = ([values[index] for index in present] for values in (outputs, sizes, weights))
+    outputs, sizes = [outputs[index] for index in present], [sizes[index] for index in present]
+    weights = [weights[index] for index in present]
     first, parts = outputs[0], [children(output) for output in outputs]
     if all(isinstance(output, np.ndarray) for output in outputs):
         return merge([torch.as_tensor(output) for output in outputs], sizes, weights, path).numpy()

@@ -64,7 +64,7 @@ def flatten(given: Any, stage: str) -> tuple[list[Any], Callable[[list[Any]], An
 
 
 def _check(loader: Any, name: str) -> None:
-    if not isinstance(loader, Iterable) or (isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)):
+    if not hasattr(loader, "__iter__") or (isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)):
         fix = "Wrap it in a DataLoader." if isinstance(loader, Dataset) else "Pass or return a DataLoader."
         raise ConfigError(f"{name} is a {type(loader).__name__}, not an iterable of batches. {fix}")
     if _is_indexed(loader) and length_of(loader) == 0:

@@ -89,7 +89,9 @@ class Automatic:
         if loss is None:
             return False
         if session.multipliers.constraints:
-            session.multipliers.observe(update.means, session.logbook, "train", sum([sum(share.sizes) for share in update.shares]))
+            session.multipliers.observe(
+                update.means, session.logbook, "train", sum([sum(share.sizes) for share in update.shares])
+            )
         for optimizer, with_closure in zip(self.optimizers, self.closures, strict=True):
             self._prepare(optimizer)
             if not with_closure:

@@ -54,4 +54,6 @@ def forward(self: Any, x: Tensor) -> Tensor:
     result = (values - mean.to(values).view(shape)) * (variance + self.eps).rsqrt().to(values).view(shape)
     if self.weight is not None:
         result = result * self.weight.view(shape)
-    return (result if self.bias is None else result + self.bias.view(shape)).to(x.dtype)
+    if self.bias is not None:
+        result = result + self.bias.view(shape)
+    return result.to(x.dtype)

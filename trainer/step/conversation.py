@@ -114,7 +114,7 @@ class Conversation:
         own = slice(start, start + len(tensor)) if tag == GATHER else slice(None)
         fresh = self.token is None or self.ended  # after the end, activation checkpointing is running it again
         token = torch.zeros((), device=tensor.device, requires_grad=True) if fresh else self.token
-        joined, token = _Joined.apply(tensor, token, result, self, own)
+        joined, token = _Joined.apply(tensor, token, result, self, own)  # type: ignore[no-untyped-call]
         if not self.ended:
             self.token = token
         return joined  # type: ignore[no-any-return]

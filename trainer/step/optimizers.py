@@ -55,7 +55,10 @@ def _check_keys(given: Mapping[str, Any], known: list[str]) -> None:
 def _scheduler(given: Any, monitor: str | None, optimizers: list[Optimizer], automatic: bool) -> LRSchedulerConfig:
     options = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
     _check_keys(options, [field.name for field in fields(LRSchedulerConfig)])
-    defaults = {"monitor": monitor, "reduce_on_plateau": isinstance(options["scheduler"], ReduceLROnPlateau)}
+    defaults: dict[str, Any] = {
+        "monitor": monitor,
+        "reduce_on_plateau": isinstance(options["scheduler"], ReduceLROnPlateau),
+    }
     config = LRSchedulerConfig(**(defaults | options))
     name = type(config.scheduler).__name__
     if getattr(config.scheduler, "optimizer", None) not in optimizers:

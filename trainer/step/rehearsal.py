@@ -71,7 +71,7 @@ class Rehearsal:
                 f"another `global_mean`, or on noise that does not repeat. That cannot be exact in several passes. {_WAY_OUT}"
             )
         take.vectors.append(vector)
-        return _Replayed.apply(vector, total, take, number, self.weight)  # type: ignore[no-any-return]
+        return _Replayed.apply(vector, total, take, number, self.weight)  # type: ignore[no-any-return,no-untyped-call]
 
     def finish_backward(self) -> None:
         """Check the slopes, and send them through the passes that had values but no loss to start from."""

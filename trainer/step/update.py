@@ -168,17 +168,18 @@ def read_loss(output: Any, samples: int) -> tuple[Tensor | None, float]:
             f"`training_step` returned {got}. Return the mean loss as a one-element tensor, "
             "a dict with it under 'loss', or None to skip the batch."
         )
-    if weight is not samples:
-        single = isinstance(weight, int | float) or getattr(weight, "shape", None) in ((), (1,))
-        if (
-            not single
-            or not 0 <= (weight := float(weight.detach() if isinstance(weight, Tensor) else weight)) < math.inf
-        ):  # type: ignore[assignment]
-            raise ConfigError(
-                f"`training_step` returned the weight {weight!r}. It must be one finite number from 0: "
-                "what the loss is a mean over, such as the count of tokens."
-            )
-    return loss, weight
+    return loss, samples if weight is samples else _declared(weight)
+
+
+def _declared(weight: Any) -> float:
+    single = isinstance(weight, int | float) or getattr(weight, "shape", None) in ((), (1,))
+    number = float(weight.detach() if isinstance(weight, Tensor) else weight) if single else math.nan
+    if not 0 <= number < math.inf:
+        raise ConfigError(
+            f"`training_step` returned the weight {weight!r}. It must be one finite number from 0: "
+            "what the loss is a mean over, such as the count of tokens."
+        )
+    return number
 
 
 def hook_outputs(passes: Sequence[Pass]) -> dict[str, Any]:
