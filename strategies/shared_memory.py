@@ -2,8 +2,10 @@
 
 import mmap
 import os
+import select
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
@@ -11,6 +13,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from .devices import core_count
+
+_SPIN_SECONDS = 0.002  # waking a core that has gone to sleep can take longer than a small step
 SLOT_BYTES = 1 << 20
 MOST_RANKS = 8  # every rank reads every slot, so beyond this gloo's ring moves less
 
@@ -19,7 +24,7 @@ class SharedMemoryReduce:
     """Each rank writes its slot, all meet at a barrier, and each adds up the slots in rank order.
 
     The barrier is a byte through a pipe. A system call orders memory on every architecture, and a rank
-    that waits sleeps, so more ranks than cores is fine. Two sets of slots take turns: a rank can only
+    that waits soon sleeps: at once, with more ranks than cores. Two sets of slots take turns: a rank can only
     return to a set after a later barrier, by which time the others have finished reading it.
     """
 
@@ -32,6 +37,9 @@ class SharedMemoryReduce:
                 self.pipes.append(os.open(f"{folder}/{peer}", os.O_RDWR))
                 opened.callback(os.close, self.pipes[-1])
             self.close = opened.pop_all().close
+        self.arrivals = select.poll()
+        self.arrivals.register(self.pipes[rank], select.POLLIN)
+        self.spin_seconds = _SPIN_SECONDS if size <= core_count() else 0.0
         self.slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, size, SLOT_BYTES)
         self.views: dict[tuple[int, torch.dtype, int], tuple[Tensor, ...]] = {}
 
@@ -73,8 +81,10 @@ class SharedMemoryReduce:
         for peer, pipe in enumerate(self.pipes):
             if peer != self.rank:
                 os.write(pipe, b".")
-        missing = self.size - 1
+        missing, until = self.size - 1, time.perf_counter() + self.spin_seconds
         while missing:
+            while time.perf_counter() < until and not self.arrivals.poll(0):
+                os.sched_yield()
             missing -= len(os.read(self.pipes[self.rank], missing))
 
 

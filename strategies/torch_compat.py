@@ -3,16 +3,19 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+_GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 tree_leaves = _pytree.tree_leaves
 
 
@@ -31,10 +34,45 @@ def scale_all(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
         torch._foreach_mul_(list(tensors), factor)
 
 
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones(1, dtype=torch.float32, device=device)
+
+
 def flag_nonfinite(tensors: Sequence[Tensor], flag: Tensor) -> None:
     """Set `flag` to 1 if any tensor holds a NaN or an infinity. All are on its device."""
     if tensors:
-        torch._amp_foreach_non_finite_check_and_unscale_(list(tensors), flag, torch.ones_like(flag))
+        torch._amp_foreach_non_finite_check_and_unscale_(list(tensors), flag, _one(flag.device))
+
+
+def fused_adam_step(optimizer: Any) -> bool:
+    """What `step` does for a fused Adam or AdamW, without the Python around the kernel, which can cost more than it.
+
+    False, with nothing done, wherever `step` might do anything else.
+    """
+    own_step = vars(optimizer).get("step")
+    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *_GLOBAL_STEP_HOOKS)
+    if any(hooks) or not (own_step is None or hasattr(own_step, "_wrapped_by_lr_sched")):
+        return False
+    calls = []
+    for group in optimizer.param_groups:
+        parameters = [p for p in group["params"] if p.grad is not None]
+        states = [optimizer.state.get(p) for p in parameters]
+        usual = group["fused"] and not group["amsgrad"] and type(group["betas"][0]) is type(group["lr"]) is float
+        if not usual or not all(states) or len({(p.device, p.dtype) for p in parameters}) != 1:
+            return False
+        calls.append((group, parameters, states))
+    for group, parameters, states in calls:
+        steps = [state["step"] for state in states]
+        moments = [state["exp_avg"] for state in states], [state["exp_avg_sq"] for state in states]
+        options = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        beta1, beta2 = group["betas"]
+        with torch.no_grad():
+            torch._foreach_add_(steps, 1)
+            kernel(parameters, [p.grad for p in parameters], *moments, [], steps, beta1=beta1, beta2=beta2, **options)
+    optimizer._opt_called = True  # schedulers look for it
+    return True
 
 
 def bytes_of(tensor: Tensor) -> Tensor:

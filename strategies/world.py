@@ -19,6 +19,7 @@ from .watchdog.pulse import Pulse
 T = TypeVar("T")
 
 NO_TIMEOUT = timedelta(days=20)  # the watchdog decides when a wait is a hang
+_GATHERED_BYTES = 1 << 18  # up to here latency rules, and a gather has half the hops of gloo's ring reduce
 _MESSAGE_BYTES = 1024  # most messages fit, and then take one collective
 
 
@@ -132,6 +133,11 @@ class DistributedWorld(World):
         with self.pulse.waiting:
             if self._shared_memory is not None and tensor.device.type == "cpu":
                 self._shared_memory.sum(tensor)
+                return None
+            if wait and tensor.device.type == "cpu" and tensor.nbytes * self.size <= _GATHERED_BYTES:
+                rows = [torch.empty_like(tensor) for _ in range(self.size)]
+                dist.all_gather(rows, tensor)
+                torch.sum(torch.stack(rows), 0, out=tensor)
                 return None
             work: dist.Work | None = dist.all_reduce(tensor, async_op=not wait)
             return None if wait else work

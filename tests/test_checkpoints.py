@@ -85,9 +85,9 @@ def test_a_cut_last_checkpoint_falls_back_with_a_warning_and_none_whole_stops():
     expected = plain(model := Regression(), loader(), epochs=3)
     saving(max_epochs=2).fit(model, loader())
     os.truncate("checkpoints/last.ckpt", os.path.getsize("checkpoints/last.ckpt") // 2)
-    with pytest.raises(instep.ConfigError, match="last.ckpt is damaged"):
+    with pytest.raises(instep.ConfigError, match=r"last.ckpt is damaged"):
         saving().fit(model, loader(), ckpt_path="checkpoints/last.ckpt")
-    with pytest.warns(UserWarning, match="last.ckpt is damaged. Falling back on .*step000010"):
+    with pytest.warns(UserWarning, match=r"last.ckpt is damaged. Falling back on .*step000010"):
         saving(max_epochs=3).fit(model := Regression(), loader(), ckpt_path="last")
     assert_same(model, expected)
     for name in names():
@@ -115,7 +115,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoints_whole():
         def on_train_epoch_end(self):
             self.trainer.save_checkpoint("checkpoints/last.ckpt")
 
-    with pytest.raises(OSError, match="Could not write checkpoints/last.ckpt: File too large"):
+    with pytest.raises(OSError, match=r"Could not write checkpoints/last.ckpt: File too large"):
         saving(2, max_epochs=2).fit(Filling(), loader())
     assert names() == ["epoch000-step000005.ckpt", "last.ckpt"]
     assert files.read("checkpoints/last.ckpt")["global_step"] == 5

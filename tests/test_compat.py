@@ -20,6 +20,22 @@ def test_the_finite_check_flags_without_changing_values():
         assert (flag.item(), tensors[0].item()) == (expected, torch.tensor(0.1).item())
 
 
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_the_bare_fused_step_is_torchs_step_bit_for_bit_and_gives_way_to_hooks(kind):
+    ours, theirs = (kind([nn.Parameter(torch.ones(5))], weight_decay=0.1, fused=True) for _ in range(2))
+    taken = []
+    for gradient in torch.randn(3, 5):
+        for optimizer in (ours, theirs):
+            optimizer.param_groups[0]["params"][0].grad = gradient
+        taken.append(torch_compat.fused_adam_step(ours) or ours.step())
+        theirs.step()
+    assert taken == [None, True, True]
+    assert torch.equal(ours.param_groups[0]["params"][0], theirs.param_groups[0]["params"][0])
+    torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], rtol=0, atol=0)
+    ours.register_step_post_hook(lambda *_: None)
+    assert not torch_compat.fused_adam_step(ours)
+
+
 def test_a_hollow_copy_shares_no_tables():
     module = nn.Sequential(nn.BatchNorm1d(2))
     for original in (module, module[0]):

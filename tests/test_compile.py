@@ -78,7 +78,7 @@ def test_runaway_recompiling_gets_a_warning_with_its_reason():
         def training_step(self, batch, batch_idx):
             return self.loss(batch) * len(self.tag)
 
-    with pytest.warns(UserWarning, match="`training_step` keeps being compiled again.*tag") as caught:
+    with pytest.warns(UserWarning, match=r"`training_step` keeps being compiled again.*tag") as caught:
         trainer(Strategy(compile={"backend": "eager"}), devices=1).fit(Changing(), loader(32, 4))
     assert len(caught) == 1
 

@@ -312,7 +312,7 @@ def test_multipliers_keep_full_precision():
 
 def test_an_infeasible_constraint_gets_one_warning():
     problem = Problem(parabola, lambda x, _: x.square(), Constraint("<=", -1, lr=0.005), 1.0)
-    with pytest.warns(UserWarning, match="`constraint` has kept growing.*may be infeasible") as caught:
+    with pytest.warns(UserWarning, match=r"`constraint` has kept growing.*may be infeasible") as caught:
         solve(problem, 1100)
     assert len(caught) == 1
 

@@ -54,7 +54,7 @@ def test_constraints_are_added_changed_and_removed_by_overrides():
         "loss": (">=", 3),
     }
     assert constraints("~constraint.rate") == constraints("constraint=none") == {}
-    with pytest.raises(instep.ConfigError, match="The constraint `rate`.*unknown rule"):
+    with pytest.raises(instep.ConfigError, match=r"The constraint `rate`.*unknown rule"):
         constraints("constraint.rate.rule=gecko")
 
 

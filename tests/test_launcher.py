@@ -206,7 +206,7 @@ def test_an_edit_that_the_caller_has_not_loaded_gets_a_warning(monkeypatch):
     with warnings.catch_warnings(action="error"):
         trainer(2).fit(model, loader())
     write("edited.py", source.format("2 * self.errors(batch).mean()"))
-    with pytest.warns(UserWarning, match="edited.py has changed since `Mine` was imported"):
+    with pytest.warns(UserWarning, match=r"edited.py has changed since `Mine` was imported"):
         trainer(2).fit(model, loader())
 
 

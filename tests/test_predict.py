@@ -122,7 +122,7 @@ def test_a_damaged_shard_is_named_and_can_be_made_again():
     os.truncate(shard := "out/loader0/0000000001.pt", 200)
     outputs = instep.load_predictions("out")
     assert outputs[0]["n"] == 7  # nothing is read before it is needed
-    with pytest.raises(instep.ConfigError, match="0000000001.pt is damaged"):
+    with pytest.raises(instep.ConfigError, match=r"0000000001.pt is damaged"):
         outputs[1]
     os.remove(shard)
     with pytest.raises(instep.ConfigError, match="holds 3 of its 5 batches"):

@@ -112,7 +112,7 @@ def test_raising_max_steps_finishes_the_epoch_that_was_cut_short():
 
 def test_another_batch_size_in_mid_epoch_is_refused():
     trainer(max_steps=2, enable_checkpointing=True).fit(Regression(), loader())
-    with pytest.raises(instep.ConfigError, match="global batch of 7. It is now 8"):
+    with pytest.raises(instep.ConfigError, match=r"global batch of 7. It is now 8"):
         trainer(enable_checkpointing=True).fit(Regression(), loader(29, 8), ckpt_path="last")
 
 

@@ -25,7 +25,7 @@ def test_the_parity_check_catches_a_plugin_that_changes_the_numbers():
             next(wrapped.parameters()).grad.mul_(2)
             return control
 
-    with pytest.raises(instep.DivergenceError, match="Under Summing, `first.weight` in a plain fit is off by"):
+    with pytest.raises(instep.DivergenceError, match=r"Under Summing, `first.weight` in a plain fit is off by"):
         check_strategy(Summing())
 
 

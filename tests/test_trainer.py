@@ -96,7 +96,7 @@ def test_a_batch_size_that_is_divided_by_the_world_size_gets_a_warning():
         def train_dataloader(self):
             return loader(16, 8 // self.trainer.world_size)
 
-    with pytest.warns(UserWarning, match="divided twice.*split_batches=False"):
+    with pytest.warns(UserWarning, match=r"divided twice.*split_batches=False"):
         trainer(2).fit(Dividing())
 
 

@@ -225,5 +225,5 @@ def test_replicas_that_differ_are_named():
 
     with pytest.raises(instep.DivergenceError, match=r"`extra.weight` is \(2, 2\) .* rank 0 and \(3, 2\) .* rank 1"):
         trainer(2).fit(Misbuilt(), loader())
-    with pytest.raises(instep.DivergenceError, match="`net.2.bias` differs between rank 0 and rank 1"):
+    with pytest.raises(instep.DivergenceError, match=r"`net.2.bias` differs between rank 0 and rank 1"):
         trainer(2).fit(Drifting(), loader())

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import instep
-from instep.strategies.world import DistributedWorld
+from instep.strategies.shared_memory import SharedMemoryReduce
 
 ALL = [*SIX, "fsdp_blocks"]
 
@@ -136,12 +136,12 @@ def test_an_ordinary_step_has_one_collective(shared_memory, monkeypatch):
 
             if self.global_rank == 0:
                 self.register_buffer("statistic", torch.zeros(1), persistent=False)
-                counted(DistributedWorld, "all_reduce")
-                for name in ("all_gather", "broadcast", "barrier", "_broadcast_coalesced"):
+                counted(SharedMemoryReduce, "sum")
+                for name in ("all_reduce", "all_gather", "broadcast", "barrier", "_broadcast_coalesced"):
                     counted(dist, name)
 
     assert_matches_plain(Counting(), trainer(2, enable_checkpointing=True), loader(80, 8))
-    assert [call for call in notes("calls") if 2 <= call[0] <= 9] == [[step, "all_reduce"] for step in range(2, 10)]
+    assert [step for step, _ in notes("calls") if 2 <= step <= 9] == list(range(2, 10))
 
 
 def test_gradients_of_several_buckets_are_averaged(monkeypatch):

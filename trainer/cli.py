@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from importlib import resources
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from instep.strategies.errors import ConfigError, InstepError, suggest
@@ -112,7 +113,7 @@ def _run_with_hydra(command: str, arguments: list[str]) -> None:
     try:
         hydra.main("pkg://instep.conf", "config", version_base="1.3")(task)()
     except HydraException as error:
-        flags = dict(zip(arguments, arguments[1:], strict=False))
+        flags = dict(pairwise(arguments))
         raise config.explain(error, arguments, flags.get("--config-dir") or flags.get("-cd")) from None
     sys.exit(0 if all(verdicts) else 1)
 

@@ -115,7 +115,7 @@ class Writer:
         for at, kind, detail in notes:
             if kind == plain.DROPPED:
                 raise ConfigError(
-                    f"`{plain.describe(('output', *at))}` of `predict_step` is a {detail}, which cannot be saved without "
+                    f"`{plain.describe(('output', *at))}` of `predict_step` is a {detail}, and saving it would mean "
                     "pickling code. Return tensors, arrays, numbers and strings, in lists, dicts or dataclasses."
                 )
         self.batches[index] = encoded, notes

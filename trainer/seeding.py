@@ -3,7 +3,7 @@
 import hashlib
 import random
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,19 @@ def seed_host(key: Key) -> None:
     torch.default_generator.manual_seed(for_torch)
     np.random.seed(for_numpy)
     random.seed(for_python)
+
+
+def position_seeder(key: Key) -> Callable[[int], None]:
+    """`seed_host` for each position under one key, without a hash for each. Positions never share a seed."""
+    (for_torch, for_numpy, for_python), stride = _seeds(key), _seeds((*key, "stride"))[0] | 1
+
+    def seed(position: int) -> None:
+        offset = position * stride
+        torch.default_generator.manual_seed((for_torch + offset) & 0xFFFFFFFF)
+        np.random.seed((for_numpy + offset) & 0xFFFFFFFF)
+        random.seed((for_python + offset) & 0xFFFFFFFF)
+
+    return seed
 
 
 def seed_all(key: Key, devices: Sequence[torch.device]) -> None:

@@ -194,7 +194,7 @@ class Session:
         if self.asked_for_ranks and self.world.size > 1 and feed.source.splits and "train" not in self.request.loaders:
             warnings.warn(
                 f"The data hooks read the number of ranks, and instep splits each of the loader's batches "
-                f"({feed.source.batch_size}) among the {self.world.size} ranks itself. If they divide the batch size by "
+                f"({feed.source.batch_size}) among the {self.world.size} ranks itself. If they divide its size by "
                 "that number, it is divided twice: remove the division, or set split_batches=False.",
                 stacklevel=1,
             )

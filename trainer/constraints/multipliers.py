@@ -76,7 +76,7 @@ class Multipliers:
             del self.sums[name]
             warnings.warn(
                 f"The multiplier of `{name}` has kept growing, to {looks[-1][0]:.3g}, while the violation stays near "
-                f"{looks[-1][1]:.3g}. The constraint may be infeasible: loosen its bound, or check its sign and its rate.",
+                f"{looks[-1][1]:.3g}. The constraint may be infeasible: check its bound, its sign and its rate.",
                 stacklevel=1,
             )
 
@@ -101,7 +101,8 @@ class Multipliers:
                     "met" if excess <= 0 else f"met to within {excess:.2g}" if near else f"NOT met, by {excess:.3g}"
                 )
                 lines.append(
-                    f"constraint {shown} {constraint.op} {bound:.6g}: {verdict} (value {value:.4g}, multiplier {multiplier:.4g})"
+                    f"constraint {shown} {constraint.op} {bound:.6g}: {verdict} "
+                    f"(value {value:.4g}, multiplier {multiplier:.4g})"
                 )
         return lines
 

@@ -135,7 +135,7 @@ class Splitter:
             what = f"has shape {tuple(node.shape)}" if isinstance(node, _ARRAYS) else f"is a {type(node).__name__}"
             raise ConfigError(
                 f"`{path}` {what}, and cannot be split by the batch's {next(iter(spans))} samples. Give it the samples "
-                "as its first dimension, or make it a list with an item for each sample. Build anything else in the step."
+                "as its first dimension, or make it a list with an item for each sample. Build the rest in the step."
             )
         if type(node) in (list, tuple) and self._lists_samples(node, tuple(spans), path):
             return node[spans[len(node)]]

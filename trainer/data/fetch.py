@@ -1,7 +1,9 @@
 """Loading a share's samples, each under its own seed, in this process or in loader workers."""
 
 import pickle
+from array import array
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
@@ -11,7 +13,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate,
 
 from instep.strategies.launch.signals import obey_parent_only
 
-from ..seeding import next_draws, seed_host
+from ..seeding import next_draws, position_seeder
 from .order import Draw
 
 
@@ -33,22 +35,20 @@ class Reader:
         for subset in self.subsets:
             indices = [subset[index] for index in indices]
         if self.gathers:
-            rows = torch.tensor(indices)
-            try:
+            with suppress(IndexError, TypeError, RuntimeError):  # the data set says what other indices mean
+                rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
                 return [tensor.index_select(0, rows.to(tensor.device)) for tensor in self.dataset.tensors]
-            except (IndexError, RuntimeError):  # negative or nested indices mean what the data set says
-                pass
-        many = getattr(self.dataset, "__getitems__", None)
+        many, seed = getattr(self.dataset, "__getitems__", None), position_seeder(draw.key)
         if many is not None:
-            seed_host((*draw.key, draw.position))
+            seed(draw.position)
             untouched = next_draws()
-            seed_host((*draw.key, draw.position))
+            seed(draw.position)
             samples = many(indices)
             if next_draws() == untouched or not isinstance(samples, list) or len(samples) != len(indices):
                 return self.collate(samples)  # otherwise it augments, and each sample needs its own seed
         samples = []
         for position, index in enumerate(indices, draw.position):
-            seed_host((*draw.key, position))
+            seed(position)
             samples.append(self.dataset[index] if many is None else many([index])[0])
         return self.collate(samples)
 

@@ -95,7 +95,7 @@ class Automatic:
         for optimizer, with_closure in zip(self.optimizers, self.closures, strict=True):
             self._prepare(optimizer)
             if not with_closure:
-                optimizer.step()
+                session.optimizers.step(optimizer)
             elif self.own_step is None:
                 optimizer.step(self._closure(optimizer, loss))
             else:

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
+from instep.strategies import torch_compat
 from instep.strategies.base import Strategy
 from instep.strategies.errors import ConfigError, suggest
 
@@ -96,6 +97,11 @@ class Optimizers:
         group[option] = value
         self.ours[id(group["params"])] = option, value
 
+    def step(self, optimizer: Optimizer) -> None:
+        ours = self.ours.get(id(optimizer.param_groups[0]["params"])) == ("fused", True)
+        if not (ours and torch_compat.fused_adam_step(optimizer)):
+            optimizer.step()
+
     def state_dict(self) -> dict[str, Any]:
         """Without our choice of kernel, which may not suit whoever loads it."""
         states = [self.strategy.state_dict(optimizer) for optimizer in self.all]
@@ -110,7 +116,7 @@ class Optimizers:
         if (len(states), len(schedules)) != (len(self.all), len(self.schedulers)):
             raise ConfigError(
                 f"The checkpoint has {len(states)} optimiser(s) and {len(schedules)} scheduler(s), but the model has "
-                f"{len(self.all)} and {len(self.schedulers)}. To start anew from its weights, use `load_from_checkpoint`."
+                f"{len(self.all)} and {len(self.schedulers)}. For its weights alone, use `load_from_checkpoint`."
             )
         for optimizer, state in zip(self.all, states, strict=True):
             state = copy.deepcopy(state)  # an optimiser keeps the tensors that it is given
@@ -134,7 +140,8 @@ class Optimizers:
                 continue
             value = metrics.get(config.monitor or "") if plateau else None
             if plateau and value is None:
-                problem = f"The scheduler monitors {config.monitor!r}, which was not logged.{suggest(config.monitor, metrics)}"
+                problem = f"The scheduler monitors {config.monitor!r}, which was not logged."
+                problem += suggest(config.monitor, metrics)
                 if config.strict:
                     raise ConfigError(problem)
                 warnings.warn(problem, stacklevel=1)

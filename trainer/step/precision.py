@@ -28,7 +28,7 @@ def precision_name(given: object) -> str:
 
 
 class LossScale:
-    """GradScaler's rule and state, as a plain number: whether a step overflowed is the loop's decision, for all ranks."""
+    """GradScaler's rule and state, as a plain number: the loop decides for all ranks whether a step overflowed."""
 
     def __init__(self) -> None:
         self.state: dict[str, Any] = {

@@ -18,7 +18,10 @@ from instep.strategies.errors import ConfigError
 
 from .conversation import SAME_CALLS, Conversation, Message
 
-_WAY_OUT = "Run the update in one pass (accumulate_grad_batches=1, no micro_batch_size), or rewrite the term."
+_WAY_OUT = (
+    "That cannot be exact in several passes. "
+    "Run the update in one pass (accumulate_grad_batches=1, no micro_batch_size), or rewrite the term."
+)
 
 
 @dataclass
@@ -68,7 +71,7 @@ class Rehearsal:
         if not _close(vector.detach()[:-1], earlier.vectors[number][:-1], total[:-1]):
             raise ConfigError(
                 f"The values given to `{label or 'global_mean'}` changed when the pass was run again: they depend on "
-                f"another `global_mean`, or on noise that does not repeat. That cannot be exact in several passes. {_WAY_OUT}"
+                f"another `global_mean`, or on noise that does not repeat. {_WAY_OUT}"
             )
         take.vectors.append(vector)
         return _Replayed.apply(vector, total, take, number, self.weight)  # type: ignore[no-any-return,no-untyped-call]
@@ -86,7 +89,7 @@ class Rehearsal:
             if not all(_close(slope[:-1], found[0][:-1], found[0][:-1]) for slope in found):
                 raise ConfigError(
                     f"The result of `{self.labels[number] or 'global_mean'}` is mixed back into per-sample values, or "
-                    f"scaled differently in different passes. That cannot be exact in several passes. {_WAY_OUT}"
+                    f"scaled differently in different passes. {_WAY_OUT}"
                 )
         for take in self.replayed:
             numbers = [n for n in agreed if not take.weight and n < len(take.vectors) and take.vectors[n].requires_grad]

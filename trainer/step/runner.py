@@ -120,7 +120,7 @@ class Runner:
             raise torch.OutOfMemoryError(
                 f"One sample does not fit in memory: global batch {sum(share.sizes)} = "
                 f"{len(share.sizes) * len(self.devices)} replica(s) × {each}, cut down to micro-batches of 1. Try "
-                "precision='bf16-mixed', strategy=fsdp or model_parallel_ddp, activation checkpointing, or smaller inputs."
+                "precision='bf16-mixed', strategy=fsdp or model_parallel_ddp, or activation checkpointing."
             ) from error
         self.micro = -(-now // 2)
 
