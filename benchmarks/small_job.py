@@ -1,5 +1,6 @@
 """A user's script at 2 ranks, for startup.py and memory.py: small_job.py instep|lightning STEPS DATA_MB FITS."""
 
+import os
 import sys
 import time
 
@@ -15,8 +16,8 @@ import torch  # noqa: E402
 from torch.utils.data import DataLoader, TensorDataset  # noqa: E402
 
 
-def say(*words):
-    print("\nRESULT", *words, flush=True)
+def say(name, value):
+    os.write(1, f"RESULT {name} {value}\n".encode())  # in one piece, since ranks may share the pipe
 
 
 class Model(Module):

@@ -18,6 +18,9 @@ from .bundle import Arguments, Bundle
 from .devices import bind
 from .team import Abandoned, Team, seat
 
+_Lists = list[tuple[list[Any], list[Any], int]]
+"""A module's list, a replica's copy, and its length before the step. What replicas append is added in their order."""
+
 
 class DataParallel(Strategy):
     """Replicas are rebuilt from the model for each step, and their gradients flow back to it."""
@@ -53,7 +56,8 @@ class _Replicas(nn.Module):
             outputs: list[Any] = self.bundle(step, calls)
             return outputs
         model = self.bundle.model
-        replicas = [model, *(_replicate(model, device, {}) for device in self.devices[1 : len(calls)])]
+        lists: _Lists = []
+        replicas = [model, *(_replicate(model, device, {}, lists) for device in self.devices[1 : len(calls)])]
         team, grad, inference = Team(len(calls)), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
         def run(index: int) -> Any:
@@ -69,10 +73,16 @@ class _Replicas(nn.Module):
         for index, error in sorted(errors, key=lambda failure: isinstance(failure[1], Abandoned)):
             error.add_note(f"Raised in replica {index}, on {self.devices[index]}.")
             raise error
+        for original, own, length in lists:
+            original += apply_to_collection(own[length:], Tensor, _bring_home, self.devices[0])
         return [future.result() for future in futures]
 
 
-def _replicate(module: nn.Module, device: torch.device, made: dict[int, Any]) -> nn.Module:
+def _bring_home(tensor: Tensor, home: torch.device) -> Tensor:
+    return tensor if tensor.device.type == "cpu" else tensor.to(home)
+
+
+def _replicate(module: nn.Module, device: torch.device, made: dict[int, Any], lists: _Lists) -> nn.Module:
     """`made` keeps shared modules and tied weights shared."""
     if isinstance(module, Metric | MetricCollection):
         return module
@@ -86,6 +96,9 @@ def _replicate(module: nn.Module, device: torch.device, made: dict[int, Any]) ->
     for name, value in vars(module).items():
         if isinstance(value, MethodType) and value.__self__ is module:
             vars(replica)[name] = MethodType(value.__func__, replica)
+        elif type(value) is list:
+            vars(replica)[name] = own = list(value)
+            lists.append((value, own, len(value)))
         elif isinstance(value, torch.device) and value.type == device.type:
             vars(replica)[name] = device  # among them, a LightningModule's `device`
         elif isinstance(value, Tensor) and value.device.type == device.type:
@@ -95,7 +108,7 @@ def _replicate(module: nn.Module, device: torch.device, made: dict[int, Any]) ->
     for name, buffer in torch_compat.own_buffers(module).items():
         torch_compat.own_buffers(replica)[name] = once(buffer, lambda: buffer.to(device, copy=True))  # noqa: B023
     for name, child in torch_compat.own_children(module).items():
-        torch_compat.own_children(replica)[name] = once(child, lambda: _replicate(child, device, made))  # noqa: B023
+        torch_compat.own_children(replica)[name] = once(child, lambda: _replicate(child, device, made, lists))  # noqa: B023
     return replica
 
 

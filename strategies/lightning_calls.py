@@ -1,6 +1,6 @@
 """What Lightning's callbacks and users' modules call on `trainer.strategy`, in terms of the world."""
 
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import fsspec
 import torch
@@ -25,6 +25,10 @@ class LightningCalls:
         return self.world.rank
 
     @property
+    def world_size(self) -> int:
+        return self.world.size
+
+    @property
     def is_global_zero(self) -> bool:
         return self.world.rank == 0
 
@@ -44,6 +48,9 @@ class LightningCalls:
             raise ConfigError("`strategy.reduce` takes reduce_op 'mean' or 'sum', over all ranks.")
         total = torch.stack(self.world.gather(tensor.detach().cpu())).sum(0).to(tensor.device)
         return total if reduce_op == "sum" else total / self.world.size
+
+    def all_gather(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigError("`trainer.strategy.all_gather` is not supported. Use the module's `all_gather`.")
 
     def remove_checkpoint(self, filepath: str) -> None:
         files, path = fsspec.core.url_to_fs(str(filepath))

@@ -65,11 +65,12 @@ def test_dp_splits_five_rows_and_merges_any_output():
     class Varied(BySGD):
         def __init__(self):
             super().__init__()
-            self.mean = torchmetrics.MeanMetric()
+            self.mean, self.targets = torchmetrics.MeanMetric(), []
 
         def training_step(self, batch, batch_idx):
             note("places", [str(self.device), str(batch[0].device), str(self.net[0].weight.device), len(batch[0])])
             self.mean(batch[1])
+            self.targets.append(batch[1])
             self.log("mean", self.mean, on_step=False, on_epoch=True)
             return {
                 "loss": self.loss(batch),
@@ -86,6 +87,7 @@ def test_dp_splits_five_rows_and_merges_any_output():
     assert_matches_plain(model, own, loader(5, 5))
     assert sorted(notes("places"), key=lambda row: -row[3]) == [[name(1)] * 3 + [3], [name(3)] * 3 + [2]]
     assert (model.outputs["loss"].item(), model.outputs["rows"]) == pytest.approx((loss, (3 * 3 + 2 * 2) / 5))
+    assert torch.equal(torch.cat(model.targets).cpu(), y)
     assert model.outputs["tag"] == "train"
     torch.testing.assert_close(model.outputs["maps"], [x, y], check_device=False)
     assert own.callback_metrics["mean"].item() == pytest.approx(y.mean().item(), abs=1e-6)

@@ -100,6 +100,27 @@ def test_torchmetrics_see_each_sample_once(strategy):
     assert own.history["mean_step"].values == pytest.approx([y.mean().item() for _, y in loader(15, 7)] * 2, abs=1e-6)
 
 
+def test_a_metric_logged_by_step_is_reset_and_one_shared_by_loaders_counts_them_all():
+    class Summing(Regression):
+        def __init__(self):
+            super().__init__()
+            self.trained, self.validated = torchmetrics.SumMetric(), torchmetrics.SumMetric()
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.trained(len(batch[0]))
+            self.log("step", self.trained)
+
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.validated(len(batch[0]))
+            self.log("validated", self.validated, add_dataloader_idx=False)
+
+        def on_train_epoch_end(self):
+            self.log("trained", self.trained.compute())
+
+    (own := trainer(2, max_epochs=2)).fit(Summing(), loader(), [loader(9), loader(5)])
+    assert (own.history["trained"].values, own.history["validated"].values) == ([29, 29], [14, 14])
+
+
 def test_several_validation_loaders_get_their_own_names():
     model = Regression()
     results = trainer(2).validate(model, [loader(9, 4), loader(5, 4)])

@@ -148,6 +148,19 @@ def test_mixed_precision_tracks_a_plain_autocast_loop(strategy):
         assert_same(model, expected, tolerance)  # four steps at the rate 0.05, each rounded to the dtype
 
 
+def test_a_forward_after_a_manual_step_sees_the_new_weights_under_autocast():
+    class Twice(BySGD):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(before := self.loss(batch))
+            self.optimizers().step()
+            self.losses = before.item(), self.loss(batch).item()
+
+    trainer(precision="bf16-mixed").fit(model := Twice().float(), floats(8))
+    assert model.losses[1] < model.losses[0]
+
+
 def test_the_fused_kernel_is_used_only_where_it_is_safe_and_never_saved():
     class Looking(Regression):
         def on_train_end(self):

@@ -54,6 +54,7 @@ def interrupted(step, rank, number, *arguments, noisy=True, **options):
         ("dp", 2, 10, signal.SIGTERM, {}),
         ("ddp", 3, 3, signal.SIGTERM, {"precision": "32-true"}),
         ("ddp", 2, 4, signal.SIGINT, {"accumulate_grad_batches": 3}),
+        ("single", 1, 2, signal.SIGTERM, {"accumulate_grad_batches": 3, "val_check_interval": 4}),
         ("fsdp", 2, 11, signal.SIGTERM, {}),
     ],
 )
@@ -142,6 +143,63 @@ def test_a_stream_uses_its_state_or_is_replayed(stateful):
         trainer(max_steps=steps, max_epochs=None, enable_checkpointing=True).fit(model, data, ckpt_path="last")
     assert_same(model, expected)
     assert notes("read") == [*range(14, 29), *range(29)] * stateful
+
+
+def test_a_stream_that_outlasts_its_epochs_keeps_its_place():
+    expected = plain(model := Regression(), list(loader())[:4])
+    for epochs in (1, 2):
+        own = trainer(max_epochs=epochs, limit_train_batches=2, enable_checkpointing=True)
+        own.fit(model, DataLoader(Tape(), 7), ckpt_path="last")
+    assert_same(model, expected)
+
+
+def test_a_signal_waits_for_the_step_of_a_module_that_accumulates_by_hand():
+    class Manual(BySGD):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            if batch_idx == 0:
+                os.kill(os.getpid(), signal.SIGTERM)
+            if batch_idx % 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    expected = plain(model := Manual(), loader(28, 14))
+    model.loss = lambda batch: BySGD.loss(model, batch) / 2
+    with pytest.raises(SystemExit):
+        trainer(enable_checkpointing=True).fit(model, loader(28, 7))
+    model.zero_grad()
+    trainer(enable_checkpointing=True).fit(model, loader(28, 7), ckpt_path="last")
+    assert_same(model, expected)
+
+
+def test_a_scheduler_that_holds_a_function_and_another_scheduler():
+    class Chained(torch.optim.lr_scheduler.LRScheduler):
+        def __init__(self, optimizer):
+            self.inner, self.shape = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), lambda count: 1 / count
+            super().__init__(optimizer)
+
+        def get_lr(self):
+            self.inner.last_epoch += 1
+            return [0.05 * self.shape(self.inner.last_epoch)]
+
+    class Scheduled(BySGD):
+        def configure_optimizers(self):
+            return [optimizer := super().configure_optimizers()], [Chained(optimizer)]
+
+    with pytest.warns(UserWarning, match="shape.*left out of checkpoints"):
+        for epochs in (2, 4):
+            (own := trainer(max_epochs=epochs, enable_checkpointing=True)).fit(Scheduled(), loader(), ckpt_path="last")
+    assert own.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.05 / 5)
+
+
+def test_going_on_from_a_named_checkpoint_prunes_nothing_of_its_run():
+    interrupted(10, 0, signal.SIGTERM, "single", "run")
+    before = set(Path("run/checkpoints").glob("epoch*"))
+    fit(Resumable(), "single", "run", ckpt_path=max(before), callbacks=[instep.RunCheckpoint(every_minutes=0)])
+    assert len(before) == 2
+    assert before < set(Path("run/checkpoints").glob("epoch*"))
 
 
 def test_map_style_data_is_skipped_without_loading():

@@ -50,7 +50,7 @@ class Counting(Regression):
         ({"fast_dev_run": 2}, 2, [2]),
         ({"max_epochs": 9, "max_time": {"seconds": 0}}, 1, [1]),
         ({"max_epochs": 9, "max_time": "00:00:00:00", "min_epochs": 2}, 10, [5, 10]),
-        ({"accumulate_grad_batches": 2, "val_check_interval": 3}, 3, [1]),
+        ({"accumulate_grad_batches": 2, "val_check_interval": 3}, 3, [2]),
     ],
 )
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -81,7 +81,7 @@ def test_minus_one_skips_the_rest_of_the_epoch():
 def test_loaders_are_reloaded_and_transfer_hooks_run():
     class Data(LightningDataModule):
         def train_dataloader(self):
-            return loader(10 + self.trainer.current_epoch)
+            return loader([10, 11, 12][self.trainer.current_epoch])
 
         def on_after_batch_transfer(self, batch, dataloader_idx):
             return batch[0], 2 * batch[1]
@@ -89,6 +89,46 @@ def test_loaders_are_reloaded_and_transfer_hooks_run():
     expected = plain(model := Regression(), [(x, 2 * y) for count in (10, 10, 12) for x, y in loader(count)])
     trainer(2, max_epochs=3, reload_dataloaders_every_n_epochs=2).fit(model, Data())
     assert_same(model, expected)
+
+
+def test_hooks_run_on_a_rank_with_no_samples_and_see_the_whole_gradient():
+    class Hooked(BySGD):
+        def training_step(self, batch, batch_idx):
+            note("last", self.trainer.is_last_batch) if self.global_rank == 0 else None
+            return {"loss": self.global_mean(self.errors(batch)), "targets": batch[1]}
+
+        def on_after_backward(self):
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+        def validation_step(self, batch, batch_idx):
+            return {"targets": batch[1]}
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            assert len(self.all_gather(outputs["targets"])) == len(self.all_gather(batch[1])) == [7, 7, 1][batch_idx]
+
+        on_validation_batch_end = on_train_batch_end
+
+    expected = plain(model := Hooked(), loader(15, 7), clip=0.1)
+    trainer(2).fit(model, loader(15, 7), loader(15, 7))
+    assert_same(model, expected)
+    assert notes("last") == [False, False, True]
+
+
+def test_a_data_module_keeps_what_an_earlier_stage_set_up():
+    class Data(LightningDataModule):
+        ready = False
+
+        def setup(self, stage):
+            if stage == "fit" and not self.ready:
+                self.rows, self.ready = pairs(9), True
+
+        def train_dataloader(self):
+            return DataLoader(self.rows, 4)
+
+        test_dataloader = train_dataloader
+
+    (own := trainer(2)).fit(model := Regression(), data := Data())
+    assert own.test(model, data) == [{"test/loss": pytest.approx(model.loss(pairs(9).tensors).item())}]
 
 
 def test_a_batch_size_that_is_divided_by_the_world_size_gets_a_warning():

@@ -40,7 +40,7 @@ def _owners(trainer: "Trainer") -> dict[str, Any]:
     model: Any = trainer.lightning_module
     modules = {f"model {name}": module for name, module in model.named_modules() if lightning.is_module(module)}
     callbacks = {f"callback {index}": callback for index, callback in enumerate(trainer.callbacks)}
-    return modules | callbacks | ({} if trainer.datamodule is None else {"datamodule": trainer.datamodule})
+    return modules | callbacks
 
 
 class Baseline:
@@ -58,7 +58,7 @@ class Baseline:
             key: {
                 name: value
                 for name, value in vars(owner).items()
-                if name not in _BUILT_IN and self._changed(value) and not _is_bulk(owner, value) and _is_plain(value)
+                if name not in _BUILT_IN and self._changed(value) and _is_plain(value)
             }
             for key, owner in _owners(trainer).items()
         }
@@ -73,11 +73,6 @@ class Baseline:
                 name: getattr(trainer, name) for name in ("progress", "results", "run_seed", "should_stop", "facts")
             },
         }
-
-
-def _is_bulk(owner: Any, value: Any) -> bool:
-    """A data module's arrays are its data, which `setup` loads again wherever it is needed."""
-    return lightning.is_datamodule(owner) and not isinstance(value, _ATOMS)
 
 
 def _logger_state(logger: Any) -> dict[str, Any]:

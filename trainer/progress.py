@@ -13,6 +13,8 @@ class Progress:
     batch: int = 0
     """Batches of this epoch whose update is done."""
     batches_in_all: int = 0
+    window: int = 1
+    """Batches in the latest update."""
     last_batch: bool = False
     pending: str = ""
     """Callbacks save in the middle of the loop's work. This names the point from which a resume carries on."""

@@ -38,6 +38,13 @@ def _batch_counts(name: str, stage: str) -> Any:
     return property(read)
 
 
+def _absent(name: str, instead: str) -> Any:
+    def refuse(self: "Properties") -> None:
+        raise AttributeError(f"instep's Trainer has no `{name}`. Use {instead}.")
+
+    return property(refuse)
+
+
 class Properties(Settings, lightning.LightningView):
     strategy: Strategy
     layout: Layout
@@ -67,6 +74,14 @@ class Properties(Settings, lightning.LightningView):
     num_test_batches = _batch_counts("num_test_batches", "test")
     num_predict_batches = _batch_counts("num_predict_batches", "predict")
 
+    accelerator = _absent("accelerator", "`trainer.strategy.root_device`")
+    precision_plugin = _absent("precision_plugin", "`trainer.precision` and `trainer.scaler`")
+    profiler = _absent("profiler", "torch.profiler")
+
+    @property
+    def interrupted(self) -> bool:
+        return self.state.status == "interrupted"
+
     def enter_stage(self, stage: str) -> None:
         self.state.stage = RunningStage(stage)
 
@@ -93,7 +108,7 @@ class Properties(Settings, lightning.LightningView):
 
     @property
     def is_last_batch(self) -> bool:
-        return self.progress.last_batch
+        return self.progress.last_batch or (self.session is not None and self.session.on_last_batch)
 
     @property
     def global_rank(self) -> int:

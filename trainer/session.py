@@ -63,7 +63,9 @@ class Session:
         self.manual: Manual | None = None
         self.checkpoint: dict[str, Any] | None = None
         self.before_saving: Callable[[], None] = lambda: None
-        self.metrics_read = self.asked_for_ranks = False
+        self.metrics_read = self.asked_for_ranks = self.on_last_batch = False
+        self.data_epoch: int | None = None
+        """The epoch that the loaders are for. It stays behind when the last one has ended."""
         self.saved_at = time.monotonic()
         self.placement: str | None = None
         self._feeds: dict[str, tuple[int, list[Feed]]] = {}
@@ -119,6 +121,9 @@ class Session:
         seed_all((self.seed, "setup"), self.site.devices)  # the same on all ranks, so that a random split agrees
         self.asked_for_ranks = False
         if datamodule is not None:
+            for earlier in () if self.site.in_caller else self.trainer.data_stages:
+                if earlier != stage:  # one process would still hold what those set up
+                    datamodule.setup(stage=earlier)
             datamodule.setup(stage=stage)
         for hook in self.hooks.of_callbacks("setup"):
             hook(stage=stage)
@@ -165,7 +170,8 @@ class Session:
         """A collective on first use, and whenever the loaders are due to be reloaded."""
         trainer = self.trainer
         every = trainer.reload_dataloaders_every_n_epochs if self.request.command == "fit" else 0
-        period = self.progress.epoch // every if every else 0
+        epoch = self.progress.epoch if self.data_epoch is None else self.data_epoch
+        period = epoch // every if every else 0
         if self._feeds.get(stage, (None,))[0] != period:
             limit, given = getattr(trainer, f"limit_{stage}_batches"), None
             with self.world.pulse.during(pulse.STARTUP):

@@ -84,6 +84,8 @@ class Trainer(Properties):
         self.attached_loaders, self.facts, self.should_stop = {}, {}, False
         self.run_seed, self._trained = 0, False
         self.ckpt_path: str | None = None
+        self.data_stages: list[TrainerFn] = []
+        """Those for which the data module has been set up."""
         self._last_fit: tuple[list[weakref.ref[Any]], dict[str, Any]] | None = None
         self._rebuilt: Optimizers | None = None
 
@@ -296,6 +298,7 @@ class Trainer(Properties):
                 "Pass either loaders, or a LightningDataModule as `datamodule`: not both, and nothing else."
             )
         if datamodule is not None or passed:  # otherwise the last call's data module serves again
+            self.data_stages = self.data_stages if datamodule is self.datamodule else []
             self.datamodule = datamodule
         for stage, loader in passed.items():
             if getattr(self, f"limit_{stage}_batches"):
@@ -348,7 +351,7 @@ class Trainer(Properties):
         finally:
             display.close()
             self.state.status, self.state.stage = TrainerStatus.INTERRUPTED, None
-        first = outcomes[0]
+        first, self.data_stages = outcomes[0], list(dict.fromkeys([*self.data_stages, TrainerFn(request.command)]))
         if first.state is not None:
             handback.apply(self, first.state, TrainerFn(request.command))
         if first.training is not None:

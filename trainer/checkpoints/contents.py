@@ -112,9 +112,9 @@ def callback_states(trainer: Any) -> dict[str, Any]:
     return {"callbacks": {own.state_key: state for own in trainer.callbacks if (state := own.state_dict())}}
 
 
-def restore_callbacks(trainer: Any, checkpoint: Mapping[str, Any]) -> None:
+def restore_callbacks(trainer: Any, checkpoint: Mapping[str, Any], but: object = None) -> None:
     for callback in trainer.callbacks:
-        if state := checkpoint.get("callbacks", {}).get(callback.state_key):
+        if callback is not but and (state := checkpoint.get("callbacks", {}).get(callback.state_key)):
             callback.load_state_dict(copy.deepcopy(state))
 
 

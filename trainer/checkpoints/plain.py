@@ -84,14 +84,16 @@ def _key(key: Any) -> Any:
 
 def decode(value: Any, notes: list[Note]) -> Any:
     for at, kind, detail in notes:
-        if kind != DROPPED:
-            value = _replace(value, tuple(at), kind, detail)
+        value = _replace(value, tuple(at), kind, detail)
     return value
 
 
 def _replace(node: Any, at: Location, kind: str, detail: str) -> Any:
     if not at:
-        return _revive(node, kind, detail)
+        return node if kind == DROPPED else _revive(node, kind, detail)
+    if kind == DROPPED and len(at) == 1 and isinstance(node, dict):  # so that loading it overwrites nothing
+        node.pop(at[0], None)
+        return node
     part = _replace(node[at[0]], at[1:], kind, detail)
     if isinstance(node, tuple):
         return (*node[: at[0]], part, *node[at[0] + 1 :])

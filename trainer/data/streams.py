@@ -66,7 +66,7 @@ class _Stream:
             set_epoch(owner, epoch)
         if isinstance(loader, DataLoader):
             torch_compat.forget_workers(loader)  # persistent workers would carry their generators over
-        jumps = bool(start) and state is not None and self.stateful is not None
+        jumps = state is not None and self.stateful is not None
         if jumps and self.stateful is not None:
             self.stateful.load_state_dict(copy.deepcopy(state))
         batches, end = iter(loader), object()
@@ -77,8 +77,10 @@ class _Stream:
                 return
             if index >= start:
                 batch, rows = batch if self.counted else (batch, count_rows(batch))
-                now = None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
-                yield _Item(batch, None if rows is None else (rows,), now)
+                yield _Item(batch, None if rows is None else (rows,), self.state())
+
+    def state(self) -> Any:
+        return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
 
 
 class StreamSource:
@@ -137,6 +139,8 @@ class StreamSource:
         item, stand_in = next(items, None), None
         for index in count(start):
             following = None if item is None else next(items, None)
+            if item is not None and following is None and item.state is not None:
+                item.state = self.streams[0].state()  # where the next epoch will find it
             if self.own and self.sharing.whole:
                 if item is None:
                     return

@@ -10,12 +10,27 @@ from instep.strategies.errors import ConfigError, Interrupted
 from instep.strategies.watchdog import pulse
 
 from .. import support
+from ..data.batches import Splitter
 from ..data.feed import Feed
-from ..data.share import Share
+from ..data.share import Rows, Share
 from ..metrics.logbook import Logbook, Reduced
 from ..seeding import Key, seed_all
 from ..session import Session
 from ..step.window import Window, merged_output
+
+
+class HollowOutputs:
+    """For the hooks of a rank with no samples: its latest outputs, cut down to no rows."""
+
+    def __init__(self, splitter: Splitter) -> None:
+        self.splitter = splitter
+        self.latest: tuple[Any, Rows] = None, ()
+
+    def choose(self, share: Share, outputs: Any) -> Any:
+        if share.size:
+            self.latest = outputs, share.rows
+            return outputs
+        return self.splitter.emptied(*self.latest)
 
 
 class Evaluation:
@@ -44,7 +59,7 @@ class Evaluation:
             self.hooks.call(f"on_{stage}_epoch_start")
             reduced: dict[str, Reduced] = {}
             for number, feed in enumerate(feeds):
-                logbook.loader = number if len(feeds) > 1 else None
+                logbook.begin_loader(number if len(feeds) > 1 else None)
                 self.run_feed(feed, logbook.loader)
                 logbook.samples = logbook.loader = None
                 reduced = logbook.reduce_epoch()
@@ -103,21 +118,20 @@ class Evaluation:
     def call_hooks(self, end: str, share: Share, loader: int | None, *outputs: Any) -> None:
         name, extra = f"on_{self.stage}_batch_{end}", () if loader is None else (loader,)
         if self.hooks.of(name):
-            self.hooks.call(name, *outputs, self.session.runner.prepare(share, loader or 0), share.index, *extra)
+            self.hooks.call(name, *outputs, self.session.runner.for_hooks(share, loader or 0), share.index, *extra)
 
     def run_feed(self, feed: Feed, loader: int | None) -> None:
         session, logbook, batches = self.session, self.logbook, 0
-        window = Window(session.runner, self.step, logbook, loader)
+        window, hollow = Window(session.runner, self.step, logbook, loader), HollowOutputs(session.runner.splitter)
         for share in self.shares(feed):
             batches += 1
             logbook.begin_batch(share.size)
-            if share.size:
-                self.call_hooks("start", share, loader)
+            self.call_hooks("start", share, loader)
             window.begin([share], (*self.key, loader or 0))
             passes = window.run(0)
             session.multipliers.observe(window.means, logbook, self.short, sum(share.sizes))
-            if share.size and self.hooks.of(f"on_{self.stage}_batch_end"):
-                self.call_hooks("end", share, loader, merged_output(passes))
+            if self.hooks.of(f"on_{self.stage}_batch_end"):
+                self.call_hooks("end", share, loader, hollow.choose(share, merged_output(passes)))
             if not self.sanity:
                 self._log_step(first=batches == 1)
             if not self.in_fit:

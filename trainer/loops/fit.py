@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+import torch
+
 from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog import pulse
 
@@ -20,7 +22,7 @@ from ..seeding import seed_all
 from ..session import Session
 from ..step.automatic import Automatic
 from ..step.manual import Manual
-from .evaluate import Evaluation
+from .evaluate import Evaluation, HollowOutputs
 
 COMPARE_REPLICAS_EVERY = 1000
 
@@ -46,7 +48,9 @@ class FitLoop:
         session.before_saving = self._catch_up
         self.validation = Evaluation(session, "validation")
         self.sees_batches = session.transfer_hooks or bool(self.hooks.of("on_train_batch_start"))
-        self.batch_end = self.hooks.of("on_train_batch_end") + self.hooks.of("on_train_batch_end", late=True)
+        self.batch_end = self.hooks.of("on_train_batch_end")
+        self.window_end = self.batch_end + self.hooks.of("on_train_batch_end", late=True)  # those that save
+        self.hollow = HollowOutputs(session.runner.splitter)
         self.scheduler_hook = session.model.lr_scheduler_step
         self.schedules = bool(session.optimizers.schedulers) and session.manual is None
         plateau = any(c.reduce_on_plateau and c.interval == "step" for c in session.optimizers.schedulers)
@@ -67,7 +71,7 @@ class FitLoop:
             if self.progress.pending != AFTER_EPOCH:
                 self._begin_epoch()
                 if self.progress.pending:  # a resume, from a checkpoint that a callback saved
-                    self._after_batch(self.progress.batch - 1)
+                    self._after_update()
                 for window in self._windows():
                     self._train_on(window)
                     if self._finished():
@@ -82,13 +86,14 @@ class FitLoop:
         self.optimization.begin(window, (self.session.seed, "step", progress.epoch))
         for number, share in enumerate(window):
             self.logbook.begin_batch(share.size)
+            self.session.on_last_batch = share.last
             if self.sees_batches and not self._begin_batch(share, number):
                 return
-            outputs = self.optimization.run(number, wants_outputs=bool(self.batch_end))
+            outputs = self.optimization.run(number, wants_outputs=bool(self.window_end))
             if number == len(window) - 1:
                 self._update(share, len(window))
-            self._end_batch(share, outputs)
-            self._after_batch(share.index)
+            self._end_batch(share, outputs, ends_window=number == len(window) - 1)
+        self._after_update()
 
     def _finished(self) -> bool:
         trainer, progress = self.trainer, self.progress
@@ -108,6 +113,7 @@ class FitLoop:
 
     def _begin_epoch(self) -> None:
         session, progress = self.session, self.progress
+        session.data_epoch = progress.epoch
         self.feed: Feed = session.feeds("train")[0]
         self.validate_every = self._validation_interval()
         progress.log_step, self.updates = progress.log_step if progress.pending else progress.step, 0
@@ -117,7 +123,7 @@ class FitLoop:
         if saved is not None and progress.batch and self.hooks.of("on_train_epoch_start"):
             # The hook has set up what no checkpoint holds. What one does hold must not be changed twice.
             contents.restore_training(session, saved, from_file=saved is session.checkpoint)
-            contents.restore_callbacks(self.trainer, saved)
+            contents.restore_callbacks(self.trainer, saved, but=self.trainer.keeper)
         session.checkpoint = session.request.carried = None
         self.reporter.begin_epoch(progress, self.feed.length, self.trainer.max_epochs, self.trainer.max_steps)
 
@@ -142,7 +148,8 @@ class FitLoop:
         if progress.last_batch or self._finished():
             return
         resumed = bool(progress.batch)
-        shares = self.feed.source.shares(progress.epoch, progress.batch, self.feed.limit, progress.stream_state)
+        state = progress.stream_state if self.first_batch else None  # after that, the stream keeps its own place
+        shares = self.feed.source.shares(progress.epoch, progress.batch, self.feed.limit, state)
         enter(pulse.STARTUP)  # workers start, and a stream may be replayed
         while not progress.last_batch and (window := list(islice(shares, self.trainer.accumulate_grad_batches))):
             yield window
@@ -159,16 +166,11 @@ class FitLoop:
                 "weight, for any batch. Check that it returns its loss."
             )
 
-    def _batch_for_hooks(self, share: Share) -> Any:
-        runner = self.session.runner
-        batch = runner.prepare(share, 0)
-        return batch if share.size else runner.splitter.emptied(batch, share.rows)
-
     def _begin_batch(self, share: Share, number: int) -> bool:
         """False if the module's hook returned -1, to skip the rest of the epoch."""
         session = self.session
         seed_all((session.seed, "hooks", self.progress.epoch, share.index, self.world.rank), session.site.devices)
-        answer = self.hooks.call("on_train_batch_start", self._batch_for_hooks(share), share.index)
+        answer = self.hooks.call("on_train_batch_start", session.runner.for_hooks(share, 0), share.index)
         self.skipped_rest = isinstance(answer, int) and answer == -1
         if self.skipped_rest and not self.world.unanimous():
             raise ConfigError(
@@ -189,7 +191,7 @@ class FitLoop:
         self._take_flags(self.optimization.agreed)
         progress.step += self.updated
         progress.batch, progress.last_batch, progress.stream_state = share.index + 1, share.last, share.stream_state
-        progress.batches_in_all += batches
+        progress.batches_in_all, progress.window = progress.batches_in_all + batches, batches
         self.updates += self.updated
         if self.updated:
             self._step_schedulers("step", plateau=False, count=share.index + 1)
@@ -198,18 +200,21 @@ class FitLoop:
         if self.updated and progress.step % COMPARE_REPLICAS_EVERY == 0:
             replicas.compare(self.session.model, self.world, progress.step)
 
-    def _end_batch(self, share: Share, outputs: Any) -> None:
-        self.progress.pending = AFTER_BATCH if self.progress.batch > share.index else ""
-        if self.first_batch or self.always_reduce or (self.batch_end and self._logs_now(share.index)):
+    def _end_batch(self, share: Share, outputs: Any, ends_window: bool) -> None:
+        hooks = self.window_end if ends_window else self.batch_end
+        self.progress.pending = AFTER_BATCH if ends_window else ""
+        if self.first_batch or self.always_reduce or (hooks and ends_window and self._logs_now()):
             self._reduce_step()
             self.first_batch = False
-        if self.batch_end:
-            self.hooks.run(self.batch_end, outputs, self._batch_for_hooks(share), share.index)
+        if hooks:
+            outputs = self.hollow.choose(share, outputs) or {}
+            outputs = outputs if share.size else outputs | {"loss": torch.zeros(())}
+            self.hooks.run(hooks, outputs, self.session.runner.for_hooks(share, 0), share.index)
         self.reporter.advance(sum(share.sizes), share.index + 1, self.results.bar)
 
-    def _logs_now(self, index: int) -> bool:
+    def _logs_now(self) -> bool:
         every = self.trainer.log_every_n_steps
-        return bool(every) and self.updated and self.progress.batch > index and self.progress.step % every == 0
+        return bool(every) and self.updated and self.progress.step % every == 0
 
     def _reduce_step(self) -> Any:
         self.world.pulse.enter(pulse.LOGGING)
@@ -217,40 +222,39 @@ class FitLoop:
         self.results.show(reduced)
         return reduced
 
-    def _after_batch(self, index: int) -> None:
+    def _after_update(self) -> None:
         """Log, validate and save. A checkpoint from within this says how far it got, in `progress.pending`."""
-        progress, trainer = self.progress, self.trainer
-        at_boundary = progress.batch > index
+        progress = self.progress
         self.logbook.samples = None
-        if at_boundary and (self.signal or self.save_due):
+        # Under manual optimisation, a batch with no step may leave gradients behind, which no checkpoint holds.
+        settled = self.updated or progress.last_batch or self.session.manual is None
+        if settled and (self.signal or self.save_due):
             self._save_or_stop()
         if progress.pending != AFTER_VALIDATION:
-            if at_boundary and not self.stop_agreed and self._wants_stop():
+            if not self.stop_agreed and self._wants_stop():
                 self.stop_agreed = self.world.unanimous()  # if not, the wish rides with the next gradients
             self.world.advance()
-            if self._logs_now(index) or (at_boundary and self.stop_agreed):
+            if self._logs_now() or self.stop_agreed:
                 self.session.outlet.write(self._reduce_step(), progress.log_step, progress.epoch)
                 self.logbook.steps.clear()
-            if self._validates_now(index):
+            if self._validates_now():
                 self._catch_up()
                 self._reduce_step()
-                progress.pending = AFTER_VALIDATION if at_boundary else ""
+                progress.pending = AFTER_VALIDATION
                 self.validation.run()
-                trainer.training = True
-                self._agree(may_stop=at_boundary)
-                if at_boundary and self.signal:
+                self.trainer.training = True
+                self._agree()
+                if settled and self.signal:
                     self._save_or_stop()
-        if at_boundary and self.updated:
-            self._step_schedulers("step", plateau=True, count=index + 1)
+        if self.updated:
+            self._step_schedulers("step", plateau=True, count=progress.batch)
         progress.pending = ""
 
-    def _validates_now(self, index: int) -> bool:
+    def _validates_now(self) -> bool:
+        """A validation that falls inside a window waits for its end, where a checkpoint can be exact."""
         progress, epochs = self.progress, self.trainer.check_val_every_n_epoch
-        if self.validate_every is None:
-            due = progress.last_batch
-        else:
-            count = index + 1 if epochs is not None else progress.batches_in_all + index + 1 - progress.batch
-            due = count % self.validate_every == 0
+        count = progress.batches_in_all if epochs is None else progress.batch
+        due = progress.last_batch if self.validate_every is None else count % self.validate_every < progress.window
         in_epoch = epochs is None or (progress.epoch + 1) % epochs == 0
         return (due or self.stop_agreed) and in_epoch and bool(self.session.feeds("val"))
 
@@ -275,9 +279,11 @@ class FitLoop:
         if progress.last_batch:
             self.logbook.end_epoch()
             progress.epoch, progress.batch, progress.last_batch = progress.epoch + 1, 0, False
-            progress.pending, progress.stream_state, self.skipped_rest = "", None, False
+            progress.pending, self.skipped_rest, session.on_last_batch = "", False, False
+            if (every := self.trainer.reload_dataloaders_every_n_epochs) and progress.epoch % every == 0:
+                progress.stream_state = None
             session.checkpoint = session.request.carried = None
-        self._agree(may_stop=True)
+        self._agree()
         if self.signal:
             self._save_or_stop()
 
@@ -304,17 +310,17 @@ class FitLoop:
             session.metrics_read,
         ]
 
-    def _take_flags(self, flags: Sequence[float], may_stop: bool = True) -> None:
+    def _take_flags(self, flags: Sequence[float]) -> None:
         if any(flags):
             stop, save, interrupt, terminate, metrics_read = flags
             self.trainer.should_stop |= bool(stop)
-            self.stop_agreed |= bool(stop) and may_stop and self._wants_stop()
+            self.stop_agreed |= bool(stop) and self._wants_stop()
             self.save_due |= bool(save)
             self.signal = self.signal or (signal.SIGTERM if terminate else signal.SIGINT if interrupt else 0)
             self.always_reduce |= bool(metrics_read) and self.world.size > 1
 
-    def _agree(self, may_stop: bool) -> None:
-        self._take_flags([any(column) for column in zip(*self.world.gather(self._flags()), strict=True)], may_stop)
+    def _agree(self) -> None:
+        self._take_flags([any(column) for column in zip(*self.world.gather(self._flags()), strict=True)])
 
     def _catch_up(self) -> None:
         self.optimization.catch_up()

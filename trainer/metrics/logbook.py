@@ -81,13 +81,18 @@ class Logbook:
         self.steps: dict[str, Tally] = {}
         self.epoch: dict[str, Tally] = {}
         self.objects: dict[str, tuple[str, tuple[Any, ...]]] = {}
-        """torchmetrics objects that are logged by epoch: name -> attribute path and route."""
+        """torchmetrics objects that are logged: name -> attribute path, and the route of any epoch value."""
         self.computed: dict[str, Reduced] = {}
         self.samples: int | None = None
         """Of the share whose hooks are running. None between batches."""
         self.loader: int | None = None
         self.stamp = 0
         self._plans: dict[tuple[Any, ...], list[tuple[bool, str, str, Route]]] = {}
+
+    def begin_loader(self, loader: int | None) -> None:
+        """A metric whose name has no loader in it goes on counting."""
+        self.loader = loader
+        self.computed = {name: value for name, value in self.computed.items() if value.route.loader is not None}
 
     def begin_batch(self, samples: int) -> None:
         self.samples = samples
@@ -115,9 +120,9 @@ class Logbook:
                 for by_step, full_name, reduction, route in plan:
                     if type(value) is not tuple:
                         self._add(by_step, full_name, reduction, route, value, size if weight is None else weight)
-                    elif not by_step:
-                        self._add_object(full_name, route, value[0])
-                    elif value[1] is not None:
+                        continue
+                    self._add_object(full_name, None if by_step else route, value[0])
+                    if by_step and value[1] is not None:
                         self._add(True, full_name, "mean", route, value[1].detach(), size)
 
     def _plan(
@@ -156,7 +161,7 @@ class Logbook:
         if len(tally.waiting) >= _FOLD_AFTER:
             tally.fold()
 
-    def _add_object(self, name: str, route: Route, metric: Any) -> None:
+    def _add_object(self, name: str, route: Route | None, metric: Any) -> None:
         if name not in self.objects:
             paths = [path for path, own in torchmetrics.named_metrics(self.model).items() if own is metric]
             if not paths:
@@ -164,7 +169,7 @@ class Logbook:
                     f"`self.log({name!r})` got a metric that is not a submodule of the model, so other ranks cannot "
                     "find it. Assign it to an attribute in `__init__` (several go in an `nn.ModuleDict`)."
                 )
-            self.objects[name] = paths[0], tuple(route)
+            self.objects[name] = paths[0], tuple(route or ())
 
     def reduce_step(self) -> dict[str, Reduced]:
         """A collective: the newest value of each name that is logged by step."""
@@ -177,6 +182,8 @@ class Logbook:
             self.objects = objects | self.objects
         for name in sorted(self.objects.keys() - self.computed.keys()):
             path, route = self.objects[name]
+            if not route:
+                continue
             value = torchmetrics.compute(self.model.get_submodule(path))  # type: ignore[arg-type]
             if not isinstance(value, Tensor) or value.numel() != 1:
                 raise ConfigError(

@@ -121,7 +121,7 @@ class Automatic:
             if not losses:
                 self._recompute()
                 control = self._control()
-                Gradients(self.optimizers, self.world).scale(self._factor(control))
+                self._whole_gradients(self._factor(control))
                 self._prepare(optimizer)
                 losses.append(control[LOSS] / control[WEIGHT])
             return torch.tensor(losses.pop(), dtype=torch.float64)
@@ -141,6 +141,15 @@ class Automatic:
     def _factor(self, control: Sequence[float]) -> float:
         return 1 / ((control[WEIGHT] if control[IRREGULAR] else 1.0) * self.session.precision.scale)
 
+    def _whole_gradients(self, factor: float | Tensor) -> Gradients:
+        gradients = Gradients(self.optimizers, self.world)
+        if isinstance(factor, Tensor) or factor != 1:
+            gradients.scale(factor)
+        if not self.hooks.of("on_after_backward"):
+            return gradients
+        self.hooks.call("on_after_backward")
+        return Gradients(self.optimizers, self.world)  # the hook may have replaced some
+
     def _evidence(self) -> Evidence:
         return Evidence(self.session.progress.step, self.update.shares, self.update.losses)
 
@@ -150,9 +159,7 @@ class Automatic:
         self.agreed = control[FLAGS:]
         if not control[WEIGHT]:
             return None
-        gradients = Gradients(self.optimizers, self.world)
-        if (factor := self._factor(control)) != 1:
-            gradients.scale(factor)
+        gradients = self._whole_gradients(self._factor(control))
         bad_loss, bad_gradient = not math.isfinite(control[LOSS]), bool(gradients.nonfinite(self.home))
         if self.scaler is not None and not bad_loss:
             self.scaler.update(overflow=bad_gradient)
@@ -181,17 +188,15 @@ class Automatic:
         update, control = self.update, self.update.control
         assert control is not None
         self.catch_up()
-        gradients = Gradients(self.optimizers, self.world)
         if not update.weight and not self._control()[WEIGHT]:
             self.agreed = [max(pair) for pair in zip_longest(self.agreed, self._control()[FLAGS:], fillvalue=0.0)]
             return None
         if isinstance(control, Tensor):
-            gradients.scale(torch.where(control[IRREGULAR] > 0, control[WEIGHT].reciprocal(), 1.0))
+            gradients = self._whole_gradients(torch.where(control[IRREGULAR] > 0, control[WEIGHT].reciprocal(), 1.0))
             watched = control[LOSS:]
         else:
             self.agreed = control[FLAGS:]
-            if control[IRREGULAR]:
-                gradients.scale(1 / control[WEIGHT])
+            gradients = self._whole_gradients(self._factor(control))
             watched = control[LOSS].reshape(1)
         flag = gradients.nonfinite(watched.device)
         self.late = _LateReading(torch.cat([flag.to(watched.dtype), watched]), self._evidence())

@@ -79,7 +79,7 @@ class Manual:
             return {"loss": output.detach()}
         if output is not None and not isinstance(output, Mapping):
             raise ConfigError(f"`training_step` returned a {type(output).__name__}. Return a tensor, a dict or None.")
-        return dict(output or {}) if passes else {"loss": torch.zeros(())}
+        return dict(output or {})
 
     def finish(self) -> bool:
         """However many optimisers stepped, that is one update."""

@@ -109,7 +109,7 @@ class Optimizers:
             for group, saved in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
                 if id(group["params"]) in self.ours:
                     saved[self.ours[id(group["params"])][0]] = None
-        return {"optimizer_states": states, "lr_schedulers": [c.scheduler.state_dict() for c in self.schedulers]}
+        return {"optimizer_states": states, "lr_schedulers": [_state_of(c.scheduler) for c in self.schedulers]}
 
     def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         states, schedules = checkpoint["optimizer_states"], checkpoint["lr_schedulers"]
@@ -130,7 +130,7 @@ class Optimizers:
                 saved.update({option: group[option] for option in ("fused", "foreach") if option in group})
             self.strategy.load_state_dict(optimizer, state)
         for config, state in zip(self.schedulers, schedules, strict=True):
-            config.scheduler.load_state_dict(copy.deepcopy(state))
+            _load_into(config.scheduler, state)
 
     def step_schedulers(
         self, interval: str, plateau: bool, count: int, metrics: Mapping[str, Tensor], hook: Any
@@ -147,6 +147,22 @@ class Optimizers:
                 warnings.warn(problem, stacklevel=1)
             else:
                 hook(config.scheduler, value)
+
+
+def _state_of(scheduler: Any) -> dict[str, Any]:
+    """A scheduler that holds another, as a warm-up does, has the object itself in its `state_dict`."""
+    state = scheduler.state_dict().items()
+    return {key: _state_of(value) if hasattr(value, "load_state_dict") else value for key, value in state}
+
+
+def _load_into(scheduler: Any, state: Mapping[str, Any]) -> None:
+    live = scheduler.state_dict()
+    inner = {
+        key: own for key, own in live.items() if hasattr(own, "load_state_dict") and isinstance(state.get(key), dict)
+    }
+    for key, own in inner.items():
+        _load_into(own, state[key])
+    scheduler.load_state_dict(copy.deepcopy(dict(state)) | inner)
 
 
 def _fusable(group: dict[str, Any], sparse: set[Tensor]) -> bool:

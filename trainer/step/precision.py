@@ -66,8 +66,8 @@ class Precision:
         return 1.0 if self.scaler is None else self.scaler.get_scale()
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Entered in the thread that runs the step."""
-        return _NOTHING if self.half is None else torch.autocast(self.device_type, self.half)
+        """Entered in the thread that runs the step. Cached casts would outlive an optimiser step inside it."""
+        return _NOTHING if self.half is None else torch.autocast(self.device_type, self.half, cache_enabled=False)
 
     def default_dtype(self) -> AbstractContextManager[Any]:
         return _default_float64() if self.double else _NOTHING

@@ -56,6 +56,11 @@ class Runner:
             share.batch, share.on_device = self.transfer(self.precision.convert_batch(share.batch), loader), True
         return share.batch
 
+    def for_hooks(self, share: Share, loader: int) -> Any:
+        """Hooks may hold collectives, so they run on every rank: with no samples, on a batch of no rows."""
+        batch = self.prepare(share, loader)
+        return batch if share.size else self.splitter.emptied(batch, share.rows)
+
     def piece_count(self, samples: int) -> int:
         return 1 if self.micro is None else max(1, -(-samples // (self.micro * len(self.devices))))
 

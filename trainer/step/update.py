@@ -71,13 +71,14 @@ class Update(Window):
             self.losses.append((result.loss.detach(), result.weight))
             self.hooks.call("on_before_backward", result.loss)
         talks = self.talk.differentiable or self.coupling.rehearsal is not None or self.runner.retries
-        if last and number == len(self.shares) - 1 and not talks and not self.local_only:
+        final = last and number == len(self.shares) - 1
+        if final and not talks and not self.local_only:
             self._synchronize(lambda: self._backward(result))  # communication overlaps this backward
         else:
             self._backward(result)
             if last:
                 self.talk.end_backward()
-        if result.weight:
+        if result.weight and not final:  # the last call waits for the whole gradient, and is made on every rank
             self.hooks.call("on_after_backward")
         result.loss = None
 
@@ -183,9 +184,7 @@ def _declared(weight: Any) -> float:
 
 
 def hook_outputs(passes: Sequence[Pass]) -> dict[str, Any]:
-    """What `on_train_batch_end` receives. A rank with no samples gets a loss of zero."""
-    if not passes:
-        return {"loss": torch.zeros(())}
+    """What `on_train_batch_end` receives."""
     for result in passes:
         result.outputs = [{"loss": own} if isinstance(own, Tensor) else own for own in result.outputs]
     outputs = dict(merged_output(passes) or {})
