@@ -7,8 +7,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import instep
-from instep import optim
+from .classifier import Classifier
 
 
 class Sequences(LightningDataModule):
@@ -55,40 +54,16 @@ class Direction(nn.Module):
         return [state.flip(1) if self.backwards else state for state in states[1:]]
 
 
-class SplitBiRNN(instep.Module):
+class SplitBiRNN(Classifier):
     def __init__(
         self, symbols: int = 8, hidden: int = 32, layers: int = 2, optimizer: Any = None, scheduler: Any = None
     ) -> None:
-        super().__init__()
+        super().__init__(optimizer, scheduler)
         self.save_hyperparameters("symbols", "hidden", "layers")
         self.head = nn.Sequential(nn.Linear(2 * layers * hidden, hidden // 2), nn.GELU(), nn.Linear(hidden // 2, 3))
         self.forwards = Direction(symbols, hidden, layers, backwards=False)
         self.backwards = Direction(symbols, hidden, layers, backwards=True)
-        self.make_optimizer, self.make_scheduler = optimizer, scheduler
 
     def forward(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self.head(torch.cat(self.forwards(tokens) + self.backwards(tokens), dim=2))
         return logits
-
-    def _step(self, batch: list[Tensor], stage: str) -> Tensor:
-        tokens, tags = batch
-        logits = self(tokens)
-        loss = nn.functional.cross_entropy(logits.flatten(0, 1), tags.flatten())
-        self.log(f"{stage}/loss", loss, prog_bar=stage == "train")
-        self.log(f"{stage}/accuracy", (logits.argmax(2) == tags).to(loss.dtype).mean(), prog_bar=stage == "val")
-        return loss
-
-    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
-        return self._step(batch, "train")
-
-    def validation_step(self, batch: list[Tensor], batch_idx: int) -> None:
-        self._step(batch, "val")
-
-    def test_step(self, batch: list[Tensor], batch_idx: int) -> None:
-        self._step(batch, "test")
-
-    def predict_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
-        return self.forward(batch[0]).argmax(2)
-
-    def configure_optimizers(self) -> Any:
-        return optim.configure(self, self.make_optimizer, self.make_scheduler)

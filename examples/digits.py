@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import instep
-from instep import optim
+
+from .classifier import Classifier
 
 
 class Digits(LightningDataModule):
@@ -62,38 +63,14 @@ def _read(path: str) -> tuple[Any, Any]:
         raise instep.ConfigError(f"{path} must be an .npz with `images` of 8×8 pixels and `labels`: {error}") from None
 
 
-class DigitClassifier(instep.Module):
+class DigitClassifier(Classifier):
     def __init__(self, hidden: int = 128, optimizer: Any = None, scheduler: Any = None) -> None:
-        super().__init__()
+        super().__init__(optimizer, scheduler)
         self.save_hyperparameters("hidden")
         self.net = nn.Sequential(
             nn.Linear(64, hidden), nn.GELU(), nn.Linear(hidden, hidden), nn.GELU(), nn.Linear(hidden, 10)
         )
-        self.make_optimizer, self.make_scheduler = optimizer, scheduler
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.net(images)
         return logits
-
-    def _step(self, batch: list[Tensor], stage: str) -> Tensor:
-        images, labels = batch
-        logits = self(images)
-        loss = nn.functional.cross_entropy(logits, labels)
-        self.log(f"{stage}/loss", loss, prog_bar=stage == "train")
-        self.log(f"{stage}/accuracy", (logits.argmax(1) == labels).to(loss.dtype).mean(), prog_bar=stage == "val")
-        return loss
-
-    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
-        return self._step(batch, "train")
-
-    def validation_step(self, batch: list[Tensor], batch_idx: int) -> None:
-        self._step(batch, "val")
-
-    def test_step(self, batch: list[Tensor], batch_idx: int) -> None:
-        self._step(batch, "test")
-
-    def predict_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
-        return self.forward(batch[0]).argmax(1)
-
-    def configure_optimizers(self) -> Any:
-        return optim.configure(self, self.make_optimizer, self.make_scheduler)

@@ -1,5 +1,6 @@
 """Exports that load on first use, so that `instep --help` and the watchdog never import torch."""
 
+import gc
 import importlib
 import sys
 from collections.abc import Callable, Mapping
@@ -16,7 +17,13 @@ def lazy_exports(
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         if before is not None:
             before(name)
-        home = importlib.import_module(homes[name], package)
+        collecting = gc.isenabled()
+        gc.disable()  # importing torch and Lightning makes many objects and little garbage
+        try:
+            home = importlib.import_module(homes[name], package)
+        finally:
+            if collecting:
+                gc.enable()
         value = getattr(home, name, home)
         setattr(sys.modules[package], name, value)
         return value

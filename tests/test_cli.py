@@ -123,6 +123,10 @@ def test_configs_as_people_type_them():
     own = built("trainer.precision=16", "optimizer.lr=1e-3", "logger=null", "trainer.default_root_dir=my runs/é (1)")
     assert (own.precision, own.optimizers[0].defaults["lr"], own.loggers) == ("16-mixed", 0.001, [])
     assert own.default_root_dir == os.path.abspath("my runs/é (1)")
+    assert instep.compose(["strategy=fsdp", "strategy.compile.mode=default"]).strategy.compile == {"mode": "default"}
+    assert instep.compose(["strategy=model_parallel_ddp", "strategy.device_map.net=1"]).strategy.device_map == {
+        "net": 1
+    }
     assert instep.compose(["strategy=ddp_spawn"]).strategy == instep.compose(["strategy=DDP"]).strategy
 
 
@@ -185,6 +189,15 @@ def test_crlf_and_a_byte_order_mark(main, project):
     assert "byte-order mark" in main("fit", *project, status=2).err
     Path("conf/experiment/mine.yaml").write_bytes(EXPERIMENT.replace("\n", "\r\n").encode())
     assert "finished at step 3" in main("fit", *project).out
+
+
+def test_a_file_that_is_not_yaml_or_not_utf_8_is_named(main, project):
+    for content, message in [
+        (EXPERIMENT.replace("  hidden", "\thidden").encode(), 'mine.yaml", line 6'),
+        (EXPERIMENT.encode("utf-16"), "not in UTF-8"),
+    ]:
+        Path("conf/experiment/mine.yaml").write_bytes(content)
+        assert message in main("fit", *project, status=2).err
 
 
 def test_a_users_own_hydra_main(project):

@@ -23,6 +23,7 @@ from kit import (
     note,
     notes,
     plain,
+    run,
     started,
     trainer,
     wait_for,
@@ -198,6 +199,32 @@ def test_a_second_fit_goes_on_from_the_first(strategy, capsys):
     assert_matches_plain(Regression(), own, loader(), epochs=3)
 
 
+def test_after_an_error_the_next_fit_does_not_use_stale_optimiser_state(capsys):
+    class Failing(Regression):
+        def on_train_epoch_start(self):
+            assert self.current_epoch != 2 or self.trainer.max_epochs == 4
+
+    model, own = Failing(), trainer()
+    own.fit(model, loader())
+    own.max_epochs = 3
+    with pytest.raises(AssertionError):
+        own.fit(model, loader())
+    own.max_epochs = 4
+    assert_matches_plain(model, own, loader(), epochs=2)
+    assert "ended with an error, so the optimisers are built anew" in capsys.readouterr().out
+
+
+def test_a_job_in_one_process_leaves_no_server_to_compete_for_its_cores():
+    script = """
+        import instep, psutil
+        instep.Module
+        assert len(psutil.Process().children()) == 1
+        instep.Trainer(accelerator="cpu"), instep.Constrained
+        assert not psutil.Process().children()
+    """
+    run(sys.executable, write("script.py", script))
+
+
 def test_an_edit_that_the_caller_has_not_loaded_gets_a_warning(monkeypatch):
     source = "from kit import Regression\nclass Mine(Regression):\n    def loss(self, batch):\n        return {}\n"
     write("edited.py", source.format("self.errors(batch).mean()"))
@@ -212,9 +239,14 @@ def test_an_edit_that_the_caller_has_not_loaded_gets_a_warning(monkeypatch):
 
 def test_a_script_runs_once_and_nothing_outlives_it_when_it_is_killed():
     script = """
-        import os, time, torch, instep
+        import os, time, instep
+        from instep.strategies.launch.fork_server import server, warm_up
+        os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+        warm_up()
+        first = server.process.pid
         from kit import *
-        note("started", 1)
+        trainer(2)
+        note("started", server.process.pid == first)  # what imports put in the environment must not restart it
 
         class Stuck(Augmented):
             def __getitem__(self, index):
@@ -235,4 +267,4 @@ def test_a_script_runs_once_and_nothing_outlives_it_when_it_is_killed():
         wait_for(lambda: not any(alive(member.pid) for member in family), seconds=5)
     assert len(family) == 5  # the fork server, and two ranks with a worker each
     assert listening <= {"127.0.0.1", "::1"}
-    assert notes("started") == [1]
+    assert notes("started") == [True]

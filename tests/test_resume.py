@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from kit import (
+    BySGD,
     Regression,
     Stream,
     assert_same,

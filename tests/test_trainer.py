@@ -17,6 +17,8 @@ from kit import (
     assert_matches_plain,
     assert_same,
     loader,
+    note,
+    notes,
     pairs,
     plain,
     trainer,

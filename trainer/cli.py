@@ -79,14 +79,15 @@ def _run_with_hydra(command: str, arguments: list[str]) -> None:
     if not {"-c", "--cfg", "-i", "--info", "-sc", "--shell-completion", "--hydra-help"} & set(arguments):
         warm_up()
     import hydra
-    from hydra.errors import HydraException
 
     from . import config, overrides
 
+    started: list[bool] = []
     verdicts: list[bool] = []
     sweeping = bool({"-m", "--multirun"} & set(arguments))
 
     def task(composed: Any) -> float | None:
+        started.append(True)
         try:
             run = config.run(composed, command)
         except InstepError as error:
@@ -112,7 +113,9 @@ def _run_with_hydra(command: str, arguments: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the reporting to us
     try:
         hydra.main("pkg://instep.conf", "config", version_base="1.3")(task)()
-    except HydraException as error:
+    except overrides.COMPOSE_ERRORS as error:
+        if started:  # then it is the user's own
+            raise
         flags = dict(pairwise(arguments))
         raise config.explain(error, arguments, flags.get("--config-dir") or flags.get("-cd")) from None
     sys.exit(0 if all(verdicts) else 1)

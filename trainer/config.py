@@ -14,7 +14,7 @@ from typing import Any
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, InstantiationException
+from hydra.errors import InstantiationException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -42,11 +42,11 @@ def compose(overrides: Iterable[str] = (), config_dir: str | os.PathLike[str] | 
     overrides = [typed.normalise(override) for override in overrides]
     try:
         return _compose(overrides, config_dir)
-    except HydraException as error:
+    except typed.COMPOSE_ERRORS as error:
         raise explain(error, overrides, config_dir) from None
 
 
-def explain(error: HydraException, overrides: list[str], config_dir: str | os.PathLike[str] | None) -> ConfigError:
+def explain(error: Exception, overrides: list[str], config_dir: str | os.PathLike[str] | None) -> ConfigError:
     return typed.explain(error, overrides, lambda some: OmegaConf.to_container(_compose(some, config_dir)))
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from instep.strategies.torch_compat import version_of
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from .trainer import Trainer
 
 _ATOMS = (type(None), int, float, complex, str, bytes, PurePath, Enum, np.generic, date, timedelta, torch.dtype)
-_BUILT_IN = {*vars(nn.Module()), "_device", "_dtype", "_trainer", "_hparams_initial"}
+_BUILT_IN = {*vars(LightningModule()), *lightning.MADE_ON_DEMAND}
 
 
 def _is_plain(value: Any, depth: int = 12) -> bool:

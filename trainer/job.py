@@ -24,6 +24,7 @@ from .loops.predict import Prediction
 from .request import Request
 from .seeding import generators_kept
 from .session import Session
+from .step.optimizers import Optimizers
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -36,6 +37,8 @@ class Outcome:
     """The signal that stopped a fit early."""
     training: dict[str, Any] | None = None
     """What a later fit goes on from."""
+    optimizers: Optimizers | None = None
+    """Where they act on the caller's own model."""
     state: dict[str, Any] | None = None
     """For the caller's objects, where the run did not work on them directly."""
 
@@ -56,6 +59,7 @@ class Job:
             outcome = self._run(session, cleanup)
             if command == "fit":
                 outcome.training = contents.training_state(session)
+                outcome.optimizers = session.optimizers if baseline is None else None
             if baseline is not None:
                 changed = command == "fit" or self.request.ckpt_path is not None
                 weights = trainer.strategy.state_dict(session.model) if changed else None

@@ -26,6 +26,11 @@ def _lightnings(module: Any, name: str) -> Any:
     return MethodType(getattr(base, name), module)
 
 
+def _is_ours(module: Any) -> bool:
+    """Whether the module was last given to one of instep's Trainers."""
+    return isinstance(lightning.trainer_of(module), lightning.LightningView)
+
+
 class Module(LightningModule):
     """A LightningModule, with `global_mean`. Outside instep's Trainer it behaves as Lightning's."""
 
@@ -49,7 +54,7 @@ class Module(LightningModule):
         """Queue a value. It is always reduced over the ranks that logged it, so `sync_dist` changes nothing."""
         context = getattr(self, CONTEXT, None)
         if context is None:
-            if self._trainer is None or not hasattr(self._trainer, "session"):
+            if not _is_ours(self):
                 _lightnings(self, "log")(
                     *(name, value, prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist),
                     *(sync_dist_group, add_dataloader_idx, batch_size, metric_attribute, rank_zero_only),
@@ -78,7 +83,7 @@ class Module(LightningModule):
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Every replica's rows, concatenated in order: what one process would hold. Shares may be uneven."""
         context = getattr(self, CONTEXT, None)
-        if context is None and not hasattr(self._trainer, "session"):
+        if context is None and not _is_ours(self):
             return _lightnings(self, "all_gather")(data, group, sync_grads)
         if group is not None:
             raise ConfigError("`self.all_gather` works over all ranks, and takes no `group`.")
@@ -94,7 +99,7 @@ class Module(LightningModule):
         return apply_to_collection(data, (Tensor, int, float, np.ndarray), gather)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
-        if getattr(self, CONTEXT, None) is None and not hasattr(self._trainer, "session"):
+        if getattr(self, CONTEXT, None) is None and not _is_ours(self):
             return _lightnings(self, "optimizers")(use_pl_optimizer)
         trainer: Any = self.trainer
         manual = trainer.session and trainer.session.manual

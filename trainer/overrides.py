@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 
@@ -14,6 +15,7 @@ MISSING_HEADER = (
     "The experiment's file must start with the line `# @package _global_`, with nothing before it, "
     "not even a byte-order mark. Add that line, or save the file as UTF-8 without BOM."
 )
+COMPOSE_ERRORS = (HydraException, yaml.YAMLError, UnicodeDecodeError)
 _OPTIONAL_GROUPS = ("scheduler", "constraint", "callbacks", "logger")
 
 
@@ -21,6 +23,8 @@ def normalise(override: str) -> str:
     key, equals, value = override.partition("=")
     if not equals or key.startswith("-"):
         return override
+    if key.startswith(("strategy.compile.", "strategy.device_map.")):  # these take any key
+        key = f"++{key}"
     if key == "strategy":
         names = [ALIASES.get(name.lower(), name.lower()) for name in value.split(",")]
         value = ",".join(names) if all(name in ("auto", *CLASSES) for name in names) else value
@@ -40,9 +44,13 @@ def _keys(node: Any, prefix: str = "") -> Iterator[str]:
         yield from _keys(value, f"{prefix}{key}.")
 
 
-def explain(error: HydraException, overrides: list[str], compose: Callable[[list[str]], Any]) -> ConfigError:
+def explain(error: Exception, overrides: list[str], compose: Callable[[list[str]], Any]) -> ConfigError:
     """`compose` gives a plain config for some overrides, in which to look for the key that was meant."""
     text = str(error).strip()
+    if isinstance(error, yaml.YAMLError):
+        return ConfigError(f"A config file is not valid YAML: {' '.join(text.split())}. Indent with plain spaces.")
+    if isinstance(error, UnicodeDecodeError):
+        return ConfigError(f"A config file is not in UTF-8 ({error.reason}). Save it as UTF-8.")
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
         return ConfigError(f"There is no {group} `{choice}`.{suggest(choice, error.options)}")

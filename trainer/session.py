@@ -76,6 +76,11 @@ class Session:
         fitting = request.command == "fit"
         if request.ckpt_path is not None:
             self._read_checkpoint(request.ckpt_path, fitting)
+        if self.world.joined and len(steps := set(self.world.gather(self.progress.step))) > 1:
+            raise ConfigError(
+                f"The ranks would go on from different steps ({sorted(steps)}), so they see different checkpoints. "
+                "Put the run folder on a file system that all machines share."
+            )
         self._set_up()
         self.precision.convert_model(model)
         if self.checkpoint is not None:

@@ -130,7 +130,7 @@ class Settings:
     def limits(self, ranks: int) -> Limits:
         if isinstance(self.hang_timeout, str):
             return Limits(AUTO_HANG_TIMEOUT, self.phase_timeout, fatal=ranks > 1)
-        return Limits(self.hang_timeout, self.phase_timeout)
+        return Limits(self.hang_timeout, self.phase_timeout, fatal=ranks > 1 or self.hang_timeout is not None)
 
 
 def check_names(given: Mapping[str, Any], others: list[str]) -> None:

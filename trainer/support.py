@@ -1,4 +1,4 @@
-"""What is refused at the start, by name, before any rank exists."""
+"""The checks of callbacks, models and data at the start: what instep cannot serve is refused by name."""
 
 import inspect
 import warnings
@@ -7,8 +7,11 @@ from typing import Any
 from instep.strategies.base import Strategy
 from instep.strategies.errors import ConfigError
 
+from .checkpoints.keeper import RunCheckpoint
 from .compat import lightning
+from .data.feed import flatten
 from .module import RUN_METHODS, Module
+from .request import LOADER_STAGES
 from .settings import Settings
 from .step.batchnorm import batch_norms
 
@@ -33,6 +36,18 @@ _GONE = {
     "configure_sharded_model": "configure_model",
 }
 STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+
+
+def arrange_callbacks(current: list[Any], added: list[Any], spare: RunCheckpoint, checkpointing: bool) -> list[Any]:
+    """An added callback replaces current ones of its class. Those that save come last, to see the others' state."""
+    kept = [own for own in current if own is not spare and not any(isinstance(new, type(own)) for new in added)]
+    savers = [own for own in (*kept, *added) if lightning.is_callback(own, "Checkpoint")]
+    if savers and not checkpointing:
+        raise ConfigError(f"enable_checkpointing=False, but `callbacks` holds a {type(savers[0]).__name__}. Drop one.")
+    if checkpointing and not any(isinstance(saver, RunCheckpoint) for saver in savers):
+        spare.every_epoch = not savers  # beside the user's own, it only guards against losing work
+        savers.append(spare)
+    return [own for own in (*kept, *added) if own not in savers] + savers
 
 
 def check_callbacks(callbacks: list[Any], strategy: Strategy, ranks: int) -> None:
@@ -106,6 +121,18 @@ def _check_micro_batches(model: Any, command: str, settings: Settings, strategy:
             "result. GroupNorm and LayerNorm do not have this problem.",
             stacklevel=2,
         )
+
+
+def check_data(command: str, passed: dict[str, Any], model: Any, datamodule: Any, settings: Settings) -> None:
+    for stage, loader in passed.items():
+        if getattr(settings, f"limit_{stage}_batches"):
+            flatten(loader, stage)
+    needed = LOADER_STAGES[command][0]
+    hook = f"{needed}_dataloader"
+    if needed not in passed and not (lightning.override(datamodule, hook) or lightning.override(model, hook)):
+        raise ConfigError(f"`{command}` has no data. Pass a loader or a data module, or define `{hook}` in the model.")
+    if "val" in passed and not lightning.override(model, "validation_step"):
+        warnings.warn("A validation loader was passed, but the model has no `validation_step`.", stacklevel=5)
 
 
 def check_loader_index(model: Any, callbacks: list[Any], stage: str, step: str, loaders: int) -> None:

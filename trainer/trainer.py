@@ -28,7 +28,6 @@ from .checkpoints import choice, contents, files
 from .checkpoints.files import FilePath
 from .checkpoints.keeper import RunCheckpoint
 from .compat import lightning
-from .data.feed import flatten
 from .display import Display
 from .job import Job, Outcome
 from .metrics.outlet import Results
@@ -217,7 +216,7 @@ class Trainer(Properties):
         return [] if (built := self._optimizers()) is None else built.schedulers
 
     def _optimizers(self) -> Optimizers | None:
-        """After a fit they are built anew, on the caller's model, with the state that the fit ended in."""
+        """After a fit in other processes, they are built on the caller's model, with the state that it ended in."""
         if self.session is not None:
             return getattr(self.session, "optimizers", None)
         if self._rebuilt is None and self._last_fit is not None:
@@ -234,22 +233,8 @@ class Trainer(Properties):
             self.loggers = [CSVLogger(self.default_root_dir, name="", version="")]
 
     def _add_callbacks(self, added: list[Any]) -> None:
-        """A callback replaces earlier ones of its class. Those that save come last, to see the others' state."""
-        kept = [own for own in self.callbacks if not any(isinstance(new, type(own)) for new in added)]
-        self.callbacks = [*kept, *added]
+        self.callbacks = support.arrange_callbacks(self.callbacks, added, self._spare_keeper, self.enable_checkpointing)
         support.check_callbacks(self.callbacks, self.strategy, self.layout.world_size)
-        savers = self.checkpoint_callbacks
-        if savers and not self.enable_checkpointing:
-            raise ConfigError(
-                f"enable_checkpointing=False, but `callbacks` holds a {type(savers[0]).__name__}. Drop one."
-            )
-        spare = self._spare_keeper
-        savers = [saver for saver in savers if saver is not spare]
-        self.callbacks = [own for own in self.callbacks if own is not spare]
-        if self.enable_checkpointing and self.keeper is None:
-            spare.every_epoch = not savers  # beside the user's own, it only guards against losing work
-            savers.append(spare)
-        self.callbacks = [own for own in self.callbacks if own not in savers] + savers
 
     def _request(
         self,
@@ -300,18 +285,7 @@ class Trainer(Properties):
         if datamodule is not None or passed:  # otherwise the last call's data module serves again
             self.data_stages = self.data_stages if datamodule is self.datamodule else []
             self.datamodule = datamodule
-        for stage, loader in passed.items():
-            if getattr(self, f"limit_{stage}_batches"):
-                flatten(loader, stage)
-        hook = f"{stages[0]}_dataloader"
-        if stages[0] not in passed and not any(
-            lightning.override(o, hook) for o in (self.datamodule, self.lightning_module)
-        ):
-            raise ConfigError(
-                f"`{command}` has no data. Pass a loader or a data module, or define `{hook}` in the model."
-            )
-        if "val" in passed and not lightning.override(self.lightning_module, "validation_step"):
-            warnings.warn("A validation loader was passed, but the model has no `validation_step`.", stacklevel=4)
+        support.check_data(command, passed, self.lightning_module, self.datamodule, self)
         self.attached_loaders |= passed
         return passed
 
@@ -323,6 +297,8 @@ class Trainer(Properties):
             self.progress, self.results = Progress(), Results()
             if self.keeper is not None:
                 self.keeper.forget()
+        elif request.ckpt_path is None and self._last_fit is None:
+            self.print("instep: the last fit ended with an error, so the optimisers are built anew.")
         elif request.ckpt_path is None and self._last_fit is not None:
             trainable = [parameter for parameter in self.lightning_module.parameters() if parameter.requires_grad]
             if list(map(id, trainable)) == [id(parameter()) for parameter in self._last_fit[0]]:
@@ -341,7 +317,7 @@ class Trainer(Properties):
         if not self._trained or (request.command == "fit" and request.fresh):
             self.run_seed = torch.initial_seed() if self.seed is None else self.seed
         self.state = TrainerState(TrainerStatus.RUNNING, TrainerFn(request.command))
-        display = Display()
+        display, step = Display(), self.global_step
         limits = self.limits(self.layout.world_size + bool(self.max_restarts))
         supervision = Supervision(limits, self.default_root_dir, display, isolate=bool(self.max_restarts))
         try:
@@ -350,13 +326,15 @@ class Trainer(Properties):
             raise _exit(interrupted.args[0]) from None
         finally:
             display.close()
+            if self.global_step != step:  # the weights have moved on, whether or not the fit came to its end
+                self._last_fit = self._rebuilt = None
             self.state.status, self.state.stage = TrainerStatus.INTERRUPTED, None
         first, self.data_stages = outcomes[0], list(dict.fromkeys([*self.data_stages, TrainerFn(request.command)]))
         if first.state is not None:
             handback.apply(self, first.state, TrainerFn(request.command))
         if first.training is not None:
             trainable = [weakref.ref(p) for p in self.lightning_module.parameters() if p.requires_grad]
-            self._last_fit, self._rebuilt, self._trained = (trainable, first.training), None, True
+            self._last_fit, self._rebuilt, self._trained = (trainable, first.training), first.optimizers, True
         if first.signal:
             raise _exit(first.signal)
         self.state.status = TrainerStatus.FINISHED

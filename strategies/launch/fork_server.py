@@ -26,7 +26,13 @@ NUMBER = struct.Struct("q")
 
 _PRELOAD = ("torch", "torch._dynamo", "instep.job", "instep.trainer", "instep.strategies.ddp")
 _READ_AT_IMPORT = ("OMP_", "MKL_", "KMP_", "OPENBLAS_", "TORCH", "PYTORCH", "CUDA", "HIP_", "ROCR_", "LD_", "PYTHON")
-_SET_BY_IMPORTS = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR", "CUDA_MODULE_LOADING")
+_SET_BY_IMPORTS = (
+    "KMP_DUPLICATE_LIB_OK",
+    "KMP_INIT_AT_FORK",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "CUDA_MODULE_LOADING",
+    "PYTORCH_NVML_BASED_CUDA_CHECK",
+)
 _UNUSED_LIFETIME = 120.0
 
 
@@ -93,7 +99,9 @@ atexit.register(server.stop)
 def warm_up() -> None:
     """Start the server before the caller's own slow imports, in case ranks are wanted. It leaves if they are not."""
     is_rank = "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
-    if not is_rank and os.environ.get("INSTEP_PRELOAD") != "0" and not _serving:
+    is_worker = "--multiprocessing-fork" in sys.orig_argv  # a spawned worker imports the user's script again
+    imported = "instep.trainer" in sys.modules  # nothing is left to overlap, and a fit may need the cores
+    if not (is_rank or is_worker or imported or _serving) and os.environ.get("INSTEP_PRELOAD") != "0":
         server.start()
 
 

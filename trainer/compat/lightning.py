@@ -17,6 +17,9 @@ from instep.strategies.errors import ConfigError
 
 from ..progress import AFTER_BATCH, AFTER_EPOCH, AFTER_VALIDATION, Progress
 
+MADE_ON_DEMAND = ("_hparams_initial",)
+"""Attributes of Lightning's own that a fresh module does not have yet."""
+
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _BASES = tuple(
     f"{p}.{m}" for p in _PACKAGES for m in ("core.hooks", "core.module", "core.datamodule", "callbacks.callback")
@@ -49,6 +52,11 @@ def override(owner: object, name: str) -> Callable[..., Any] | None:
     """The hook, if it is anything but Lightning's default."""
     hook = getattr(owner, name, None)
     return hook if callable(hook) and getattr(hook, "__module__", None) not in _BASES else None
+
+
+def trainer_of(module: Any) -> Any:
+    """None where the `trainer` property would raise."""
+    return module._trainer
 
 
 def set_rank(rank: int) -> int:

@@ -33,8 +33,7 @@ def synchronised(model: nn.Module, context: StepContext) -> Iterator[None]:
 def forward(self: Any, x: Tensor) -> Tensor:
     context = vars(self).get(CONTEXT)
     if context is None or context.coupling is None or not (self.training or self.running_mean is None):
-        result: Tensor = type(self).forward(self, x)
-        return result
+        return type(self).forward(self, x)  # type: ignore[no-any-return]
     dims, shape = [0, *range(2, x.ndim)], (1, -1, *[1] * (x.ndim - 2))
     values = x.to(torch.promote_types(x.dtype, torch.float32))
     # Each share's moments are taken about its own mean, and joined in float64, so that nothing cancels.
@@ -51,7 +50,7 @@ def forward(self: Any, x: Tensor) -> Tensor:
             unbiased = variance * total[-1] / (total[-1] - 1).clamp_min(1)
             self.running_mean.lerp_(mean.to(self.running_mean), momentum)
             self.running_var.lerp_(unbiased.to(self.running_var), momentum)
-    result = (values - mean.to(values).view(shape)) * (variance + self.eps).rsqrt().to(values).view(shape)
+    result: Tensor = (values - mean.to(values).view(shape)) * (variance + self.eps).rsqrt().to(values).view(shape)
     if self.weight is not None:
         result = result * self.weight.view(shape)
     if self.bias is not None:
