@@ -11,15 +11,15 @@ run: install
 	$(BIN)/instep fit strategy=ddp trainer.accelerator=cpu trainer.devices=2
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/pytest
 
 test-gpu: install
-	$(BIN)/python -m pytest -m gpu
+	$(BIN)/pytest -m gpu
 
 # The oldest Lightning that pyproject.toml admits, in a folder that comes first on the path.
 test-oldest: install
 	test -d $(VENV)/oldest || $(BIN)/pip install -q --no-deps --target $(VENV)/oldest lightning==2.4.0 pytorch-lightning==2.4.0
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest -m contract
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -m contract
 
 lint: install
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ class Resumable(Regression):
     def __init__(self, noisy=True):
         super().__init__()
         torch.manual_seed(0)
+        self.noisy = noisy
         middle = [nn.Dropout(0.3), nn.BatchNorm1d(8)] * noisy
         self.net = nn.Sequential(nn.Linear(4, 8), *middle, nn.Tanh(), nn.Linear(8, 1))
         self.size = instep.Constraint("<=", 0.01, lr=0.1, rule=instep.constraints.Ascent(torch.optim.Adam))
@@ -26,6 +27,9 @@ class Resumable(Regression):
 
     def forward(self, x):
         return self.net(x.to(self.dtype))
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0] + 0.01 * self.noisy * torch.randn_like(batch[0]), *batch[1:]]
 
     def on_train_epoch_start(self):
         self.strength = 1 / (1 + self.current_epoch)

@@ -43,6 +43,8 @@ class Transformer(transformer.LightningTransformer):
     def __init__(self):
         super().__init__(vocab_size=30)
         self.model = transformer.Transformer(vocab_size=30, ninp=8, nhid=8, nlayers=1, dropout=0.0)
+        if pl.__version__.startswith("2.4"):  # its encoding goes by a sample's place in the batch, which couples them
+            self.model.pos_encoder = torch.nn.Identity()
 
     def prepare_data(self):
         """Instead of a download."""

@@ -56,6 +56,7 @@ def interrupted(step, rank, number, *arguments, noisy=True, **options):
         ("ddp", 3, 3, signal.SIGTERM, {"precision": "32-true"}),
         ("ddp", 2, 4, signal.SIGINT, {"accumulate_grad_batches": 3}),
         ("single", 1, 2, signal.SIGTERM, {"accumulate_grad_batches": 3, "val_check_interval": 4}),
+        ("single", 1, 15, signal.SIGTERM, {"max_steps": 16}),
         ("fsdp", 2, 11, signal.SIGTERM, {}),
     ],
 )
@@ -101,8 +102,7 @@ def test_every_checkpoint_of_a_model_checkpoint_resumes_exactly(options):
     for path in saved:
         run(model := Resumable(), ckpt_path=path)
         assert_same(model, expected, tolerance=0)
-        if "step=16" not in path.name:
-            assert Path("run/metrics.csv").read_text() == table, path
+        assert Path("run/metrics.csv").read_text() == table, path
 
 
 def test_raising_max_steps_finishes_the_epoch_that_was_cut_short():

@@ -56,6 +56,11 @@ class Reporter:
         if self.shows_bar and time.monotonic() - self.shown >= _REFRESH_SECONDS:
             self._show(metrics, milestone=False)
 
+    def validating(self, batch: int, metrics: Mapping[str, float]) -> None:
+        """Keeps a fit's bar alive through a long validation."""
+        if self.shows_bar and self.progress is not None and time.monotonic() - self.shown >= _REFRESH_SECONDS:
+            self._show(metrics, milestone=False, aside=f", validation batch {batch}")
+
     def end_epoch(self, metrics: Mapping[str, float]) -> None:
         if self.shows_bar and self.progress is not None:
             self._show(metrics, milestone=True)
@@ -78,11 +83,11 @@ class Reporter:
         by_steps = [self.progress.step / self.steps] if self.steps else []
         return max(by_epochs + by_steps, default=None)
 
-    def _show(self, metrics: Mapping[str, float], milestone: bool) -> None:
+    def _show(self, metrics: Mapping[str, float], milestone: bool, aside: str = "") -> None:
         assert self.emit is not None
         self.shown = time.monotonic()
         seconds, fraction = max(self.shown - self.began, 1e-9), self._fraction()
         gained = (fraction or 0) - (self.first_fraction or 0)
         left = seconds * (1 - fraction) / gained if fraction and gained > 0 else None
         title = f"{self.name}, batch {self.batch}" + (f"/{self.batches}" if self.batches < math.inf else "")
-        self.emit(Bar(title, fraction, self.samples / seconds, left, dict(metrics), milestone))
+        self.emit(Bar(title + aside, fraction, self.samples / seconds, left, dict(metrics), milestone))

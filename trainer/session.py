@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 
 from instep.strategies import gradients as averaging
@@ -23,6 +22,7 @@ from .constraints.multipliers import Multipliers
 from .data.batches import digest
 from .data.feed import Feed, open_feeds
 from .data.share import Sharing
+from .data.upload import Uploader
 from .hooks import Hooks
 from .metrics.logbook import Logbook
 from .metrics.outlet import Outlet
@@ -144,21 +144,24 @@ class Session:
         for hook in self.hooks.of("teardown"):
             hook(stage=stage)
 
-    def _transfer(self) -> Callable[[Any, int], Any]:
+    def _transfer(self) -> Callable[[Any, int, int], Any]:
         """The data module's transfer hooks come before the model's."""
         before, move, after = (
             lightning.override(self.trainer.datamodule, name) or lightning.override(self.model, name)
             for name in ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
         )
         device = self.strategy.replica_devices[0]
-        self.transfer_hooks = bool(before or move or after)
+        upload = None if device.type == "cpu" else Uploader(device)
 
-        def transfer(batch: Any, loader: int) -> Any:
+        def transfer(batch: Any, loader: int, index: int) -> Any:
+            if before or move or after:  # they may augment, and a rehearsal may call them ahead of time
+                stage = getattr(self.trainer.state.stage, "value", "")
+                seed_all((self.seed, stage, self.progress.epoch, loader, index, self.world.rank), self.site.devices)
             batch = batch if before is None else before(batch, loader)
             if move is not None:
                 batch = move(batch, device, loader)
-            elif device.type != "cpu":
-                batch = move_data_to_device(batch, device)  # without blocking, where that is safe
+            elif upload is not None:
+                batch = upload(batch)
             return batch if after is None else after(batch, loader)
 
         return transfer

@@ -233,8 +233,8 @@ class Trainer(Properties):
             self.loggers = [CSVLogger(self.default_root_dir, name="", version="")]
 
     def _add_callbacks(self, added: list[Any]) -> None:
+        support.check_callbacks(added, self.strategy, self.layout.world_size)
         self.callbacks = support.arrange_callbacks(self.callbacks, added, self._spare_keeper, self.enable_checkpointing)
-        support.check_callbacks(self.callbacks, self.strategy, self.layout.world_size)
 
     def _request(
         self,

@@ -134,7 +134,9 @@ class Evaluation:
                 self.call_hooks("end", share, loader, hollow.choose(share, merged_output(passes)))
             if not self.sanity:
                 self._log_step(first=batches == 1)
-            if not self.in_fit:
+            if self.in_fit:
+                session.reporter.validating(share.index + 1, self.trainer.results.bar)
+            else:
                 session.reporter.advance(sum(share.sizes), share.index + 1, {})
         if not batches:
             raise ConfigError(f"The {self.short} loader gave no batches. A generator is used up after one pass.")

@@ -47,7 +47,7 @@ class FitLoop:
             self.optimization = session.manual = Manual(session, self._flags)
         session.before_saving = self._catch_up
         self.validation = Evaluation(session, "validation")
-        self.sees_batches = session.transfer_hooks or bool(self.hooks.of("on_train_batch_start"))
+        self.sees_batches = bool(self.hooks.of("on_train_batch_start"))
         self.batch_end = self.hooks.of("on_train_batch_end")
         self.window_end = self.batch_end + self.hooks.of("on_train_batch_end", late=True)  # those that save
         self.hollow = HollowOutputs(session.runner.splitter)
@@ -62,12 +62,12 @@ class FitLoop:
         self.first_batch, self.skipped_rest = True, False
 
     def run(self) -> None:
-        if self._finished() or not self.session.feeds("train"):
+        if not self._has_work() or not self.session.feeds("train"):
             return
         self._sanity_check()
         self.trainer.training = True
         self.hooks.call("on_train_start")
-        while not self._finished():
+        while self._has_work():
             if self.progress.pending != AFTER_EPOCH:
                 self._begin_epoch()
                 if self.progress.pending:  # a resume, from a checkpoint that a callback saved
@@ -94,6 +94,10 @@ class FitLoop:
                 self._update(share, len(window))
             self._end_batch(share, outputs, ends_window=number == len(window) - 1)
         self._after_update()
+
+    def _has_work(self) -> bool:
+        """A checkpoint from the last step may still owe that step's validation."""
+        return bool(self.progress.pending) or not self._finished()
 
     def _finished(self) -> bool:
         trainer, progress = self.trainer, self.progress
@@ -168,9 +172,9 @@ class FitLoop:
 
     def _begin_batch(self, share: Share, number: int) -> bool:
         """False if the module's hook returned -1, to skip the rest of the epoch."""
-        session = self.session
+        session, batch = self.session, self.session.runner.for_hooks(share, 0)
         seed_all((session.seed, "hooks", self.progress.epoch, share.index, self.world.rank), session.site.devices)
-        answer = self.hooks.call("on_train_batch_start", session.runner.for_hooks(share, 0), share.index)
+        answer = self.hooks.call("on_train_batch_start", batch, share.index)
         self.skipped_rest = isinstance(answer, int) and answer == -1
         if self.skipped_rest and not self.world.unanimous():
             raise ConfigError(

@@ -36,7 +36,7 @@ class Runner:
         strategy: Strategy,
         precision: Precision,
         context: StepContext,
-        transfer: Callable[[Any, int], Any],
+        transfer: Callable[[Any, int, int], Any],
         micro_batch_size: int | str | None,
     ) -> None:
         self.model, self.wrapped, self.strategy, self.world = model, wrapped, strategy, strategy.world
@@ -53,7 +53,8 @@ class Runner:
     def prepare(self, share: Share, loader: int) -> Any:
         """The share's batch, through the transfer hooks and on the device."""
         if not share.on_device:
-            share.batch, share.on_device = self.transfer(self.precision.convert_batch(share.batch), loader), True
+            share.batch = self.transfer(self.precision.convert_batch(share.batch), loader, share.index)
+            share.on_device = True
         return share.batch
 
     def for_hooks(self, share: Share, loader: int) -> Any:
