@@ -96,10 +96,6 @@ def hooked_optimizer(optimizer: Any, stepper: Any) -> Any:
     return LightningOptimizer._to_lightning_optimizer(optimizer, stepper)
 
 
-def plain_optimizer(optimizer: Any) -> Any:
-    return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
-
-
 class _AppendingWriter(ExperimentWriter):
     """Lightning's writer deletes the `metrics.csv` that it finds. This one goes on with it."""
 
