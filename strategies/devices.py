@@ -2,8 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from .errors import ConfigError, suggest
 
@@ -68,6 +72,15 @@ def resolve_devices(kind: str, spec: DeviceSpec, cpu_default: int) -> list[torch
             f"Ask for at most {present}, or use devices='auto'."
         )
     return [torch.device(kind, index) for index in indices]
+
+
+def move_between_devices(value: Any, device: torch.device) -> Any:
+    """Move the tensors in `value` that are on an accelerator. Those on the host, such as an RNN's lengths, stay."""
+
+    def move(item: Any) -> Any:
+        return item if isinstance(item, Tensor) and item.device.type == "cpu" else item.to(device)
+
+    return apply_to_collection(value, (Tensor, PackedSequence), move, allow_frozen=True)
 
 
 def bind(device: torch.device) -> None:

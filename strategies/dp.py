@@ -15,7 +15,7 @@ from torchmetrics import Metric, MetricCollection
 from . import torch_compat
 from .base import Strategy
 from .bundle import Arguments, Bundle
-from .devices import bind
+from .devices import bind, move_between_devices
 from .team import Abandoned, Team, seat
 
 _Lists = list[tuple[list[Any], list[Any], int]]
@@ -74,12 +74,8 @@ class _Replicas(nn.Module):
             error.add_note(f"Raised in replica {index}, on {self.devices[index]}.")
             raise error
         for original, own, length in lists:
-            original += apply_to_collection(own[length:], Tensor, _bring_home, self.devices[0])
+            original += move_between_devices(own[length:], self.devices[0])
         return [future.result() for future in futures]
-
-
-def _bring_home(tensor: Tensor, home: torch.device) -> Tensor:
-    return tensor if tensor.device.type == "cpu" else tensor.to(home)
 
 
 def _replicate(module: nn.Module, device: torch.device, made: dict[int, Any], lists: _Lists) -> nn.Module:

@@ -7,11 +7,10 @@ from itertools import chain
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from .ddp import DDP
+from .devices import move_between_devices
 from .errors import ConfigError, suggest
 from .torch_compat import own_children
 
@@ -120,20 +119,12 @@ def _without_children(module: nn.Module) -> Iterator[None]:
         children.update(kept)
 
 
-def _to(value: Any, device: torch.device) -> Any:
-    def move(item: Any) -> Any:
-        stays = isinstance(item, Tensor) and item.device.type == "cpu"  # such as an RNN's lengths
-        return item if stays else item.to(device)
-
-    return apply_to_collection(value, (Tensor, PackedSequence), move, allow_frozen=True)
-
-
 def _bring_input(device: torch.device, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return _to((args, kwargs), device)
+    return move_between_devices((args, kwargs), device)
 
 
 def _return_output(device: torch.device, module: nn.Module, args: Any, output: Any) -> Any:
-    return _to(output, device)
+    return move_between_devices(output, device)
 
 
 def _homes(model: nn.Module, plan: Mapping[str, int]) -> dict[str, int]:

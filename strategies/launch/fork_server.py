@@ -101,16 +101,11 @@ def warm_up() -> None:
     is_rank = "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
     is_worker = "--multiprocessing-fork" in sys.orig_argv  # a spawned worker imports the user's script again
     imported = "instep.trainer" in sys.modules  # nothing is left to overlap, and a fit may need the cores
-    if not (is_rank or is_worker or imported or _serving) and os.environ.get("INSTEP_PRELOAD") != "0":
+    if not (is_rank or is_worker or imported) and os.environ.get("INSTEP_PRELOAD") != "0":
         server.start()
 
 
-_serving = False
-
-
 def serve(descriptor: int) -> None:
-    global _serving
-    _serving = True
     caller, requests = os.getppid(), socket.socket(fileno=descriptor)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

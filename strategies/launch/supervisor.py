@@ -92,9 +92,8 @@ class _Rank:
             self.leash = server.fork([theirs.fileno(), *outputs, board, stacks, job_bulk, self.result_bulk])
         for descriptor in outputs:
             os.close(descriptor)
-        self.sender = threading.Thread(
-            target=self._send, args=[inheritance, orders], daemon=True
-        )  # the rank may not exist yet
+        # From a thread, because the rank may not exist yet.
+        self.sender = threading.Thread(target=self._send, args=[inheritance, orders], daemon=True)
         self.sender.start()
         self.result: Parcel | None = None
         self.error: tuple[Parcel, str] | None = None
