@@ -19,6 +19,7 @@ import instep
 from instep.strategies import FSDP, CompiledDDP
 
 TESTS = Path(__file__).parent
+RELEASED = TESTS / "released" / "files"
 BIN = Path(sys.executable).parent
 SIX = ["single", "dp", "ddp", "model_parallel_ddp", "compiled_ddp", "fsdp"]
 

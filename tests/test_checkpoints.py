@@ -3,7 +3,6 @@
 import copy
 import os
 import resource
-import shutil
 import signal
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from kit import SIX, TESTS, Regression, assert_same, loader, pairs, plain, trainer
+from kit import SIX, Regression, assert_same, loader, pairs, plain, trainer
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
@@ -173,13 +172,3 @@ def test_hyperparameters_are_plain_in_the_file_and_typed_when_loaded():
     np.testing.assert_array_equal(loaded.hparams.table, np.eye(2, dtype=np.int16), strict=True)
     saving().fit(Whole(config), loader())
     assert Whole.load_from_checkpoint("checkpoints/last.ckpt").hparams == config
-
-
-def test_a_version_1_checkpoint_still_resumes():
-    """Saved at 2 ranks after 3 steps, from the weights in its `start` key. Never regenerate it."""
-    path = shutil.copy(TESTS / "fixtures" / "version-1.ckpt", ".")
-    start = Regression()
-    start.load_state_dict(torch.load(path, weights_only=True)["start"])
-    batches = [list(batch) for batch in torch.load(path, weights_only=True)["batches"]]
-    trainer(max_epochs=2).fit(model := Regression(), batches, ckpt_path=path)
-    assert_same(model, plain(start, batches, epochs=2))

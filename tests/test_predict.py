@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from kit import SIX, TESTS, Regression, Stream, loader, note, notes, pairs, trainer
+from kit import SIX, Regression, Stream, loader, note, notes, pairs, trainer
 from torch.utils.data import DataLoader
 
 import instep
@@ -129,8 +129,3 @@ def test_a_damaged_shard_is_named_and_can_be_made_again():
         instep.load_predictions("out")
     trainer().predict(model, loader(), output_dir="out")
     assert_equal(instep.load_predictions("out"), by_hand(model, loader()))
-
-
-def test_a_version_1_folder_still_opens():
-    """The identity on 0..10, written by 3 ranks. Never regenerate it."""
-    assert torch.cat(list(instep.load_predictions(TESTS / "fixtures" / "predictions-1"))).tolist() == list(range(11))
