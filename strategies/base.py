@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from . import gradients
 from .bundle import Bundle
+from .distributed.world import World
 from .errors import ConfigError, suggest
 from .launch.job import Job, Layout, Supervision
 from .launch.start import run
 from .lightning_calls import LightningCalls
-from .world import World
 
 T = TypeVar("T")
 

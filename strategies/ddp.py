@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from . import gradients, torch_compat
 from .base import Strategy
 from .bundle import Bundle
+from .distributed.world import World
 from .errors import ConfigError, suggest
-from .world import World
 
 
 class DDP(Strategy):
@@ -41,7 +41,7 @@ class DDP(Strategy):
         self._buckets = None
         if not training or not any(p.requires_grad for p in bundle.parameters()):
             return bundle
-        with self.world.pulse.waiting:
+        with self.world.heartbeat.waiting:
             ddp = DistributedDataParallel(
                 bundle,
                 init_sync=False,  # the loop has compared the replicas and made them equal
@@ -92,7 +92,7 @@ class _Buckets:
                 _touch([parameter])
 
         self.average(in_reverse, torch.zeros(0, device=self.parameters[0].device))
-        with self.ddp.no_sync(), self.world.pulse.waiting:
+        with self.ddp.no_sync(), self.world.heartbeat.waiting:
             self.ddp("", ())
 
     def still_fit(self) -> bool:
@@ -131,7 +131,7 @@ class _Buckets:
             self.control = control
             for tensor in (values, control):
                 self.world.all_reduce(tensor.div_(self.world.size))
-        with self.world.pulse.waiting:
+        with self.world.heartbeat.waiting:
             while self.pending:
                 self.pending.pop().wait()
 

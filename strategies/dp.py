@@ -16,7 +16,7 @@ from . import torch_compat
 from .base import Strategy
 from .bundle import Arguments, Bundle
 from .devices import bind, move_between_devices
-from .team import Abandoned, Team, seat
+from .distributed.thread_group import Abandoned, ThreadGroup, this_thread
 
 _Lists = list[tuple[list[Any], list[Any], int]]
 """A module's list, a replica's copy, and its length before the step. What replicas append is added in their order."""
@@ -58,13 +58,13 @@ class _Replicas(nn.Module):
         model = self.bundle.model
         lists: _Lists = []
         replicas = [model, *(_replicate(model, device, {}, lists) for device in self.devices[1 : len(calls)])]
-        team, grad, inference = Team(len(calls)), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        group, grad, inference = ThreadGroup(len(calls)), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
         def run(index: int) -> Any:
             bind(self.devices[index])
-            with team.seat(index), torch.inference_mode(inference), torch.set_grad_enabled(grad):
+            with group.member(index), torch.inference_mode(inference), torch.set_grad_enabled(grad):
                 if self.in_turns:
-                    team.take_turn(index)
+                    group.take_turn(index)
                 return self.bundle.run(replicas[index], step, calls[index])
 
         with _metrics_shared(model, self.devices):
@@ -115,13 +115,13 @@ def _metrics_shared(model: nn.Module, devices: list[torch.device]) -> Iterator[N
 
     def shared(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if getattr(nested, "inside", False) or seat.team is None:
+            if getattr(nested, "inside", False) or this_thread.group is None:
                 return method(*args, **kwargs)
-            seat.team.take_turn(seat.index)
+            this_thread.group.take_turn(this_thread.index)
             nested.inside = True
             try:
                 args, kwargs = apply_to_collection((args, kwargs), Tensor, Tensor.to, devices[0])
-                return apply_to_collection(method(*args, **kwargs), Tensor, Tensor.to, devices[seat.index])
+                return apply_to_collection(method(*args, **kwargs), Tensor, Tensor.to, devices[this_thread.index])
             finally:
                 nested.inside = False
 

@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from . import gradients, torch_compat
 from .base import Strategy
 from .bundle import Arguments, Bundle
+from .distributed.world import World
 from .errors import ConfigError, suggest
-from .world import World
 
 AUTO_BLOCK_PARAMETERS = 1_000_000
 _STEP_WHOLE = "it needs whole parameters, and each rank holds a shard. Use strategy=ddp."
@@ -114,7 +114,7 @@ class FSDP(Strategy):
             tensor = value.full_tensor()
             return tensor.cpu() if self.world.rank == 0 or self.world.joined else tensor.to("meta")
 
-        with self.world.pulse.waiting, torch.no_grad():
+        with self.world.heartbeat.waiting, torch.no_grad():
             was_gathered = self._sharded.gathered
             self._sharded.release()
             state: dict[str, Any] = whole(owner.state_dict())
@@ -234,7 +234,7 @@ class _Sharded(nn.Module):
         for name, shard in self.shards.items():
             if shard.requires_grad != (name in self.trainable):
                 raise ConfigError(f"`{name}` was frozen or thawed after sharding. Do that in `setup`, or use ddp.")
-        with self.world.pulse.waiting, torch.enable_grad():
+        with self.world.heartbeat.waiting, torch.enable_grad():
             handle = self._gather()[1]
             _fill_gradients(self._rest())
             self._hold(False)

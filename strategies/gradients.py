@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .world import World
+from .distributed.world import World
 
 EXACT_DTYPES = (torch.float32, torch.float64)  # control values are too coarse in half precision
 

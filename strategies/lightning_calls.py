@@ -6,8 +6,8 @@ import fsspec
 import torch
 from torch import Tensor
 
+from .distributed.world import World
 from .errors import ConfigError
-from .world import World
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 from torch import nn
 
-from instep.compat import torchmetrics as metrics
+from instep.metrics import torchmetrics_compat as metrics
 from instep.strategies import torch_compat
 
 pytestmark = pytest.mark.contract

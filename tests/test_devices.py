@@ -194,9 +194,9 @@ def test_autocast_reaches_every_replica(strategy, precision, dtype):
 
 @pytest.mark.parametrize("strategy", ["single", "ddp"])
 def test_a_nan_that_is_read_one_step_late_reaches_no_checkpoint(strategy):
-    keeper = instep.RunCheckpoint(every_minutes=0)
+    run_checkpoint = instep.RunCheckpoint(every_minutes=0)
     with pytest.raises(instep.NonFiniteError, match=r"loss is not finite at step 1, on rank \d \(batch 1,.* 12"):
-        trainer(strategy, enable_checkpointing=True, callbacks=keeper).fit(Poisoned(), loader())
+        trainer(strategy, enable_checkpointing=True, callbacks=run_checkpoint).fit(Poisoned(), loader())
     assert all(torch.load(path)["global_step"] == 1 for path in Path().glob("checkpoints/*"))
 
 

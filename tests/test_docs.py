@@ -9,7 +9,7 @@ import pytest
 from kit import TESTS, write
 
 import instep
-from instep.settings import Settings
+from instep.core.settings import Settings
 
 PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
 

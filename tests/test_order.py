@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDatas
 import instep
 from instep.data.indexed import IndexedSource
 from instep.data.share import Sharing, cut
-from instep.strategies.world import World
+from instep.strategies.distributed.world import World
 
 
 class Recording(BySGD):

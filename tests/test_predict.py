@@ -75,7 +75,7 @@ class Killed(Structured):
     dies = False
 
     def setup(self, stage):
-        instep.predictions.SHARD_BATCHES = 2
+        instep.checkpoints.predictions.SHARD_BATCHES = 2
 
     def on_predict_batch_start(self, batch, batch_idx):
         if self.dies and batch_idx == 11:

@@ -27,7 +27,7 @@ from lightning.pytorch import Callback, LightningDataModule
 from torch.utils.data import DataLoader
 
 import instep
-from instep import summaries
+from instep.callbacks import summaries
 
 
 class Counting(Regression):

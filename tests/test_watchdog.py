@@ -31,7 +31,8 @@ from torch.utils.data import DataLoader
 
 import instep
 from instep.strategies import CompiledDDP
-from instep.strategies.watchdog import clock, probe, pulse, report
+from instep.strategies.watchdog import clock, probe, report
+from instep.strategies.watchdog.heartbeat import Phase
 
 
 def sleep():
@@ -143,7 +144,7 @@ def test_in_one_process_a_number_ends_the_run_and_a_replicas_thread_is_found(cap
 
 
 def test_in_one_process_the_default_only_reports(monkeypatch, capfd):
-    monkeypatch.setattr("instep.settings.AUTO_HANG_TIMEOUT", 1.0)
+    monkeypatch.setattr("instep.core.settings.AUTO_HANG_TIMEOUT", 1.0)
     assert_matches_plain(Stalling(lambda: time.sleep(3), rank=0), trainer(), loader())
     assert capfd.readouterr().err.count("At fault: rank 0 is behind, in the forward pass at step 2") == 1
 
@@ -182,7 +183,7 @@ def test_a_suspended_job_goes_on_and_a_process_that_holds_the_gil_is_killed():
 
 
 def test_a_first_collective_that_stalls_on_gpus_points_to_the_doctor():
-    seen = [probe.Sighting(rank, 1, pulse.STARTUP, waiting=True, stack="") for rank in range(2)]
+    seen = [probe.RankStatus(rank, 1, Phase.STARTUP, waiting=True, stack="") for rank in range(2)]
     stall = clock.StallClock(clock.Limits(1, 1), ranks=2)
     assert "Run `instep doctor`" in report.diagnose(seen, stall, ".", accelerated=True)
     assert "doctor" not in report.diagnose(seen, stall, ".", accelerated=False)

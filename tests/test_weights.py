@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import instep
-from instep.strategies.shared_memory import SharedMemoryReduce
+from instep.strategies.distributed.shared_memory import SharedMemoryReduce
 
 ALL = [*SIX, "fsdp_blocks"]
 

@@ -1,17 +1,20 @@
 """instep: a Lightning-style trainer whose strategy changes the time, not the numbers."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from instep.strategies.errors import ConfigError, DivergenceError, HangError, NonFiniteError, RankDiedError
 from instep.strategies.lazy import lazy_exports as _lazy_exports
 
+from .moved_modules import MovedModules as _MovedModules
+
 if TYPE_CHECKING:
-    from .checkpoints.keeper import RunCheckpoint
-    from .config import compose, run
-    from .constraints.constrained import Constrained
+    from .callbacks.run_checkpoint import RunCheckpoint
+    from .checkpoints.predictions import load_predictions
+    from .cli.config import compose, run
+    from .constrained import Constrained
     from .constraints.constraint import Constraint
     from .module import Module
-    from .predictions import load_predictions
     from .trainer import Trainer
 
 __version__ = "0.1.0"
@@ -31,6 +34,8 @@ __all__ = [
     "run",
 ]
 
+sys.meta_path.append(_MovedModules())
+
 
 def _before_import(name: str) -> None:
     if name in ("Module", "Trainer", "Constrained"):
@@ -42,16 +47,16 @@ def _before_import(name: str) -> None:
 __getattr__ = _lazy_exports(
     __name__,
     {
-        "Constrained": ".constraints.constrained",
+        "Constrained": ".constrained",
         "Constraint": ".constraints.constraint",
         "Module": ".module",
-        "RunCheckpoint": ".checkpoints.keeper",
+        "RunCheckpoint": ".callbacks.run_checkpoint",
         "Trainer": ".trainer",
-        "compose": ".config",
+        "compose": ".cli.config",
         "constraints": ".constraints",
-        "load_predictions": ".predictions",
+        "load_predictions": ".checkpoints.predictions",
         "optim": ".optim",
-        "run": ".config",
+        "run": ".cli.config",
         "testing": ".testing",
     },
     _before_import,

@@ -14,21 +14,22 @@ from torch import Tensor, nn
 from instep.strategies.errors import ConfigError
 
 from .checkpoints import files, hyperparameters
-from .compat import lightning, torchmetrics
 from .constraints.constraint import Constraint
-from .step import context as step
-from .step.context import CONTEXT, StepContext
+from .core import context as step
+from .core import lightning_compat
+from .core.context import CONTEXT, StepContext
+from .metrics import torchmetrics_compat
 
 
 def _lightnings(module: Any, name: str) -> Any:
     """Lightning's own method, for a module that is not in one of our runs."""
-    base = next(kind for kind in lightning.classes("core", "LightningModule") if isinstance(module, kind))
+    base = next(kind for kind in lightning_compat.classes("core", "LightningModule") if isinstance(module, kind))
     return MethodType(getattr(base, name), module)
 
 
 def _is_ours(module: Any) -> bool:
     """Whether the module was last given to one of instep's Trainers."""
-    return isinstance(lightning.trainer_of(module), lightning.LightningView)
+    return isinstance(lightning_compat.trainer_of(module), lightning_compat.LightningView)
 
 
 class Module(LightningModule):
@@ -64,8 +65,8 @@ class Module(LightningModule):
             raise ConfigError(f"`self.log({name!r})`: enable_graph and sync_dist_group are not supported. Remove them.")
         if isinstance(value, Tensor):
             value = value.detach().clone()
-        elif isinstance(value, torchmetrics.Metric):
-            value = (value, torchmetrics.batch_value(value))
+        elif isinstance(value, torchmetrics_compat.Metric):
+            value = (value, torchmetrics_compat.batch_value(value))
         context.log((name, value, batch_size, (prog_bar, logger, on_step, on_epoch, reduce_fx, add_dataloader_idx)))
 
     def global_mean(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -92,7 +93,7 @@ class Module(LightningModule):
             rows = torch.atleast_1d(value if isinstance(value, Tensor) else torch.as_tensor(value, device=self.device))
             rows = rows if sync_grads else rows.detach()
             if context is None or context.in_step:
-                return rows if context is None or context.coupling is None else context.coupling.gather(rows)  # type: ignore[no-any-return]
+                return rows if context is None or context.statistics is None else context.statistics.gather(rows)  # type: ignore[no-any-return]
             parts = self.trainer.strategy.world.gather(rows.detach().cpu())  # type: ignore[attr-defined]
             return torch.cat([part for part in parts if len(part)] or parts).to(rows.device)
 
@@ -154,9 +155,9 @@ def attached(model: nn.Module, callbacks: list[Any], context: StepContext) -> It
         given.append((vars(owner), name))
 
     for module in model.modules():
-        if lightning.is_module(module) or isinstance(module, Constraint):
+        if lightning_compat.is_module(module) or isinstance(module, Constraint):
             give(module, CONTEXT, context)
-        if lightning.is_module(module) and not isinstance(module, Module):
+        if lightning_compat.is_module(module) and not isinstance(module, Module):
             for name in RUN_METHODS:
                 give(module, name, MethodType(getattr(Module, name), module))
     for callback in callbacks:

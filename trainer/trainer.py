@@ -23,19 +23,19 @@ from instep.strategies.launch.fork_server import server
 from instep.strategies.launch.job import Supervision
 from instep.strategies.launch.signals import in_notebook
 
-from . import handback, placement, predictions, support
-from .checkpoints import choice, contents, files
+from .callbacks.progress_display import Display
+from .callbacks.run_checkpoint import RunCheckpoint
+from .checkpoints import contents, files, predictions, selection
 from .checkpoints.files import FilePath
-from .checkpoints.keeper import RunCheckpoint
-from .compat import lightning
-from .display import Display
-from .job import Job, Outcome
-from .metrics.outlet import Results
-from .progress import Progress
-from .properties import Properties
-from .request import LOADER_STAGES, Request
-from .settings import Settings, check_names
-from .step.optimizers import Optimizers
+from .core import lightning_compat
+from .core.progress import Progress
+from .core.settings import Settings, check_names
+from .lightning.facade import Properties
+from .metrics.writer import Results
+from .optim.optimizers import Optimizers
+from .runtime import placement, sync_back, validation
+from .runtime.request import LOADER_STAGES, Request
+from .runtime.worker import Job, Outcome
 
 if TYPE_CHECKING:
     from .verify import Verdict
@@ -68,12 +68,12 @@ class Trainer(Properties):
         if self.max_restarts and (self.layout.cluster is not None or not self.enable_checkpointing):
             raise ConfigError("max_restarts needs checkpoints and instep's own launcher. torchrun has --max-restarts.")
         self.default_root_dir = os.path.abspath(os.path.expanduser(default_root_dir or "."))
-        self.callbacks, self._spare_keeper = [], RunCheckpoint()
+        self.callbacks, self._default_checkpoint = [], RunCheckpoint()
         self._add_callbacks(_listed(callbacks))
         self._default_logger = logger in (None, True) and not self.fast_dev_run
         self.loggers = [] if isinstance(logger, bool) or self.fast_dev_run else _listed(logger)
         for own in self.loggers:
-            if not lightning.is_logger(own):
+            if not lightning_compat.is_logger(own):
                 raise ConfigError(
                     f"`logger` holds a {type(own).__name__}. Pass one of Lightning's loggers, True or False."
                 )
@@ -113,7 +113,7 @@ class Trainer(Properties):
             except (RankDiedError, HangError) as error:
                 if not restarts_left:
                     raise
-                if newest := files.newest_whole(choice.folders(self), for_training=True, since=began):
+                if newest := files.newest_whole(selection.folders(self), for_training=True, since=began):
                     request.ckpt_path, request.carried, request.fresh, request.branches = newest, None, False, False
                 print(f"instep: {error}\nRestarting; {restarts_left - 1} more restart(s) are allowed.", file=sys.stderr)
 
@@ -200,7 +200,7 @@ class Trainer(Properties):
 
     def unwatched(self) -> AbstractContextManager[None]:
         """A context in which no time limit runs, for long scoring or downloads."""
-        return self.strategy.world.pulse.unwatched()
+        return self.strategy.world.heartbeat.unwatched()
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print on the first rank of each machine."""
@@ -233,8 +233,10 @@ class Trainer(Properties):
             self.loggers = [CSVLogger(self.default_root_dir, name="", version="")]
 
     def _add_callbacks(self, added: list[Any]) -> None:
-        support.check_callbacks(added, self.strategy, self.layout.world_size)
-        self.callbacks = support.arrange_callbacks(self.callbacks, added, self._spare_keeper, self.enable_checkpointing)
+        validation.check_callbacks(added, self.strategy, self.layout.world_size)
+        self.callbacks = validation.arrange_callbacks(
+            self.callbacks, added, self._default_checkpoint, self.enable_checkpointing
+        )
 
     def _request(
         self,
@@ -251,12 +253,12 @@ class Trainer(Properties):
         self.check()
         given_model = model is not None
         self._attach(self.lightning_module if model is None else model, command)
-        if lightning.is_datamodule(loaders[0]):
+        if lightning_compat.is_datamodule(loaders[0]):
             loaders, datamodule = [None, *loaders[1:]], loaders[0]
         request = Request(
             command, self._choose_data(command, loaders, datamodule), weights_only=weights_only is not False
         )
-        request.ckpt_path = self.ckpt_path = choice.resolve(self, command, ckpt_path, given_model)
+        request.ckpt_path = self.ckpt_path = selection.resolve(self, command, ckpt_path, given_model)
         request.branches = str(ckpt_path) != "last" and ckpt_path is not None
         return request
 
@@ -264,10 +266,10 @@ class Trainer(Properties):
         if isinstance(model, torch.nn.Module) and (inner := torch_compat.uncompiled(model)) is not model:
             self.strategy.require("compile")
             model, self.strategy.compile = inner, self.strategy.compile or {}
-        if not lightning.is_module(model):
+        if not lightning_compat.is_module(model):
             got = "no model" if model is None else f"a {type(model).__name__}"
             raise ConfigError(f"`{command}` got {got}. Pass an instance of instep.Module or of LightningModule.")
-        support.check_model(model, command, self, self.strategy)
+        validation.check_model(model, command, self, self.strategy)
         if model is not self.lightning_module:
             self._last_fit = self._rebuilt = self.datamodule = None
             self._trained = False
@@ -278,14 +280,14 @@ class Trainer(Properties):
     def _choose_data(self, command: str, loaders: Sequence[Any], datamodule: Any) -> dict[str, Any]:
         stages = LOADER_STAGES[command]
         passed = {stage: loader for stage, loader in zip(stages, loaders, strict=True) if loader is not None}
-        if datamodule is not None and (passed or not lightning.is_datamodule(datamodule)):
+        if datamodule is not None and (passed or not lightning_compat.is_datamodule(datamodule)):
             raise ConfigError(
                 "Pass either loaders, or a LightningDataModule as `datamodule`: not both, and nothing else."
             )
         if datamodule is not None or passed:  # otherwise the last call's data module serves again
             self.data_stages = self.data_stages if datamodule is self.datamodule else []
             self.datamodule = datamodule
-        support.check_data(command, passed, self.lightning_module, self.datamodule, self)
+        validation.check_data(command, passed, self.lightning_module, self.datamodule, self)
         self.attached_loaders |= passed
         return passed
 
@@ -295,8 +297,8 @@ class Trainer(Properties):
         request.fresh = request.ckpt_path is None and not self._trained
         if request.fresh:
             self.progress, self.results = Progress(), Results()
-            if self.keeper is not None:
-                self.keeper.forget()
+            if self.run_checkpoint is not None:
+                self.run_checkpoint.forget()
         elif request.ckpt_path is None and self._last_fit is None:
             self.print("instep: the last fit ended with an error, so the optimisers are built anew.")
         elif request.ckpt_path is None and self._last_fit is not None:
@@ -331,7 +333,7 @@ class Trainer(Properties):
             self.state.status, self.state.stage = TrainerStatus.INTERRUPTED, None
         first, self.data_stages = outcomes[0], list(dict.fromkeys([*self.data_stages, TrainerFn(request.command)]))
         if first.state is not None:
-            handback.apply(self, first.state, TrainerFn(request.command))
+            sync_back.apply(self, first.state, TrainerFn(request.command))
         if first.training is not None:
             trainable = [weakref.ref(p) for p in self.lightning_module.parameters() if p.requires_grad]
             self._last_fit, self._rebuilt, self._trained = (trainable, first.training), first.optimizers, True

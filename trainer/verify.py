@@ -13,11 +13,11 @@ from torch.distributed.tensor import DTensor
 
 from instep.strategies.errors import ConfigError
 
-from .compat import lightning
+from .core import lightning_compat
+from .core.rng import drew_since
+from .core.settings import Settings
 from .data.batches import leaves
-from .seeding import drew_since
-from .settings import Settings
-from .step.batchnorm import batch_norms
+from .step.statistics.sync_batchnorm import batch_norms
 from .trainer import Trainer
 
 _TOLERANCES = {"64-true": 1e-8, "32-true": 1e-3}
@@ -82,7 +82,7 @@ class _Recorder(Callback):
 def verify(trainer: Trainer, model: Any, loaders: Any, datamodule: Any, steps: int) -> Verdict:
     if not isinstance(steps, int) or steps < 1:
         raise ConfigError(f"steps={steps!r} is not valid. It must be a whole number from 1.")
-    if lightning.is_datamodule(loaders):
+    if lightning_compat.is_datamodule(loaders):
         loaders, datamodule = None, loaders
     try:
         verdict = _compare(trainer, model, loaders, datamodule, steps, "64-true")

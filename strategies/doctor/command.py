@@ -8,7 +8,8 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from ..errors import ConfigError
+from instep.strategies.errors import ConfigError
+
 from .checks import WARN, Finding, Machine
 from .live import PROBE, run_probes
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..devices import bind, device_type, resolve_devices
-from ..errors import ConfigError
-from ..launch.signals import die_with_parent
+from instep.strategies.devices import bind, device_type, resolve_devices
+from instep.strategies.errors import ConfigError
+from instep.strategies.launch.signals import die_with_parent
 
 _ELEMENTS = 1 << 22  # 16 MiB, which is past the small-message paths
 

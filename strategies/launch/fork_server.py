@@ -22,9 +22,9 @@ from contextlib import suppress
 from .signals import STOP_SIGNALS, die_with_parent
 
 NUMBER = struct.Struct("q")
-"""What the server sends down a rank's leash: first its pid, then its exit code."""
+"""What the server sends down a rank's lifeline: first its pid, then its exit code."""
 
-_PRELOAD = ("torch", "torch._dynamo", "instep.job", "instep.trainer", "instep.strategies.ddp")
+_PRELOAD = ("torch", "torch._dynamo", "instep.trainer", "instep.strategies.ddp")
 _READ_AT_IMPORT = ("OMP_", "MKL_", "KMP_", "OPENBLAS_", "TORCH", "PYTORCH", "CUDA", "HIP_", "ROCR_", "LD_", "PYTHON")
 _SET_BY_IMPORTS = (
     "KMP_DUPLICATE_LIB_OK",
@@ -71,13 +71,13 @@ class _Client:
             self.used = False
 
     def fork(self, descriptors: Sequence[int]) -> socket.socket:
-        """Ask for a rank that gets these files. Shutting the returned leash kills it, with its children."""
-        leash, theirs = socket.socketpair()
+        """Ask for a rank that gets these files. Shutting the returned lifeline kills it, with its children."""
+        lifeline, theirs = socket.socketpair()
         with self.lock, theirs:
             self.start()
             self.used = True
             socket.send_fds(self.requests, [b"."], [theirs.fileno(), *descriptors])
-        return leash
+        return lifeline
 
     def stop_if_unused(self) -> None:
         if not self.used:
@@ -125,21 +125,21 @@ def serve(descriptor: int) -> None:
             message, descriptors, _, _ = socket.recv_fds(requests, 1, 16)
             if not message:
                 break
-            leave_at, leash = float("inf"), socket.socket(fileno=descriptors[0])
-            ranks[leash] = _fork(descriptors[1:], [requests, leash, *ranks])
-            _send(leash, ranks[leash])
-        for leash, pid in list(ranks.items()):
-            if leash in readable:
+            leave_at, lifeline = float("inf"), socket.socket(fileno=descriptors[0])
+            ranks[lifeline] = _fork(descriptors[1:], [requests, lifeline, *ranks])
+            _send(lifeline, ranks[lifeline])
+        for lifeline, pid in list(ranks.items()):
+            if lifeline in readable:
                 _kill(pid)
-                killed.add(leash)
+                killed.add(lifeline)
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 with suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)
-                _send(leash, os.waitstatus_to_exitcode(status))
-                leash.close()
-                killed.discard(leash)
-                del ranks[leash]
+                _send(lifeline, os.waitstatus_to_exitcode(status))
+                lifeline.close()
+                killed.discard(lifeline)
+                del ranks[lifeline]
     for pid in ranks.values():
         _kill(pid)
     os._exit(0)
@@ -169,6 +169,6 @@ def _kill(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
-def _send(leash: socket.socket, number: int) -> None:
+def _send(lifeline: socket.socket, number: int) -> None:
     with suppress(OSError):
-        leash.sendall(NUMBER.pack(number))
+        lifeline.sendall(NUMBER.pack(number))

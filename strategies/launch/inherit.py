@@ -18,7 +18,7 @@ import torch
 _IMPORTED_AT = time.time()
 
 
-class Inheritance:
+class ProcessSettings:
     def __init__(self, ranks: int, device_type: str) -> None:
         self.environment, self.folder = dict(os.environ), os.getcwd()
         self.path, self.argv = list(sys.path), list(sys.argv)

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..watchdog.clock import Limits
-from ..world import World
+from instep.strategies.distributed.world import World
+from instep.strategies.watchdog.clock import Limits
+
 from .cluster import Cluster
 from .signals import StopRequest
 
@@ -37,7 +38,7 @@ class Supervision:
 
 
 @dataclass(frozen=True)
-class Site:
+class RankContext:
     world: World
     devices: list[torch.device]
     folder: str
@@ -46,4 +47,4 @@ class Site:
     in_caller: bool
 
 
-Job = Callable[[Site], T]
+Job = Callable[[RankContext], T]

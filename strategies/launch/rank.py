@@ -21,26 +21,27 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..devices import bind
-from ..watchdog.pulse import Pulse, dumping_stacks
-from ..world import NO_TIMEOUT, DistributedWorld, World
-from .job import Site
+from instep.strategies.devices import bind
+from instep.strategies.distributed.world import NO_TIMEOUT, DistributedWorld, World
+from instep.strategies.watchdog.heartbeat import Heartbeat, dumping_stacks
+
+from .job import RankContext
 from .signals import catching_stops
-from .transport import Packer, Parcel, Unpacker
+from .transport import Packer, Payload, Unpacker
 
 
 @dataclass
-class Orders:
+class RankSpec:
     rank: int
     size: int
     devices: list[torch.device]
     backend: str | None
     store: str
     folder: str
-    job: Parcel
+    job: Payload
 
 
-class _Line:
+class _SupervisorPipe:
     """The rank's messages to the supervisor. Loader workers inherit it, and must not write to it."""
 
     def __init__(self, descriptor: int) -> None:
@@ -69,18 +70,18 @@ def main(messages: int, out: int, err: int, board: int, stacks: int, job_bulk: i
         os.close(descriptor)
     sys.stdout = open(1, "w", buffering=1, encoding="utf-8", closefd=False)  # noqa: SIM115
     faulthandler.enable()
-    line, pulse = _Line(messages), Pulse()
+    line, heartbeat = _SupervisorPipe(messages), Heartbeat()
     classes: list[type] = []
     with dumping_stacks(stacks), catching_stops(insistable=False) as stop:
-        pulse.share(board)
+        heartbeat.share(board)
         try:
-            line.connection.recv().apply()  # first, since the orders may name a device type that this registers
-            orders: Orders = line.connection.recv()
-            _take_over(orders, line)
-            bind(orders.devices[0])
-            job, classes = Unpacker(orders.job, job_bulk, devices=orders.devices).unpack()
-            world = _connect(orders, pulse)
-            result = job(Site(world, orders.devices, orders.folder, lambda e: line.send("event", e), stop, False))
+            line.connection.recv().apply()  # first, since the spec may name a device type that this registers
+            spec: RankSpec = line.connection.recv()
+            _take_over(spec, line)
+            bind(spec.devices[0])
+            job, classes = Unpacker(spec.job, job_bulk, devices=spec.devices).unpack()
+            world = _connect(spec, heartbeat)
+            result = job(RankContext(world, spec.devices, spec.folder, lambda e: line.send("event", e), stop, False))
             line.send("result", Packer(result_bulk, classes).pack(result))
             world.barrier()  # a rank that left early would reset the others' connections
         except BaseException as error:
@@ -100,26 +101,24 @@ def _flush() -> None:
             stream.flush()
 
 
-def _take_over(orders: Orders, line: _Line) -> None:
-    os.environ.update(RANK=str(orders.rank), LOCAL_RANK=str(orders.rank), WORLD_SIZE=str(orders.size))
+def _take_over(spec: RankSpec, line: _SupervisorPipe) -> None:
+    os.environ.update(RANK=str(spec.rank), LOCAL_RANK=str(spec.rank), WORLD_SIZE=str(spec.size))
     random.seed()
     np.random.seed()
     warnings.showwarning = line.show_warning  # type: ignore[assignment]
     logging.getLogger().handlers = [logging.handlers.QueueHandler(line)]  # type: ignore[arg-type]
 
 
-def _connect(orders: Orders, pulse: Pulse) -> World:
-    if orders.backend is None:
-        return World(pulse)
+def _connect(spec: RankSpec, heartbeat: Heartbeat) -> World:
+    if spec.backend is None:
+        return World(heartbeat)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    with pulse.waiting:
-        store = dist.FileStore(orders.store, orders.size)
+    with heartbeat.waiting:
+        store = dist.FileStore(spec.store, spec.size)
         store.set_timeout(NO_TIMEOUT)
-        dist.init_process_group(
-            orders.backend, store=store, rank=orders.rank, world_size=orders.size, timeout=NO_TIMEOUT
-        )
-    return DistributedWorld(pulse, orders.rank, node_rank=0, joined=False)
+        dist.init_process_group(spec.backend, store=store, rank=spec.rank, world_size=spec.size, timeout=NO_TIMEOUT)
+    return DistributedWorld(heartbeat, spec.rank, node_rank=0, joined=False)
 
 
 class _Remade:

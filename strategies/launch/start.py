@@ -9,12 +9,13 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from ..devices import bind
-from ..watchdog.pulse import Pulse
-from ..watchdog.sidecar import Post, watched
-from ..world import NO_TIMEOUT, DistributedWorld, World
+from instep.strategies.devices import bind
+from instep.strategies.distributed.world import NO_TIMEOUT, DistributedWorld, World
+from instep.strategies.watchdog.heartbeat import Heartbeat
+from instep.strategies.watchdog.sidecar import WatchTarget, watched
+
 from .cluster import Cluster
-from .job import Job, Layout, Site, Supervision
+from .job import Job, Layout, RankContext, Supervision
 from .signals import catching_stops, in_notebook
 from .supervisor import supervise
 
@@ -28,10 +29,10 @@ def run(job: Job[T], layout: Layout, supervision: Supervision, backend: str | No
     if multiprocess or supervision.isolate:
         return supervise(job, layout.ranks, supervision, backend if multiprocess else None)
     world, devices = World(), layout.ranks[0]
-    post = Post(supervision.folder, may_kill=not in_notebook())
-    with catching_stops() as stop, watched(world.pulse, supervision.limits, post):
+    target = WatchTarget(supervision.folder, may_kill=not in_notebook())
+    with catching_stops() as stop, watched(world.heartbeat, supervision.limits, target):
         bind(devices[0])
-        return [job(Site(world, devices, supervision.folder, supervision.on_event, stop, in_caller=True))]
+        return [job(RankContext(world, devices, supervision.folder, supervision.on_event, stop, in_caller=True))]
 
 
 def _default_backend(ranks: Sequence[Sequence[torch.device]]) -> str:
@@ -42,18 +43,18 @@ def _default_backend(ranks: Sequence[Sequence[torch.device]]) -> str:
 
 
 def _join(job: Job[T], devices: list[torch.device], cluster: Cluster, supervision: Supervision, backend: str) -> T:
-    pulse, limits, accelerated = Pulse(), supervision.limits, devices[0].type != "cpu"
+    heartbeat, limits, accelerated = Heartbeat(), supervision.limits, devices[0].type != "cpu"
     with catching_stops() as stop:
-        with watched(pulse, limits, Post(supervision.folder, cluster.rank, cluster.size)):
+        with watched(heartbeat, limits, WatchTarget(supervision.folder, cluster.rank, cluster.size)):
             bind(devices[0])
             if not dist.is_initialized():
-                with pulse.waiting:
+                with heartbeat.waiting:
                     _create_group(cluster, backend)
-            world = DistributedWorld(pulse, cluster.local_rank, cluster.node_rank, joined=True)
+            world = DistributedWorld(heartbeat, cluster.local_rank, cluster.node_rank, joined=True)
             folder, attempt = world.broadcast((supervision.folder, time.time_ns()))
         meeting = os.path.join(folder, f".watch-{attempt}")
-        with watched(pulse, limits, Post(folder, cluster.rank, cluster.size, meeting, accelerated)):
-            result = job(Site(world, devices, folder, supervision.on_event, stop, in_caller=True))
+        with watched(heartbeat, limits, WatchTarget(folder, cluster.rank, cluster.size, meeting, accelerated)):
+            result = job(RankContext(world, devices, folder, supervision.on_event, stop, in_caller=True))
             world.close()
         return result
 

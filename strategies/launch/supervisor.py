@@ -18,16 +18,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..errors import HangError, RankDiedError
-from ..watchdog import report
-from ..watchdog.clock import StallClock
-from ..watchdog.probe import Probe
+from instep.strategies.errors import HangError, RankDiedError
+from instep.strategies.watchdog import report
+from instep.strategies.watchdog.clock import StallClock
+from instep.strategies.watchdog.probe import Probe
+
 from .fork_server import NUMBER, server
-from .inherit import Inheritance, warn_of_edits
+from .inherit import ProcessSettings, warn_of_edits
 from .job import Job, Supervision
-from .rank import Orders
+from .rank import RankSpec
 from .signals import catching_stops
-from .transport import Packer, Parcel, Unpacker, explain, scratch_file
+from .transport import Packer, Payload, Unpacker, explain, scratch_file
 
 T = TypeVar("T")
 
@@ -40,17 +41,17 @@ def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Super
         bulk = stack.enter_context(scratch_file()).fileno()
         packer = Packer(bulk)
         try:
-            parcel = packer.pack(job)
+            payload = packer.pack(job)
         except Exception as error:
             raise explain(job, error) from None
         warn_of_edits(packer.classes)
         store = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="instep-")), "store")
-        inheritance = Inheritance(len(devices), devices[0][0].type)
+        settings = ProcessSettings(len(devices), devices[0][0].type)
         supervisor = _Supervisor(supervision, packer.local_classes, accelerated=devices[0][0].type != "cpu")
         stack.callback(supervisor.end_all)
         for rank, own in enumerate(devices):
-            orders = Orders(rank, len(devices), own, backend, store, supervision.folder, parcel)
-            supervisor.add(_Rank(inheritance, orders, bulk))
+            spec = RankSpec(rank, len(devices), own, backend, store, supervision.folder, payload)
+            supervisor.add(_Rank(settings, spec, bulk))
         return supervisor.run()
 
 
@@ -80,23 +81,23 @@ class _Relay:
 
 
 class _Rank:
-    def __init__(self, inheritance: Inheritance, orders: Orders, job_bulk: int) -> None:
-        self.number = orders.rank
+    def __init__(self, settings: ProcessSettings, spec: RankSpec, job_bulk: int) -> None:
+        self.number = spec.rank
         self.files = [scratch_file(), tempfile.TemporaryFile("a+b"), scratch_file()]  # noqa: SIM115
         board, stacks, self.result_bulk = (file.fileno() for file in self.files)
-        self.probe = Probe(orders.rank, board, stacks)
-        self.relays = [_Relay(stream, orders.rank) for stream in ("stdout", "stderr")]
+        self.probe = Probe(spec.rank, board, stacks)
+        self.relays = [_Relay(stream, spec.rank) for stream in ("stdout", "stderr")]
         self.messages, theirs = Pipe()
         outputs = [relay.theirs for relay in self.relays]
         with theirs:
-            self.leash = server.fork([theirs.fileno(), *outputs, board, stacks, job_bulk, self.result_bulk])
+            self.lifeline = server.fork([theirs.fileno(), *outputs, board, stacks, job_bulk, self.result_bulk])
         for descriptor in outputs:
             os.close(descriptor)
         # From a thread, because the rank may not exist yet.
-        self.sender = threading.Thread(target=self._send, args=[inheritance, orders], daemon=True)
+        self.sender = threading.Thread(target=self._send, args=[settings, spec], daemon=True)
         self.sender.start()
-        self.result: Parcel | None = None
-        self.error: tuple[Parcel, str] | None = None
+        self.result: Payload | None = None
+        self.error: tuple[Payload, str] | None = None
         self.ended = False
         self.exit_code: int | None = None
 
@@ -105,9 +106,9 @@ class _Rank:
             for message in messages:
                 self.messages.send(message)
 
-    def read_leash(self) -> bool:
+    def read_lifeline(self) -> bool:
         try:
-            data = self.leash.recv(NUMBER.size, socket.MSG_WAITALL)
+            data = self.lifeline.recv(NUMBER.size, socket.MSG_WAITALL)
         except OSError:
             data = b""
         if data and self.probe.pid is None:
@@ -116,7 +117,7 @@ class _Rank:
             self.ended, self.exit_code = True, NUMBER.unpack(data)[0] if data else None
         return not self.ended
 
-    def obituary(self) -> str:
+    def describe_exit(self) -> str:
         step, code = self.probe.look().step, self.exit_code
         if code is None:
             return f"The process that starts the ranks ended, and rank {self.number} with it. See the output above."
@@ -130,7 +131,7 @@ class _Rank:
             relay.flush()
             os.close(relay.descriptor)
         self.sender.join(1)
-        self.leash.close()
+        self.lifeline.close()
         self.messages.close()
         for file in self.files:
             file.close()
@@ -147,7 +148,7 @@ class _Supervisor:
         self.ranks.append(rank)
         self.readers |= {relay.descriptor: relay.read for relay in rank.relays}
         self.readers[rank.messages.fileno()] = lambda: self._read_message(rank)
-        self.readers[rank.leash.fileno()] = rank.read_leash
+        self.readers[rank.lifeline.fileno()] = rank.read_lifeline
 
     def run(self) -> list[Any]:
         clock, ticked = StallClock(self.supervision.limits, len(self.ranks)), 0.0
@@ -206,9 +207,9 @@ class _Supervisor:
             setattr(rank, kind, content)
         return True
 
-    def _unpack(self, rank: _Rank, parcel: Parcel | None) -> Any:
-        assert parcel is not None
-        return Unpacker(parcel, rank.result_bulk, self.classes).unpack()[0]
+    def _unpack(self, rank: _Rank, payload: Payload | None) -> Any:
+        assert payload is not None
+        return Unpacker(payload, rank.result_bulk, self.classes).unpack()[0]
 
     def _failed(self) -> bool:
         return any(rank.error or (rank.ended and rank.result is None) for rank in self.ranks)
@@ -217,7 +218,7 @@ class _Supervisor:
         """A death comes first, since the errors of the other ranks follow from it."""
         for rank in self.ranks:
             if rank.ended and rank.error is None and (rank.result is None or rank.exit_code):
-                return RankDiedError(rank.obituary())
+                return RankDiedError(rank.describe_exit())
         rank = next(rank for rank in self.ranks if rank.error)
         assert rank.error is not None
         error: BaseException = self._unpack(rank, rank.error[0])
@@ -241,7 +242,7 @@ class _Supervisor:
         for rank in self.ranks:
             self.readers.pop(rank.messages.fileno(), None)  # follow-on errors are not shown
             with suppress(OSError):
-                rank.leash.shutdown(socket.SHUT_WR)
+                rank.lifeline.shutdown(socket.SHUT_WR)
         deadline = time.monotonic() + 5
         while any(not rank.ended and rank.probe.pid for rank in self.ranks) and time.monotonic() < deadline:
             self._read(0.02)

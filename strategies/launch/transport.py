@@ -19,8 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import torch_compat
-from ..errors import ConfigError
+from instep.strategies import torch_compat
+from instep.strategies.errors import ConfigError
 
 MAPPED_BYTES = 1 << 20  # smaller storages are copied, which also leaves them resizable
 
@@ -33,7 +33,7 @@ def scratch_file() -> IO[bytes]:
 
 
 @dataclass
-class Parcel:
+class Payload:
     data: bytes
     buffers: list[tuple[int, int]]
     devices: list[torch.device] = field(default_factory=list)
@@ -52,10 +52,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.devices: set[torch.device] = set()
         super().__init__(self.stream, protocol=5, buffer_callback=self._store_buffer)
 
-    def pack(self, value: object) -> Parcel:
+    def pack(self, value: object) -> Payload:
         self.dump(value)
         self.dump(self.local_classes)
-        return Parcel(self.stream.getvalue(), self.buffers, sorted(self.devices, key=str))
+        return Payload(self.stream.getvalue(), self.buffers, sorted(self.devices, key=str))
 
     @property
     def local_classes(self) -> list[type]:
@@ -149,13 +149,15 @@ def _to_device(tensor: Tensor, device: torch.device, requires_grad: bool) -> Ten
 class Unpacker(pickle.Unpickler):
     """Large arrays are mapped copy-on-write: all ranks share one copy, and a write stays in its rank."""
 
-    def __init__(self, parcel: Parcel, bulk: int, shared: Sequence[object] = (), devices: Sequence[torch.device] = ()):
+    def __init__(
+        self, payload: Payload, bulk: int, shared: Sequence[object] = (), devices: Sequence[torch.device] = ()
+    ):
         size = os.fstat(bulk).st_size
         self.memory = memoryview(mmap.mmap(bulk, size, access=mmap.ACCESS_COPY) if size else bytearray())
         self.shared = shared
         self.storages: dict[tuple[int, int], torch.UntypedStorage] = {}
-        self.moves = {old: devices[index % len(devices)] for index, old in enumerate(parcel.devices) if devices}
-        super().__init__(io.BytesIO(parcel.data), buffers=[self._view(*span) for span in parcel.buffers])
+        self.moves = {old: devices[index % len(devices)] for index, old in enumerate(payload.devices) if devices}
+        super().__init__(io.BytesIO(payload.data), buffers=[self._view(*span) for span in payload.buffers])
 
     def unpack(self) -> tuple[Any, list[type]]:
         return self.load(), self.load()

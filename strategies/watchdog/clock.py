@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import pulse
-from .probe import Sighting
+from .heartbeat import Phase
+from .probe import RankStatus
 
 _LONGEST_TICK = 1.0  # a longer gap means that the watcher was suspended along with the job
 _EARLIEST_NOTICE = 30.0
@@ -32,7 +32,7 @@ class StallClock:
         self._time = time.monotonic()
         self._noticed = False
 
-    def tick(self, seen: Sequence[Sighting]) -> None:
+    def tick(self, seen: Sequence[RankStatus]) -> None:
         now = time.monotonic()
         passed, self._time = min(now - self._time, _LONGEST_TICK), now
         beats = [rank.beat for rank in seen]
@@ -46,7 +46,7 @@ class StallClock:
         # A rank that waits for the others is judged by what they do. One that can't be seen may do anything.
         busy = [rank for rank in seen if not rank.waiting]
         phases = [rank.phase for rank in busy] or [min(rank.phase for rank in seen)]
-        in_step = max(phases) < pulse.HOOKS and (bool(busy) or len(seen) == self.ranks)
+        in_step = max(phases) < Phase.HOOKS and (bool(busy) or len(seen) == self.ranks)
         limit = self.limits.step if in_step else self.limits.phase
         self.limit = math.inf if limit is None else limit
         self.limit_name = "hang_timeout" if in_step else "phase_timeout"

@@ -8,14 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import pulse
+from . import heartbeat
+from .heartbeat import Phase
 
 
 @dataclass
-class Sighting:
+class RankStatus:
     rank: int
     beat: int = 0
-    phase: int = pulse.STARTUP
+    phase: int = Phase.STARTUP
     step: int = 0
     waiting: bool = False
     unwatched: bool = False
@@ -25,27 +26,27 @@ class Sighting:
 
 class Probe:
     def __init__(self, rank: int, board: int, stacks: int, pid: int | None = None) -> None:
-        self.rank, self.board, self.stacks, self.pid = rank, pulse.open_board(board), stacks, pid
+        self.rank, self.board, self.stacks, self.pid = rank, heartbeat.open_board(board), stacks, pid
 
-    def look(self) -> Sighting:
+    def look(self) -> RankStatus:
         board, status = self.board, _status(self.pid)
-        return Sighting(
+        return RankStatus(
             self.rank,
-            board[pulse.BEAT],
-            board[pulse.PHASE] if board[pulse.BEAT] else pulse.STARTUP,
-            board[pulse.STEP],
-            bool(board[pulse.WAITING]),
-            bool(board[pulse.UNWATCHED]) or status.get("State", "").startswith("t"),  # "t": held by a debugger
+            board[heartbeat.BEAT],
+            board[heartbeat.PHASE] if board[heartbeat.BEAT] else Phase.STARTUP,
+            board[heartbeat.STEP],
+            bool(board[heartbeat.WAITING]),
+            bool(board[heartbeat.UNWATCHED]) or status.get("State", "").startswith("t"),  # "t": held by a debugger
             status.get("State", "").startswith("T"),
         )
 
-    def examine(self) -> Sighting:
+    def examine(self) -> RankStatus:
         """`look`, with the stacks. The signal cuts sleeps in C short, so this waits until the time is up."""
         seen = self.look()
         seen.stack = ""
         if self.pid is not None and seen.beat:
             seen.stack = self._dump(self.pid)
-            if seen.phase in (pulse.DATA, pulse.STARTUP):
+            if seen.phase in (Phase.DATA, Phase.STARTUP):
                 for child in _children(self.pid):
                     if _handles_dump(child) and (stack := self._dump(child)):
                         seen.stack += f"Loader worker, process {child}:\n{stack}"
@@ -54,7 +55,7 @@ class Probe:
     def _dump(self, pid: int) -> str:
         start = size = os.fstat(self.stacks).st_size
         with suppress(ProcessLookupError):
-            signal_main_thread(pid, pulse.DUMP_SIGNAL)
+            signal_main_thread(pid, heartbeat.DUMP_SIGNAL)
             if _status(pid).get("State", "").startswith("T"):
                 os.kill(pid, signal.SIGCONT)  # a stopped process handles no signal
         for _ in range(20):
@@ -87,4 +88,4 @@ def _children(pid: int) -> list[int]:
 
 def _handles_dump(pid: int) -> bool:
     """The signal would kill a child that has no handler for it."""
-    return bool(int(_status(pid).get("SigCgt", "0"), 16) >> (pulse.DUMP_SIGNAL - 1) & 1)
+    return bool(int(_status(pid).get("SigCgt", "0"), 16) >> (heartbeat.DUMP_SIGNAL - 1) & 1)

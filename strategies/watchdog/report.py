@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import pulse
+from . import heartbeat
 from .clock import StallClock
-from .probe import Sighting
+from .heartbeat import Phase
+from .probe import RankStatus
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+) in (\S+)')
 _OURS = str(Path(__file__).parents[2])
@@ -16,12 +17,12 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "pydevd", "debugpy")
 
 
-def in_debugger(seen: Sequence[Sighting]) -> bool:
+def in_debugger(seen: Sequence[RankStatus]) -> bool:
     frames = [frame for rank in seen for frame in _FRAME.findall(rank.stack or "")[:12]]
     return any(mark in file for file, _, _ in frames for mark in _DEBUGGERS)
 
 
-def notice(seen: Sequence[Sighting], clock: StallClock) -> str:
+def notice(seen: Sequence[RankStatus], clock: StallClock) -> str:
     behind = "; ".join(_doing(rank) for rank in _at_fault(seen))
     ending = "ends" if clock.limits.fatal else "is diagnosed"
     return (
@@ -30,7 +31,7 @@ def notice(seen: Sequence[Sighting], clock: StallClock) -> str:
     )
 
 
-def diagnose(seen: Sequence[Sighting], clock: StallClock, folder: str, accelerated: bool) -> str:
+def diagnose(seen: Sequence[RankStatus], clock: StallClock, folder: str, accelerated: bool) -> str:
     """The report of a hang. Also writes it, with every rank's stack, to a file in `folder`."""
     guilty = _at_fault(seen)
     lines = [f"No progress for {clock.quiet:.0f} s ({clock.limit_name}={clock.limit:g})."]
@@ -38,7 +39,9 @@ def diagnose(seen: Sequence[Sighting], clock: StallClock, folder: str, accelerat
     for rank in seen:
         if rank not in guilty:
             state = "waits for it in a collective of" if _waits(rank) else "is in"
-            lines.append(f"Rank {rank.rank} {state} {pulse.PHASE_NAMES[rank.phase]}, step {rank.step}{_place(rank)}.")
+            lines.append(
+                f"Rank {rank.rank} {state} {heartbeat.PHASE_NAMES[rank.phase]}, step {rank.step}{_place(rank)}."
+            )
     if len(seen) < clock.ranks:
         lines.append(f"{clock.ranks - len(seen)} rank(s) cannot be seen from here: read their own output too.")
     lines.append(_advice(guilty[0], seen, clock, accelerated))
@@ -53,35 +56,35 @@ def diagnose(seen: Sequence[Sighting], clock: StallClock, folder: str, accelerat
     return "\n".join(lines)
 
 
-def _own_collective(rank: Sighting) -> bool:
+def _own_collective(rank: RankStatus) -> bool:
     frames = _FRAME.findall(rank.stack or "")
     return not rank.waiting and bool(frames) and "/torch/distributed/" in frames[0][0] and "fsdp" not in str(frames)
 
 
-def _waits(rank: Sighting) -> bool:
+def _waits(rank: RankStatus) -> bool:
     frames = _FRAME.findall(rank.stack or "")
     return rank.waiting or (bool(frames) and "/torch/distributed/" in frames[0][0])
 
 
-def _at_fault(seen: Sequence[Sighting]) -> list[Sighting]:
+def _at_fault(seen: Sequence[RankStatus]) -> list[RankStatus]:
     places = Counter((rank.step, rank.phase) for rank in seen)
     suspects = (
         [rank for rank in seen if rank.stopped]
         or [rank for rank in seen if not _waits(rank)]
         or [rank for rank in seen if _own_collective(rank)]
-        or [rank for rank in seen if len(places) > 1 and rank.phase >= pulse.HOOKS]
+        or [rank for rank in seen if len(places) > 1 and rank.phase >= Phase.HOOKS]
         or list(seen)
     )
     earliest = min(rank.step for rank in suspects)
     return [rank for rank in suspects if rank.step == earliest]
 
 
-def _doing(rank: Sighting) -> str:
+def _doing(rank: RankStatus) -> str:
     state = "was stopped by a signal in" if rank.stopped else "is behind, in"
-    return f"rank {rank.rank} {state} {pulse.PHASE_NAMES[rank.phase]} at step {rank.step}"
+    return f"rank {rank.rank} {state} {heartbeat.PHASE_NAMES[rank.phase]} at step {rank.step}"
 
 
-def _place(rank: Sighting) -> str:
+def _place(rank: RankStatus) -> str:
     """The innermost line of the user's own code. A worker's or replica's stack comes before its parent's."""
     own, *helpers = re.split(r"^(?=Loader worker|Thread )", rank.stack or "", flags=re.MULTILINE)
     for stack in (*helpers, own):
@@ -99,7 +102,7 @@ def _before_ours(stack: str, file: str) -> bool:
     return stack.find(file) < stack.find("_worker_loop")
 
 
-def _advice(guilty: Sighting, seen: Sequence[Sighting], clock: StallClock, accelerated: bool) -> str:
+def _advice(guilty: RankStatus, seen: Sequence[RankStatus], clock: StallClock, accelerated: bool) -> str:
     if guilty.stopped:
         return "Find out what sent it SIGSTOP: a debugger, job control or the scheduler."
     if _waits(guilty) and accelerated and guilty.step == 0 and not _own_collective(guilty):
@@ -113,6 +116,6 @@ def _advice(guilty: Sighting, seen: Sequence[Sighting], clock: StallClock, accel
             "all_reduce, save_checkpoint, a metric's compute) on every rank, in the same order."
         )
     slow = f"If this is slow and not stuck, raise {clock.limit_name} or wrap it in `with trainer.unwatched():`."
-    if guilty.phase == pulse.DATA:
+    if guilty.phase == Phase.DATA:
         return f"Look for a read that blocks, or a lock held across a fork; num_workers=0 narrows it down. {slow}"
     return slow

@@ -18,18 +18,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ..errors import HangError
+from instep.strategies.errors import HangError
+
 from . import report
 from .clock import Limits, StallClock
-from .probe import Probe, Sighting, signal_main_thread
-from .pulse import DUMP_SIGNAL, Pulse, dumping_stacks
+from .heartbeat import DUMP_SIGNAL, Heartbeat, dumping_stacks
+from .probe import Probe, RankStatus, signal_main_thread
 
 _END_SIGNAL = DUMP_SIGNAL + 1 if hasattr(signal, "SIGRTMIN") else signal.SIGALRM
 _TICK = 0.25
 
 
 @dataclass(frozen=True)
-class Post:
+class WatchTarget:
     folder: str
     rank: int = 0
     ranks: int = 1
@@ -39,13 +40,13 @@ class Post:
 
 
 @contextmanager
-def watched(pulse: Pulse, limits: Limits, post: Post) -> Iterator[None]:
+def watched(heartbeat: Heartbeat, limits: Limits, target: WatchTarget) -> Iterator[None]:
     """Watch this process until the context ends. A hang raises HangError in it, if Python gets to run."""
     with ExitStack() as stack:
         board, stacks, verdict = (stack.enter_context(tempfile.TemporaryFile("a+b")).fileno() for _ in range(3))
-        pulse.share(board)
+        heartbeat.share(board)
         stack.enter_context(dumping_stacks(stacks))
-        orders = {"limits": asdict(limits), "post": asdict(post), "files": [board, stacks, verdict]}
+        orders = {"limits": asdict(limits), "target": asdict(target), "files": [board, stacks, verdict]}
         code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import main; main()"
         watcher = subprocess.Popen(
             [sys.executable, "-I", "-c", code, json.dumps(orders), str(os.getpid())],
@@ -60,38 +61,38 @@ def watched(pulse: Pulse, limits: Limits, post: Post) -> Iterator[None]:
                 raise HangError(os.pread(verdict, 1 << 20, 0).decode())
 
             stack.callback(signal.signal, _END_SIGNAL, signal.signal(_END_SIGNAL, end))
-            if post.may_kill:  # Python's C handler writes each signal's number here, GIL or no GIL
+            if target.may_kill:  # Python's C handler writes each signal's number here, GIL or no GIL
                 os.set_blocking(watcher.stdin.fileno(), False)
                 previous = signal.set_wakeup_fd(watcher.stdin.fileno(), warn_on_full_buffer=False)
                 stack.callback(signal.set_wakeup_fd, previous)
         stack.callback(watcher.wait)
         stack.callback(watcher.kill)
         yield
-        if post.meeting is not None:
+        if target.meeting is not None:
             watcher.kill()
             watcher.wait()
             with suppress(OSError):
-                Path(post.meeting, f"{post.rank}.json").unlink(missing_ok=True)
-                os.rmdir(post.meeting)
+                Path(target.meeting, f"{target.rank}.json").unlink(missing_ok=True)
+                os.rmdir(target.meeting)
 
 
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     orders = json.loads(sys.argv[1])
-    _Watcher(int(sys.argv[2]), Limits(**orders["limits"]), Post(**orders["post"]), *orders["files"]).run()
+    _Watcher(int(sys.argv[2]), Limits(**orders["limits"]), WatchTarget(**orders["target"]), *orders["files"]).run()
 
 
 class _Watcher:
-    def __init__(self, pid: int, limits: Limits, post: Post, board: int, stacks: int, verdict: int) -> None:
-        self.pid, self.post, self.verdict = pid, post, verdict
-        self.probe = Probe(post.rank, board, stacks, pid)
-        self.clock = StallClock(limits, post.ranks)
+    def __init__(self, pid: int, limits: Limits, target: WatchTarget, board: int, stacks: int, verdict: int) -> None:
+        self.pid, self.target, self.verdict = pid, target, verdict
+        self.probe = Probe(target.rank, board, stacks, pid)
+        self.clock = StallClock(limits, target.ranks)
         self.interrupts = 0
         self.reported: int | None = None
 
     def run(self) -> None:
-        previous = Sighting(self.post.rank)
+        previous = RankStatus(self.target.rank)
         while self._pause(_TICK):
             own = self.probe.look()
             self._publish(own)
@@ -126,13 +127,13 @@ class _Watcher:
             time.sleep(1)  # until the other watchers have read this one's stack
             return
         self.reported = own.beat
-        text = report.diagnose(seen, self.clock, self.post.folder, self.post.accelerated)
+        text = report.diagnose(seen, self.clock, self.target.folder, self.target.accelerated)
         print(f"instep: {text}", file=sys.stderr, flush=True)
         if self.clock.limits.fatal:
             os.write(self.verdict, text.encode())
-            time.sleep(1 if self.post.meeting else 0)  # torchrun ends the others as soon as one rank ends
+            time.sleep(1 if self.target.meeting else 0)  # torchrun ends the others as soon as one rank ends
             signal_main_thread(self.pid, _END_SIGNAL)
-            if self.post.may_kill:
+            if self.target.may_kill:
                 self._kill_after(5.0)
 
     def _kill_after(self, seconds: float) -> None:
@@ -140,17 +141,17 @@ class _Watcher:
         if os.getppid() == self.pid:
             os.kill(self.pid, signal.SIGKILL)
 
-    def _publish(self, own: Sighting) -> None:
-        if self.post.meeting is not None:
-            path = Path(self.post.meeting, f"{own.rank}.json")
+    def _publish(self, own: RankStatus) -> None:
+        if self.target.meeting is not None:
+            path = Path(self.target.meeting, f"{own.rank}.json")
             with suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.with_suffix(".new").write_text(json.dumps(asdict(own)))
                 path.with_suffix(".new").replace(path)
 
-    def _everyone(self, own: Sighting) -> list[Sighting]:
+    def _everyone(self, own: RankStatus) -> list[RankStatus]:
         seen = {own.rank: own}
-        for path in Path(self.post.meeting).glob("*.json") if self.post.meeting else ():
+        for path in Path(self.target.meeting).glob("*.json") if self.target.meeting else ():
             with suppress(OSError, ValueError):
-                seen.setdefault(int(path.stem), Sighting(**json.loads(path.read_text())))
+                seen.setdefault(int(path.stem), RankStatus(**json.loads(path.read_text())))
         return [seen[rank] for rank in sorted(seen)]

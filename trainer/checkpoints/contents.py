@@ -10,17 +10,17 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
+from instep.core import lightning_compat
+from instep.core.progress import Progress
+from instep.data.batches import digest
 from instep.strategies.errors import ConfigError
 from instep.strategies.torch_compat import without_compile_prefix
 
-from ..compat import lightning
-from ..data.batches import digest
-from ..progress import Progress
 from . import hyperparameters
 from .files import KEY
 
 if TYPE_CHECKING:
-    from ..session import Session
+    from instep.runtime.session import Session
 
 _SCALER_KEY = "MixedPrecision"  # where Lightning keeps it
 _CPU = torch.device("cpu")
@@ -61,7 +61,7 @@ def training_state(session: "Session") -> dict[str, Any]:
     buffers = {name: buffer for name, buffer in session.model.named_buffers() if world.size > 1}
     firsts = world.broadcast({name: digest(buffer, most=None) for name, buffer in buffers.items()})
     own = {
-        "logs": session.logbook.state(),
+        "logs": session.aggregator.state(),
         "stream": session.progress.stream_state,
         "buffers": {name: b for name, b in buffers.items() if world.rank and digest(b, most=None) != firsts.get(name)},
     }
@@ -72,7 +72,7 @@ def training_state(session: "Session") -> dict[str, Any]:
         "micro_batch": session.runner.micro if session.runner.retries else None,
         "constraints": session.multipliers.state_dict(),
         "metrics": {name: float(value) for name, value in session.trainer.results.callback.items()},
-        "tables": session.outlet.mark(),
+        "tables": session.writer.mark(),
         "ranks": world.gather(move_data_to_device(own, _CPU)),
     }
     state = {KEY: ours, **session.optimizers.state_dict()}
@@ -82,7 +82,7 @@ def training_state(session: "Session") -> dict[str, Any]:
 def assemble(trainer: Any, weights: dict[str, Any], training: Mapping[str, Any] | None) -> dict[str, Any]:
     """A checkpoint in Lightning's layout, passed through the hooks. `training` is None for weights only."""
     model, datamodule = trainer.lightning_module, trainer.datamodule
-    checkpoint = lightning.checkpoint_header(trainer.progress) | {
+    checkpoint = lightning_compat.checkpoint_header(trainer.progress) | {
         "state_dict": renamed(weights, without_compile_prefix)
     }
     checkpoint |= hyperparameters.entries(model) | hyperparameters.entries(datamodule)
@@ -120,7 +120,7 @@ def restore_callbacks(trainer: Any, checkpoint: Mapping[str, Any], but: object =
 
 def progress_in(checkpoint: dict[str, Any]) -> Progress:
     saved = checkpoint.get(KEY, {}).get("progress")
-    return lightning.progress_of(checkpoint) if saved is None else Progress(**saved)
+    return lightning_compat.progress_of(checkpoint) if saved is None else Progress(**saved)
 
 
 def restore_training(session: "Session", checkpoint: dict[str, Any], from_file: bool) -> None:
@@ -129,7 +129,7 @@ def restore_training(session: "Session", checkpoint: dict[str, Any], from_file: 
     if session.precision.scaler is not None:
         session.precision.scaler.state.update(checkpoint.get(_SCALER_KEY, {}))
     if from_file:
-        session.outlet.rewind(ours.get("tables", {}), progress.step)
+        session.writer.rewind(ours.get("tables", {}), progress.step)
     if "ranks" not in ours:
         return
     midway = progress.batch and not progress.last_batch
@@ -143,7 +143,7 @@ def restore_training(session: "Session", checkpoint: dict[str, Any], from_file: 
             f"{session.global_batch}, so samples would be skipped or repeated. Go on with the same global batch."
         )
     session.multipliers.load_state_dict(ours["constraints"])
-    session.logbook.load_states([own["logs"] for own in ours["ranks"]])
+    session.aggregator.load_states([own["logs"] for own in ours["ranks"]])
     session.trainer.results.callback.update(
         {k: torch.tensor(v, dtype=torch.float64) for k, v in ours["metrics"].items()}
     )

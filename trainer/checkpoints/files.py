@@ -20,7 +20,7 @@ import torch
 
 from instep.strategies.errors import ConfigError, suggest
 
-from . import plain
+from . import serialization
 
 KEY, VERSION = "instep", 1
 FilePath = str | os.PathLike[str]
@@ -78,13 +78,13 @@ def save_sealed(content: Any, path: FilePath) -> None:
 def write(checkpoint: dict[str, Any], path: FilePath) -> None:
     if "://" in str(path):
         raise ConfigError(f"{path}: checkpoints are written atomically, which needs a local or mounted folder.")
-    notes: list[plain.Note] = []
-    encoded = plain.encode(checkpoint, notes)
+    notes: list[serialization.Note] = []
+    encoded = serialization.encode(checkpoint, notes)
     for at, kind, detail in notes:
-        if kind == plain.DROPPED and "hyper_parameters" not in at[0]:
+        if kind == serialization.DROPPED and "hyper_parameters" not in at[0]:
             warnings.warn(
-                f"`{plain.describe(at)}` ({detail}) is left out of checkpoints, because loading it would run code. "
-                "Save it as tensors, numbers, strings, lists and dicts.",
+                f"`{serialization.describe(at)}` ({detail}) is left out of checkpoints, because loading it would "
+                "run code. Save it as tensors, numbers, strings, lists and dicts.",
                 stacklevel=1,
             )
     encoded[KEY] = {**encoded.get(KEY, {}), "version": VERSION, "types": notes}
@@ -139,7 +139,7 @@ def read(path: FilePath, weights_only: bool = True) -> dict[str, Any]:
         raise ConfigError(
             f"{path} has format version {ours['version']}, and this instep reads up to {VERSION}. Upgrade instep."
         )
-    decoded: dict[str, Any] = plain.decode(checkpoint, ours.get("types", []))
+    decoded: dict[str, Any] = serialization.decode(checkpoint, ours.get("types", []))
     return decoded
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from instep.core import lightning_compat
 from instep.strategies.errors import ConfigError
 
-from ..compat import lightning
-from . import files, plain
+from . import files, serialization
 
 _KEY = "hyper_parameters"
 
@@ -23,7 +23,7 @@ def entries(owner: Any) -> dict[str, Any]:
         if isinstance(owner.hparams, DictConfig)
         else dict(owner.hparams)
     }
-    return saved | {owner.CHECKPOINT_HYPER_PARAMS_NAME: lightning.hyperparameters_argument(owner)}
+    return saved | {owner.CHECKPOINT_HYPER_PARAMS_NAME: lightning_compat.hyperparameters_argument(owner)}
 
 
 def constructor_arguments(checkpoint: Mapping[str, Any], kind: type, given: dict[str, Any]) -> dict[str, Any]:
@@ -31,7 +31,9 @@ def constructor_arguments(checkpoint: Mapping[str, Any], kind: type, given: dict
     saved, whole = checkpoint.get(_KEY, {}), checkpoint.get("hparams_name")
     in_one = whole in inspect.signature(kind).parameters and whole != "kwargs"
     notes = checkpoint.get(files.KEY, {}).get("types", [])
-    dropped = {whole if in_one else at[1]: what for at, how, what in notes if how == plain.DROPPED and at[0] == _KEY}
+    dropped = {
+        whole if in_one else at[1]: what for at, how, what in notes if how == serialization.DROPPED and at[0] == _KEY
+    }
     if missing := {name: what for name, what in dropped.items() if name not in given}:
         named = ", ".join(f"`{name}` ({what})" for name, what in missing.items())
         raise ConfigError(

@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from instep.core.context import CONTEXT, global_mean
 from instep.strategies.errors import ConfigError, suggest
 
-from ..step.context import CONTEXT, global_mean
 from .rules import BY_NAME, Rule
 
 _OPERATORS = ("<=", ">=", "==")

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from instep.metrics.aggregator import Aggregator
 from instep.strategies.torch_compat import without_compile_prefix
 
-from ..metrics.logbook import Logbook
 from .constraint import Constraint
 
 _WATCH_EVERY, _WATCH_FOR = 50, 10  # updates between looks at the multipliers; looks that must all show growth
@@ -34,7 +34,7 @@ class Multipliers:
         }
         self.sums: dict[str, list[Tensor]] = {name: [] for name in self.constraints}
 
-    def observe(self, means: Sequence[tuple[str, Tensor]], logbook: Logbook, stage: str, samples: int) -> None:
+    def observe(self, means: Sequence[tuple[str, Tensor]], aggregator: Aggregator, stage: str, samples: int) -> None:
         """Log the means that a window took. They are global, so every rank logs the same."""
         self.violations, entries = {}, []
         training = stage == "train"
@@ -52,7 +52,7 @@ class Multipliers:
             for quantity, vector in logged.items():
                 for label, element in zip(_labels(name, quantity, constraint.size), vector.unbind(), strict=True):
                     entries.append((f"{stage}/{label}", element, None, options))
-        logbook.record([entries], [samples])
+        aggregator.record([entries], [samples])
 
     def step(self) -> None:
         """A constraint that nobody called keeps its multiplier."""

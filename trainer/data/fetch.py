@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
 
+from instep.core.rng import next_draws, position_seeder
 from instep.strategies.launch.signals import obey_parent_only
 
-from ..seeding import next_draws, position_seeder
 from .order import Draw
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from instep.core.rng import Key
 from instep.strategies.errors import ConfigError
 
-from ..seeding import Key
 from .batches import digest
 from .fetch import Reader, Readers, WorkerStart, unchanged
 from .order import Draw, Order, length_of

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from ..seeding import Key, seed_generators, seed_host
+from instep.core.rng import Key, seed_generators, seed_host
 
 CHUNK = 256  # batches drawn under one seed; drawing lazily suits huge and endless samplers
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from instep.strategies.world import World
+from instep.strategies.distributed.world import World
 
 Rows = tuple[int, ...]
 """A batch's samples from each of its loaders. There are several only for a dict or list of training loaders."""

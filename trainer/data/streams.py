@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from instep.core.rng import Key, seed_generators, seed_host
 from instep.strategies import torch_compat
 from instep.strategies.errors import ConfigError
 
-from ..seeding import Key, seed_generators, seed_host
 from .batches import Splitter, count_rows, digest, merge
 from .fetch import ByValue, WorkerStart
 from .indexed import longest_cycle
@@ -136,7 +136,7 @@ class StreamSource:
         wanted: Callable[[int], bool] | None = None,
     ) -> Iterator[Share]:
         items = islice(self._items(epoch, start, state), None if limit is None else max(limit - start, 0))
-        item, stand_in = next(items, None), None
+        item, dummy = next(items, None), None
         for index in count(start):
             following = None if item is None else next(items, None)
             if item is not None and following is None and item.state is not None:
@@ -147,8 +147,8 @@ class StreamSource:
                 index = index * self.world.size + self.world.rank
                 share = self._whole(item, index, following is None)
             elif self.own:
-                stand_in = item or stand_in
-                share, stand_in = self._own_share(item, stand_in, index, following is None)
+                dummy = item or dummy
+                share, dummy = self._own_share(item, dummy, index, following is None)
             else:
                 share = self._common_share(item, index, following is None)
             if share is None:
@@ -163,12 +163,10 @@ class StreamSource:
         rows = item.rows or (1,)
         return Share(item.batch, rows, rows[:1], rows[0], index, last, stream_state=item.state)
 
-    def _own_share(
-        self, item: _Item | None, stand_in: _Item | None, index: int, last: bool
-    ) -> tuple[Share | None, Any]:
+    def _own_share(self, item: _Item | None, dummy: _Item | None, index: int, last: bool) -> tuple[Share | None, Any]:
         size = 0 if item is None else (item.rows or (1,))[0]
         ragged = item is not None and item.rows is not None and len(item.rows) > 1 and item.rows
-        sizes, lasts, lacking, rows = zip(*self.world.gather((size, last, stand_in is None, ragged)), strict=True)
+        sizes, lasts, lacking, rows = zip(*self.world.gather((size, last, dummy is None, ragged)), strict=True)
         if not any(sizes):
             return None, None
         if len({tuple(n / own[0] for n in own) for own in rows if own}) > 1:
@@ -178,10 +176,10 @@ class StreamSource:
             )
         if any(lacking):
             borrowed = self.world.broadcast(item, source=next(rank for rank, n in enumerate(sizes) if n))
-            stand_in = stand_in or borrowed
-        assert stand_in is not None
+            dummy = dummy or borrowed
+        assert dummy is not None
         state = None if item is None else item.state
-        return Share(stand_in.batch, stand_in.rows or (1,), sizes, size, index, all(lasts), None, state), stand_in
+        return Share(dummy.batch, dummy.rows or (1,), sizes, size, index, all(lasts), None, state), dummy
 
     def _common_share(self, item: _Item | None, index: int, last: bool) -> Share | None:
         ranks = self.world.size

@@ -6,17 +6,16 @@ from typing import Any
 
 import torch
 
+from instep.core.rng import Key, seed_all
+from instep.data.batches import Splitter
+from instep.data.loaders import DistributedLoader
+from instep.data.share import Rows, Share
+from instep.metrics.aggregator import Aggregator, Reduced
+from instep.runtime import validation
+from instep.runtime.session import Session
+from instep.step.window import Window, merged_output
 from instep.strategies.errors import ConfigError, Interrupted
-from instep.strategies.watchdog import pulse
-
-from .. import support
-from ..data.batches import Splitter
-from ..data.feed import Feed
-from ..data.share import Rows, Share
-from ..metrics.logbook import Logbook, Reduced
-from ..seeding import Key, seed_all
-from ..session import Session
-from ..step.window import Window, merged_output
+from instep.strategies.watchdog.heartbeat import Phase
 
 
 class HollowOutputs:
@@ -48,29 +47,29 @@ class Evaluation:
         feeds = session.feeds(self.short)
         if not feeds:
             return []
-        support.check_loader_index(session.model, trainer.callbacks, stage, self.step, len(feeds))
+        validation.check_loader_index(session.model, trainer.callbacks, stage, self.step, len(feeds))
         trainer.enter_stage("sanity_check" if sanity else {"validation": "validate"}.get(stage, stage))
         self.sanity, self.epoch = sanity, session.progress.epoch if self.in_fit else 0
-        self.logbook = logbook = Logbook(session.context, self.world, session.model, training=False)
+        self.aggregator = aggregator = Aggregator(session.context, self.world, session.model, training=False)
         self.key: Key = (session.seed, stage, session.progress.step if self.in_fit else 0)
         seed_all(self.key, session.site.devices)
-        with session.logging_to(logbook), self._evaluation_mode():
+        with session.logging_to(aggregator), self._evaluation_mode():
             self.hooks.call(f"on_{stage}_start")
             self.hooks.call(f"on_{stage}_epoch_start")
             reduced: dict[str, Reduced] = {}
             for number, feed in enumerate(feeds):
-                logbook.begin_loader(number if len(feeds) > 1 else None)
-                self.run_feed(feed, logbook.loader)
-                logbook.samples = logbook.loader = None
-                reduced = logbook.reduce_epoch()
+                aggregator.begin_loader(number if len(feeds) > 1 else None)
+                self.run_feed(feed, aggregator.loader)
+                aggregator.samples = aggregator.loader = None
+                reduced = aggregator.reduce_epoch()
             trainer.results.show(reduced)
             if self.hooks.of(f"on_{stage}_epoch_end"):
                 self.hooks.call(f"on_{stage}_epoch_end")
-                trainer.results.show(reduced := logbook.reduce_epoch())
+                trainer.results.show(reduced := aggregator.reduce_epoch())
             if not sanity:
                 session.progress.validated |= self.in_fit
                 self._write(reduced, session.progress.log_step if self.in_fit else session.progress.step)
-            logbook.end_epoch()
+            aggregator.end_epoch()
             self.hooks.call(f"on_{stage}_end")
             self.hooks.call(f"on_{stage}_end", late=True)
         return [
@@ -96,22 +95,22 @@ class Evaluation:
                 module.training = mode
 
     def _write(self, reduced: Mapping[str, Reduced], step: int, with_epoch: bool = True) -> None:
-        self.session.outlet.write(reduced, step, self.session.progress.epoch if with_epoch else None)
+        self.session.writer.write(reduced, step, self.session.progress.epoch if with_epoch else None)
 
-    def shares(self, feed: Feed, **choice: Any) -> Iterator[Share]:
+    def shares(self, feed: DistributedLoader, **choice: Any) -> Iterator[Share]:
         limit, steps = feed.limit, self.trainer.num_sanity_val_steps
         if self.sanity and steps >= 0:
             limit = steps if limit is None else min(limit, steps)
-        self.world.pulse.enter(pulse.STARTUP)
+        self.world.heartbeat.enter(Phase.STARTUP)
         if not self.in_fit:
             self.session.reporter.begin_pass(self.stage, feed.length)
         for share in feed.source.shares(self.epoch, limit=limit, **choice):
             if self.session.site.stop.signal and not self.in_fit:  # a fit finishes its validation, and then saves
                 raise Interrupted(self.session.site.stop.signal)
             if not self.in_fit:
-                self.world.pulse.board[pulse.STEP] = share.index
+                self.world.heartbeat.at_step(share.index)
             yield share
-            self.world.pulse.enter(pulse.DATA)
+            self.world.heartbeat.enter(Phase.DATA)
         if not self.in_fit:
             self.session.reporter.end_pass()
 
@@ -120,16 +119,16 @@ class Evaluation:
         if self.hooks.of(name):
             self.hooks.call(name, *outputs, self.session.runner.for_hooks(share, loader or 0), share.index, *extra)
 
-    def run_feed(self, feed: Feed, loader: int | None) -> None:
-        session, logbook, batches = self.session, self.logbook, 0
-        window, hollow = Window(session.runner, self.step, logbook, loader), HollowOutputs(session.runner.splitter)
+    def run_feed(self, feed: DistributedLoader, loader: int | None) -> None:
+        session, aggregator, batches = self.session, self.aggregator, 0
+        window, hollow = Window(session.runner, self.step, aggregator, loader), HollowOutputs(session.runner.splitter)
         for share in self.shares(feed):
             batches += 1
-            logbook.begin_batch(share.size)
+            aggregator.begin_batch(share.size)
             self.call_hooks("start", share, loader)
             window.begin([share], (*self.key, loader or 0))
             passes = window.run(0)
-            session.multipliers.observe(window.means, logbook, self.short, sum(share.sizes))
+            session.multipliers.observe(window.means, aggregator, self.short, sum(share.sizes))
             if self.hooks.of(f"on_{self.stage}_batch_end"):
                 self.call_hooks("end", share, loader, hollow.choose(share, merged_output(passes)))
             if not self.sanity:
@@ -144,10 +143,10 @@ class Evaluation:
     def _log_step(self, first: bool) -> None:
         """Values logged with on_step=True. Whether there are any is agreed once, at the first batch."""
         if first:
-            self.logs_steps = self.world.any(bool(self.logbook.steps))
-        if self.logs_steps or (self.world.size == 1 and self.logbook.steps):
-            reduced = self.logbook.reduce_step()
-            self.logbook.steps.clear()
+            self.logs_steps = self.world.any(bool(self.aggregator.steps))
+        if self.logs_steps or (self.world.size == 1 and self.aggregator.steps):
+            reduced = self.aggregator.reduce_step()
+            self.aggregator.steps.clear()
             self.trainer.results.show(reduced)
             self._write(reduced, self.logged_steps, with_epoch=False)
         self.logged_steps += 1

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
+from instep.checkpoints import contents
+from instep.core import lightning_compat
+from instep.core.progress import AFTER_BATCH, AFTER_EPOCH, AFTER_VALIDATION
+from instep.core.rng import seed_all
+from instep.data.loaders import DistributedLoader
+from instep.data.share import Share
+from instep.runtime.session import Session
+from instep.step import replicas
+from instep.step.manual import Manual
+from instep.step.train_step import Automatic
 from instep.strategies.errors import ConfigError
-from instep.strategies.watchdog import pulse
+from instep.strategies.watchdog.heartbeat import Phase
 
-from .. import replicas
-from ..checkpoints import contents
-from ..compat import lightning
-from ..data.feed import Feed
-from ..data.share import Share
-from ..progress import AFTER_BATCH, AFTER_EPOCH, AFTER_VALIDATION
-from ..seeding import seed_all
-from ..session import Session
-from ..step.automatic import Automatic
-from ..step.manual import Manual
 from .evaluate import Evaluation, HollowOutputs
 
 COMPARE_REPLICAS_EVERY = 1000
@@ -38,7 +38,7 @@ class Stopped(Exception):
 class FitLoop:
     def __init__(self, session: Session) -> None:
         self.session, self.trainer, self.progress = session, session.trainer, session.progress
-        self.hooks, self.world, self.logbook = session.hooks, session.world, session.logbook
+        self.hooks, self.world, self.aggregator = session.hooks, session.world, session.aggregator
         self.results, self.reporter = self.trainer.results, session.reporter
         self.optimization: Automatic | Manual
         if session.model.automatic_optimization:
@@ -54,10 +54,14 @@ class FitLoop:
         self.scheduler_hook = session.model.lr_scheduler_step
         self.schedules = bool(session.optimizers.schedulers) and session.manual is None
         plateau = any(c.reduce_on_plateau and c.interval == "step" for c in session.optimizers.schedulers)
-        self.always_reduce = plateau or any(map(lightning.checks_between_log_steps, self.trainer.callbacks))
+        self.always_reduce = plateau or any(map(lightning_compat.checks_between_log_steps, self.trainer.callbacks))
         self.time_limit, self.clock = self.trainer.time_limit(), time.monotonic()
-        keeper = self.trainer.keeper
-        self.save_every = math.inf if keeper is None or keeper.every_minutes is None else 60 * keeper.every_minutes
+        run_checkpoint = self.trainer.run_checkpoint
+        self.save_every = (
+            math.inf
+            if run_checkpoint is None or run_checkpoint.every_minutes is None
+            else 60 * run_checkpoint.every_minutes
+        )
         self.signal, self.save_due, self.stop_agreed, self.updated = 0, False, False, True
         self.first_batch, self.skipped_rest = True, False
 
@@ -82,10 +86,11 @@ class FitLoop:
     def _train_on(self, window: Sequence[Share]) -> None:
         """One update: a window holds `accumulate_grad_batches` batches, or what the epoch has left."""
         progress = self.progress
-        progress.log_step = self.world.pulse.board[pulse.STEP] = progress.step
+        progress.log_step = progress.step
+        self.world.heartbeat.at_step(progress.step)
         self.optimization.begin(window, (self.session.seed, "step", progress.epoch))
         for number, share in enumerate(window):
-            self.logbook.begin_batch(share.size)
+            self.aggregator.begin_batch(share.size)
             self.session.on_last_batch = share.last
             if self.sees_batches and not self._begin_batch(share, number):
                 return
@@ -118,7 +123,7 @@ class FitLoop:
     def _begin_epoch(self) -> None:
         session, progress = self.session, self.progress
         session.data_epoch = progress.epoch
-        self.feed: Feed = session.feeds("train")[0]
+        self.feed: DistributedLoader = session.feeds("train")[0]
         self.validate_every = self._validation_interval()
         progress.log_step, self.updates = progress.log_step if progress.pending else progress.step, 0
         seed_all((session.seed, "epoch", progress.epoch), session.site.devices)
@@ -127,7 +132,7 @@ class FitLoop:
         if saved is not None and progress.batch and self.hooks.of("on_train_epoch_start"):
             # The hook has set up what no checkpoint holds. What one does hold must not be changed twice.
             contents.restore_training(session, saved, from_file=saved is session.checkpoint)
-            contents.restore_callbacks(self.trainer, saved, but=self.trainer.keeper)
+            contents.restore_callbacks(self.trainer, saved, but=self.trainer.run_checkpoint)
         session.checkpoint = session.request.carried = None
         self.reporter.begin_epoch(progress, self.feed.length, self.trainer.max_epochs, self.trainer.max_steps)
 
@@ -148,16 +153,16 @@ class FitLoop:
         return None if interval == 1 else max(1, int(length * interval))
 
     def _windows(self) -> Iterator[list[Share]]:
-        progress, enter = self.progress, self.world.pulse.enter
+        progress, enter = self.progress, self.world.heartbeat.enter
         if progress.last_batch or self._finished():
             return
         resumed = bool(progress.batch)
         state = progress.stream_state if self.first_batch else None  # after that, the stream keeps its own place
         shares = self.feed.source.shares(progress.epoch, progress.batch, self.feed.limit, state)
-        enter(pulse.STARTUP)  # workers start, and a stream may be replayed
+        enter(Phase.STARTUP)  # workers start, and a stream may be replayed
         while not progress.last_batch and (window := list(islice(shares, self.trainer.accumulate_grad_batches))):
             yield window
-            enter(pulse.DATA)
+            enter(Phase.DATA)
         if not progress.batch and not self.skipped_rest:
             raise ConfigError(
                 "The train loader gave no batches. A generator is used up after one epoch: pass a DataLoader."
@@ -184,14 +189,14 @@ class FitLoop:
         if self.skipped_rest:
             if number:
                 self._update(share, number)
-            self.progress.last_batch, self.logbook.samples = True, None
+            self.progress.last_batch, self.aggregator.samples = True, None
             self._step_schedulers("epoch", plateau=False, count=self.progress.epoch + 1)
         return not self.skipped_rest
 
     def _update(self, share: Share, batches: int) -> None:
         progress = self.progress
         self.updated = self.optimization.finish()
-        self.logbook.collect()
+        self.aggregator.collect()
         self._take_flags(self.optimization.agreed)
         progress.step += self.updated
         progress.batch, progress.last_batch, progress.stream_state = share.index + 1, share.last, share.stream_state
@@ -221,15 +226,15 @@ class FitLoop:
         return bool(every) and self.updated and self.progress.step % every == 0
 
     def _reduce_step(self) -> Any:
-        self.world.pulse.enter(pulse.LOGGING)
-        reduced = self.logbook.reduce_step()
+        self.world.heartbeat.enter(Phase.LOGGING)
+        reduced = self.aggregator.reduce_step()
         self.results.show(reduced)
         return reduced
 
     def _after_update(self) -> None:
         """Log, validate and save. A checkpoint from within this says how far it got, in `progress.pending`."""
         progress = self.progress
-        self.logbook.samples = None
+        self.aggregator.samples = None
         # Under manual optimisation, a batch with no step may leave gradients behind, which no checkpoint holds.
         settled = self.updated or progress.last_batch or self.session.manual is None
         if settled and (self.signal or self.save_due):
@@ -239,8 +244,8 @@ class FitLoop:
                 self.stop_agreed = self.world.unanimous()  # if not, the wish rides with the next gradients
             self.world.advance()
             if self._logs_now() or self.stop_agreed:
-                self.session.outlet.write(self._reduce_step(), progress.log_step, progress.epoch)
-                self.logbook.steps.clear()
+                self.session.writer.write(self._reduce_step(), progress.log_step, progress.epoch)
+                self.aggregator.steps.clear()
             if self._validates_now():
                 self._catch_up()
                 self._reduce_step()
@@ -268,20 +273,20 @@ class FitLoop:
         self._catch_up()
         if progress.pending != AFTER_EPOCH:
             replicas.compare(session.model, self.world, progress.step)
-            self.results.show(self.logbook.reduce_step() | self.logbook.reduce_epoch())
+            self.results.show(self.aggregator.reduce_step() | self.aggregator.reduce_epoch())
             if self.hooks.of("on_train_epoch_end"):
                 self.hooks.call("on_train_epoch_end")
-                self.results.show(self.logbook.reduce_epoch())
+                self.results.show(self.aggregator.reduce_epoch())
             progress.pending = AFTER_EPOCH if progress.last_batch else ""
             self.hooks.call("on_train_epoch_end", late=True)
-        reduced = self.logbook.reduce_epoch()
+        reduced = self.aggregator.reduce_epoch()
         self.results.show(reduced)
         if progress.last_batch:
             self._step_schedulers("epoch", plateau=True, count=progress.epoch + 1)
-        session.outlet.write(reduced, progress.log_step, progress.epoch)
+        session.writer.write(reduced, progress.log_step, progress.epoch)
         self.reporter.end_epoch(self.results.bar)
         if progress.last_batch:
-            self.logbook.end_epoch()
+            self.aggregator.end_epoch()
             progress.epoch, progress.batch, progress.last_batch = progress.epoch + 1, 0, False
             progress.pending, self.skipped_rest, session.on_last_batch = "", False, False
             if (every := self.trainer.reload_dataloaders_every_n_epochs) and progress.epoch % every == 0:
@@ -332,8 +337,8 @@ class FitLoop:
 
     def _save_or_stop(self) -> None:
         self._catch_up()
-        keeper = self.trainer.keeper
-        path = None if keeper is None or self.trainer.fast_dev_run else keeper.save(self.trainer)
+        run_checkpoint = self.trainer.run_checkpoint
+        path = None if run_checkpoint is None or self.trainer.fast_dev_run else run_checkpoint.save(self.trainer)
         if self.signal:
             saved = "Checkpointing is off." if path is None else f"Saved {path}; go on with ckpt_path='last'."
             self.reporter.say(f"Stopped by {signal.Signals(self.signal).name} at step {self.progress.step}. {saved}")

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from lightning.fabric.utilities import move_data_to_device
 
+from instep.checkpoints import predictions
+from instep.data.batches import merge
+from instep.data.loaders import DistributedLoader
+from instep.data.share import Share
+from instep.runtime.session import Session
+from instep.step.micro_batches import is_out_of_memory
 from instep.strategies.errors import ConfigError
-from instep.strategies.watchdog import pulse
+from instep.strategies.watchdog.heartbeat import Phase
 
-from .. import predictions
-from ..data.batches import merge
-from ..data.feed import Feed
-from ..data.share import Share
-from ..session import Session
-from ..step.runner import is_out_of_memory
 from .evaluate import Evaluation
 
 _CPU = torch.device("cpu")
@@ -28,7 +28,7 @@ class Prediction(Evaluation):
         self.outputs: list[dict[int, Any]] = []
         """This rank's, for each loader, by batch index."""
         self.folder: predictions.Folder | None = None
-        self.stand_in: Any = None
+        self.dummy: Any = None
 
     def run(self, sanity: bool = False) -> list[dict[str, float]]:
         session, path = self.session, self.request.output_dir
@@ -45,7 +45,7 @@ class Prediction(Evaluation):
             self.folder.finish()
         return []
 
-    def run_feed(self, feed: Feed, loader: int | None) -> None:
+    def run_feed(self, feed: DistributedLoader, loader: int | None) -> None:
         number, world = loader or 0, self.world
         writer = None if self.folder is None else self.folder.writer(number)
         done = set() if writer is None else writer.done
@@ -66,10 +66,10 @@ class Prediction(Evaluation):
                     self.session.reporter.advance(share.size * world.size, share.index + 1, {})
         finally:
             if writer is not None:
-                with world.pulse.during(pulse.CHECKPOINT):
+                with world.heartbeat.during(Phase.CHECKPOINT):
                     writer.flush()
         feed.source.confirm()
-        if self.logbook.steps or self.logbook.epoch or self.runner.context.queues[0]:
+        if self.aggregator.steps or self.aggregator.epoch or self.runner.context.queues[0]:
             raise ConfigError("`self.log` does not work in prediction. Return the value from `predict_step`.")
 
     def _rounds(self, shares: Iterator[Share]) -> Iterator[list[Share]]:
@@ -77,15 +77,15 @@ class Prediction(Evaluation):
         while group := list(islice(shares, len(self.runner.devices))):
             yield group
         while self.runner.strategy.lockstep and self._keep_in_step(None):
-            self.runner.forward(self.step, [self.stand_in], self.key)
+            self.runner.forward(self.step, [self.dummy], self.key)
 
     def _keep_in_step(self, call: Any) -> bool:
         """Under lockstep, a rank that has run out of batches repeats one until all have. False once they have."""
-        self.stand_in = call or self.stand_in
-        busy, lacking = zip(*self.world.gather((call is not None, self.stand_in is None)), strict=True)
+        self.dummy = call or self.dummy
+        busy, lacking = zip(*self.world.gather((call is not None, self.dummy is None)), strict=True)
         if any(busy) and any(lacking):
             borrowed = self.world.broadcast(move_data_to_device(call, _CPU), source=busy.index(True))
-            self.stand_in = self.stand_in or move_data_to_device(borrowed, self.runner.devices[0])
+            self.dummy = self.dummy or move_data_to_device(borrowed, self.runner.devices[0])
         return any(busy)
 
     def _predict(self, shares: list[Share], loader: int | None) -> list[Any]:

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from instep.core import lightning_compat
+from instep.core.rng import Key
+from instep.data.share import Share
+from instep.optim.gradients import Gradients
+from instep.optim.optimizers import needs_closure
 from instep.strategies import gradients as averaging
 from instep.strategies.errors import ConfigError
 
-from ..compat import lightning
-from ..data.share import Share
-from ..seeding import Key
-from .gradients import Gradients
-from .nonfinite import Evidence, nonfinite_error
-from .optimizers import needs_closure
+from .finite_check import Evidence, nonfinite_error
 from .window import Window
 
 if TYPE_CHECKING:
-    from ..session import Session
+    from instep.runtime.session import Session
 
 
 class Manual:
@@ -37,9 +37,9 @@ class Manual:
     def __init__(self, session: "Session", flags: Callable[[], list[bool]]) -> None:
         self.session, self.world, self.flags, self.scaler = session, session.world, flags, session.precision.scaler
         self.lightning_module = session.model
-        self.window = Window(session.runner, "training_step", session.logbook)
+        self.window = Window(session.runner, "training_step", session.aggregator)
         self.window.lockstep = True
-        self.optimizers = [lightning.hooked_optimizer(optimizer, self) for optimizer in session.optimizers.all]
+        self.optimizers = [lightning_compat.hooked_optimizer(optimizer, self) for optimizer in session.optimizers.all]
         self.agreed: Sequence[float] = ()
         self.fraction = 1.0
         self.unaveraged = self.in_backward = self.stepped = self.overflow = self.bad_loss = False
@@ -89,7 +89,7 @@ class Manual:
         if self.scaler is not None and self.losses:
             self.scaler.update(self.overflow)
         if session.multipliers.constraints:
-            session.multipliers.observe(window.means, session.logbook, "train", sum(window.shares[0].sizes))
+            session.multipliers.observe(window.means, session.aggregator, "train", sum(window.shares[0].sizes))
             if self.stepped and not self.overflow:
                 session.multipliers.step()
         return self.stepped
@@ -99,7 +99,7 @@ class Manual:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        session, talk = self.session, self.window.talk
+        session, collectives = self.session, self.window.collectives
         self.average_plain_backward()
         session.hooks.call("on_before_backward", loss)
         self.losses.append((loss.detach(), self.fraction))
@@ -110,7 +110,7 @@ class Manual:
         self.in_backward = True
         with torch.autocast(session.precision.device_type, enabled=False):
             session.model.backward(loss * (self.fraction * scale), *args, **kwargs)
-        self.in_backward, talk.token = False, None
+        self.in_backward, collectives.token = False, None
         if scale != 1:
             Gradients(session.optimizers.all, self.world).scale(1 / scale)
         self._average(loss.detach().sum() * self.fraction if self.fraction else loss.new_zeros(()))
@@ -118,7 +118,7 @@ class Manual:
 
     def average_plain_backward(self) -> None:
         if self.unaveraged and self.world.size > 1:
-            if self.window.talk.differentiable:
+            if self.window.collectives.differentiable:
                 raise ConfigError("After `global_mean` or a constraint, use `self.manual_backward(loss)`.")
             Gradients(self.session.optimizers.all, self.world).scale(self.fraction)
             self._average(None)

@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
+from instep.core import lightning_compat
+from instep.metrics import torchmetrics_compat
 from instep.strategies.torch_compat import own_buffers
-
-from ..compat import lightning, torchmetrics
 
 
 class Snapshot:
@@ -16,11 +16,13 @@ class Snapshot:
         self.buffers = [
             (own, name, b, b.detach().clone()) for own in tables for name, b in own.items() if b is not None
         ]
-        self.metrics = [(m, torchmetrics.state_of(m)) for m in modules if isinstance(m, torchmetrics.Metric)]
+        self.metrics = [
+            (m, torchmetrics_compat.state_of(m)) for m in modules if isinstance(m, torchmetrics_compat.Metric)
+        ]
         self.attributes = [
             (vars(module), name, value, len(value) if isinstance(value, list) else None)
             for module in modules
-            if lightning.is_module(module)
+            if lightning_compat.is_module(module)
             for name, value in vars(module).items()
             if isinstance(value, int | float | list | Tensor) and not name.startswith("_")
         ]
@@ -30,7 +32,7 @@ class Snapshot:
             table[name] = buffer
             buffer.data.copy_(saved)  # through `data`, so that graphs which hold the buffer stay valid
         for metric, state in self.metrics:
-            torchmetrics.load_state(metric, state)
+            torchmetrics_compat.load_state(metric, state)
         for attributes, name, value, length in self.attributes:
             attributes[name] = value
             if isinstance(value, list):

@@ -11,24 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from instep.core.rng import Key
+from instep.data.batches import merge
+from instep.data.share import Share
+from instep.metrics.aggregator import Aggregator
 from instep.strategies.errors import ConfigError
 
-from ..data.batches import merge
-from ..data.share import Share
-from ..metrics.logbook import Logbook
-from ..seeding import Key
-from .conversation import OUT_OF_MEMORY, SAME_CALLS, Message, RetryInPieces
-from .coupling import Coupling
-from .rehearsal import Rehearsal
-from .runner import Piece, Runner, is_out_of_memory
+from .micro_batches import MicroBatch, Runner, is_out_of_memory
 from .snapshot import Snapshot
+from .statistics.batch_statistics import BatchStatistics
+from .statistics.collectives import OUT_OF_MEMORY, SAME_CALLS, Message, RetryInPieces
+from .statistics.two_pass import TwoPass
 
 
 @dataclass(slots=True)
 class Pass:
     outputs: list[Any]
     sizes: list[int]
-    stand_in: bool = False
+    dummy: bool = False
     weights: Sequence[float] = ()
     weight: float = 0.0
     loss: Tensor | None = None
@@ -37,11 +37,11 @@ class Pass:
 class Window:
     """Runs each share through the model, in as many passes as it takes. `Update` adds the backward."""
 
-    def __init__(self, runner: Runner, step: str, logbook: Logbook, loader: int | None = None) -> None:
-        self.runner, self.step, self.logbook, self.world = runner, step, logbook, runner.world
+    def __init__(self, runner: Runner, step: str, aggregator: Aggregator, loader: int | None = None) -> None:
+        self.runner, self.step, self.aggregator, self.world = runner, step, aggregator, runner.world
         self.loader, self.extra = loader or 0, () if loader is None else (loader,)
-        self.coupling = Coupling(runner.world)
-        self.talk = self.coupling.talk
+        self.statistics = BatchStatistics(runner.world)
+        self.collectives = self.statistics.collectives
         self.lockstep = runner.strategy.lockstep
         self.shares: Sequence[Share] = ()
         self.key: Key = ()
@@ -53,14 +53,14 @@ class Window:
         self.in_pieces = runner.micro is not None and any(runner.piece_count(max(s.sizes)) > 1 for s in shares)
         several = self.in_pieces or len(shares) > 1
         self.coupled = several or self.world.size > 1 or len(runner.devices) > 1
-        self.coupling.begin_window(several)
+        self.statistics.begin_window(several)
         runner.context.means.clear()
         self.weight = 0.0
 
     @property
     def means(self) -> list[tuple[str, Tensor]]:
         """The global means that the window's constraints took."""
-        return self.coupling.means if self.coupled else self.runner.context.means
+        return self.statistics.means if self.coupled else self.runner.context.means
 
     def run(self, number: int) -> list[Pass]:
         """Run the window's next share. With micro_batch_size='auto', all ranks start again if one runs out."""
@@ -75,14 +75,14 @@ class Window:
             except Exception as error:
                 if is_out_of_memory(error):
                     with suppress(RetryInPieces):
-                        self.talk.round(Message(OUT_OF_MEMORY))
+                        self.collectives.round(Message(OUT_OF_MEMORY))
                 elif not isinstance(error, RetryInPieces):
                     raise
                 self.runner.halve(self.shares, error)
                 traceback.clear_frames(error.__traceback__)
             redo = True
             snapshot.restore()
-            self.logbook.discard()
+            self.aggregator.discard()
             self.world.resynchronise()
             gc.collect()
             warnings.warn(f"Out of memory: going on with micro-batches of {self.runner.micro}.", stacklevel=1)
@@ -104,33 +104,33 @@ class Window:
             snapshot.restore()
 
     def _run(self, number: int) -> list[Pass]:
-        share, coupling = self.shares[number], self.coupling
-        self.runner.context.coupling = coupling if self.coupled else None
-        if number == 0 and coupling.several_passes and coupling.expects_means:
+        share, statistics = self.shares[number], self.statistics
+        self.runner.context.statistics = statistics if self.coupled else None
+        if number == 0 and statistics.several_passes and statistics.expects_means:
             self._rehearse(0)
         self._open(share)
         pieces = self.runner.pieces(share, self.loader, self.lockstep)
         passes, logs = [], []
         for position, piece in enumerate(pieces or [None]):
-            snapshot = Snapshot(self.runner.model) if piece and piece.stand_in else None
+            snapshot = Snapshot(self.runner.model) if piece and piece.dummy else None
             result = self._try_forward(number, position, piece)
-            logs.append((self.logbook.take(), result))
+            logs.append((self.aggregator.take(), result))
             last = position >= len(pieces) - 1
             self.settle(result, number, last)
             if snapshot is not None:
                 snapshot.restore()
             elif piece is not None:
                 passes.append(result)
-        self.runner.context.coupling = None
+        self.runner.context.statistics = None
         if self.runner.retries:
-            self.talk.end_backward(always=True)  # nothing is counted until every rank is through
+            self.collectives.end_backward(always=True)  # nothing is counted until every rank is through
         for queues, result in logs:
-            if not self.muted and not result.stand_in:
-                self.logbook.record(queues, result.sizes)
+            if not self.muted and not result.dummy:
+                self.aggregator.record(queues, result.sizes)
         return passes
 
     def _open(self, share: Share) -> None:
-        self.talk.begin(self.fresh or self.runner.retries or self.lockstep or 0 in share.sizes)
+        self.collectives.begin(self.fresh or self.runner.retries or self.lockstep or 0 in share.sizes)
         self.fresh = False
 
     def settle(self, result: Pass, number: int, last: bool) -> None:
@@ -139,58 +139,58 @@ class Window:
             self.end_forward(number, has_loss=False)
 
     def end_forward(self, number: int, has_loss: bool) -> None:
-        self.talk.end_forward(has_loss, lambda: self._rehearse(number))
+        self.collectives.end_forward(has_loss, lambda: self._rehearse(number))
 
     def weigh(self, result: Pass) -> None:
         """Read the loss and its weight from a pass's outputs."""
 
-    def _try_forward(self, number: int, position: int, piece: Piece | None) -> Pass:
+    def _try_forward(self, number: int, position: int, piece: MicroBatch | None) -> Pass:
         """The first mean in a window of several passes turns the pass into a false start."""
-        coupling = self.coupling
-        tentative = coupling.several_passes and coupling.rehearsal is None and not self.weight
+        statistics = self.statistics
+        tentative = statistics.several_passes and statistics.rehearsal is None and not self.weight
         snapshot = Snapshot(self.runner.model) if tentative else None
         result = self._forward(number, position, piece)
-        if coupling.needs_rehearsal:
+        if statistics.needs_rehearsal:
             if snapshot is None:
                 raise ConfigError(f"A pass took a mean that the update's earlier passes did not. {SAME_CALLS}")
             del result
             snapshot.restore()
-            self.logbook.discard()
-            self.talk.round(Message("rehearse"))
+            self.aggregator.discard()
+            self.collectives.round(Message("rehearse"))
             self._rehearse(number)
             result = self._forward(number, position, piece)
         self.weight += result.weight
         return result
 
-    def _forward(self, number: int, position: int, piece: Piece | None) -> Pass:
+    def _forward(self, number: int, position: int, piece: MicroBatch | None) -> Pass:
         runner, index = self.runner, self.shares[number].index
         parts = [] if piece is None else runner.spread(piece)
-        result = Pass([], [size for _, size in parts], piece is not None and piece.stand_in)
+        result = Pass([], [size for _, size in parts], piece is not None and piece.dummy)
         if self.coupled:
-            self.coupling.begin_pass((number, position), result.sizes, result.stand_in, self.in_pieces)
+            self.statistics.begin_pass((number, position), result.sizes, result.dummy, self.in_pieces)
         calls = [runner.arguments(self.step, batch, index, self.extra) for batch, _ in parts]
         result.outputs = runner.forward(self.step, calls, (*self.key, index, self.world.rank, position))
         self.weigh(result)
         if self.coupled:
             with_loss = [replica for replica, weight in enumerate(result.weights) if weight]
-            self.coupling.end_pass(result.weight, with_loss)
+            self.statistics.end_pass(result.weight, with_loss)
         return result
 
     def _rehearse(self, start: int) -> None:
-        coupling = self.coupling
+        statistics = self.statistics
         if self.weight:
             raise ConfigError(f"Another rank took a mean that this update's earlier passes did not. {SAME_CALLS}")
-        coupling.rehearsal, coupling.rehearsing = Rehearsal(self.talk), True
+        statistics.rehearsal, statistics.rehearsing = TwoPass(self.collectives), True
         with self.muting(), torch.no_grad():
             for number in range(start, len(self.shares)):
-                self.talk.begin(expected=True)
+                self.collectives.begin(expected=True)
                 pieces = self.runner.pieces(self.shares[number], self.loader, self.lockstep)
                 for position, piece in enumerate(pieces or [None]):
                     self._forward(number, position, piece)
-                    self.logbook.discard()
-                self.talk.end_forward(has_loss=False)
-        coupling.conclude_rehearsal()
-        self.talk.begin(expected=True)
+                    self.aggregator.discard()
+                self.collectives.end_forward(has_loss=False)
+        statistics.conclude_rehearsal()
+        self.collectives.begin(expected=True)
 
 
 def merged_output(passes: Sequence[Pass]) -> Any:

@@ -1,0 +1,75 @@
+"""How the replica threads of one process meet and take turns during a step."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Abandoned(Exception):
+    """Another replica failed while this one waited for it."""
+
+
+class _ThreadPlace(threading.local):
+    group: "ThreadGroup | None" = None
+    index = 0
+
+
+this_thread = _ThreadPlace()
+"""The calling thread's place in a group, if it is a replica's thread."""
+
+
+class ThreadGroup:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._changed = threading.Condition()
+        self._finished: set[int] = set()
+        self._offers: dict[int, Any] = {}
+        self._answers: dict[int, Any] = {}
+        self._in_turns: set[int] = set()
+        self._failed = False
+
+    @contextmanager
+    def member(self, index: int) -> Iterator[None]:
+        this_thread.group, this_thread.index = self, index
+        try:
+            yield
+        except BaseException:
+            self._failed = True
+            raise
+        finally:
+            this_thread.group, this_thread.index = None, 0
+            with self._changed:
+                self._finished.add(index)
+                self._changed.notify_all()
+
+    def take_turn(self, index: int) -> None:
+        """From now on, run only while all lower replicas have finished or wait in `meet`."""
+        with self._changed:
+            self._in_turns.add(index)
+            self._wait(lambda: all(lower in self._finished or lower in self._offers for lower in range(index)))
+
+    def meet(self, index: int, offer: Any, settle: Callable[[dict[int, Any]], dict[int, Any]]) -> Any:
+        """Wait for the replicas that are still running. One of them calls `settle`, which answers each offer."""
+        with self._changed:
+            self._offers[index] = offer
+            self._changed.notify_all()
+            self._wait(lambda: index in self._answers or len(self._offers) + len(self._finished) == self.size)
+            if index not in self._answers:
+                try:
+                    self._answers = settle(dict(sorted(self._offers.items())))
+                except BaseException:
+                    self._failed = True
+                    raise
+                finally:
+                    self._changed.notify_all()
+                self._offers = {}
+            answer = self._answers.pop(index)
+        if index in self._in_turns:
+            self.take_turn(index)
+        return answer
+
+    def _wait(self, ready: Callable[[], bool]) -> None:
+        self._changed.wait_for(lambda: self._failed or ready())
+        if self._failed:
+            raise Abandoned

@@ -1,1 +1,0 @@
-"""Every private name of Lightning and torchmetrics that instep touches. Contract tests pin them."""

@@ -1,0 +1,142 @@
+"""The Trainer's plain arguments, and their checks."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from typing import Any
+
+from instep.optim.gradients import clip_algorithm
+from instep.strategies.errors import ConfigError, suggest
+from instep.strategies.watchdog.clock import Limits
+
+from .precision import precision_name
+
+AUTO_HANG_TIMEOUT = 600.0
+
+_INSTEAD = {
+    "min_steps": "Use min_epochs.",
+    "overfit_batches": "Use limit_train_batches with an unshuffled loader.",
+    "profiler": "The end of a run shows where the time went; for more, use torch.profiler in a callback.",
+    "detect_anomaly": "Call torch.autograd.set_detect_anomaly(True) first: the ranks inherit it.",
+    "inference_mode": "Evaluation runs under torch.no_grad, so torch.enable_grad works inside a step.",
+    "plugins": "Use `precision`, or subclass a class from instep.strategies.",
+    "barebones": "A step already costs no more than a plain loop's.",
+    "gpus": "Use accelerator='gpu' and devices.",
+}
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Settings:
+    num_nodes: int = 1
+    precision: str | int | None = "32-true"
+    max_epochs: int | None = None
+    min_epochs: int | None = None
+    max_steps: int = -1
+    max_time: str | timedelta | Mapping[str, int] | None = None
+    limit_train_batches: int | float = 1.0
+    limit_val_batches: int | float = 1.0
+    limit_test_batches: int | float = 1.0
+    limit_predict_batches: int | float = 1.0
+    val_check_interval: int | float = 1.0
+    check_val_every_n_epoch: int | None = 1
+    num_sanity_val_steps: int = 2
+    log_every_n_steps: int = 50
+    accumulate_grad_batches: int = 1
+    gradient_clip_val: float | None = None
+    gradient_clip_algorithm: str | None = None
+    sync_batchnorm: bool = False
+    deterministic: bool | str | None = None
+    benchmark: bool | None = None
+    fast_dev_run: bool | int = False
+    reload_dataloaders_every_n_epochs: int = 0
+    enable_checkpointing: bool = True
+    enable_progress_bar: bool = True
+    enable_model_summary: bool = True
+    use_distributed_sampler: bool = True
+    seed: int | None = None
+    split_batches: bool = True
+    micro_batch_size: int | str | None = None
+    hang_timeout: float | str | None = "auto"
+    phase_timeout: float | None = 1800.0
+    on_nonfinite: str = "error"
+    max_restarts: int = 0
+    fuse_optimizers: bool = True
+
+    def __post_init__(self) -> None:
+        for field in fields(Settings):  # as in Lightning, None asks for the default, where it means nothing else
+            if getattr(self, field.name) is None and "None" not in str(field.type):
+                setattr(self, field.name, field.default)
+        self.precision = precision_name(self.precision)
+        if self.fast_dev_run:
+            self._count("fast_dev_run", 0, bools=True)
+            count = self.max_steps = int(self.fast_dev_run)
+            self.limit_train_batches = self.limit_val_batches = count
+            self.limit_test_batches = self.limit_predict_batches = count
+            self.max_epochs, self.num_sanity_val_steps, self.max_time = 1, 0, None
+            self.val_check_interval, self.check_val_every_n_epoch = 1.0, 1
+        self.check()
+
+    def check(self) -> None:
+        """Also before each run, since attributes such as `max_epochs` may be changed in between."""
+        for name in ("num_nodes", "check_val_every_n_epoch", "accumulate_grad_batches"):
+            self._count(name, 1)
+        for name in ("min_epochs", "log_every_n_steps", "reload_dataloaders_every_n_epochs", "max_restarts", "seed"):
+            self._count(name, 0)
+        for name in ("max_epochs", "max_steps", "num_sanity_val_steps"):
+            self._count(name, -1)
+        if self.micro_batch_size != "auto":
+            self._count("micro_batch_size", 1, otherwise=", 'auto' or None")
+        for name in (
+            "val_check_interval",
+            *(f"limit_{stage}_batches" for stage in ("train", "val", "test", "predict")),
+        ):
+            value = getattr(self, name)
+            valid = (type(value) is int and value >= 0) or (type(value) is float and 0 <= value <= 1)
+            self._require(name, valid and (value or "limit" in name), "a count of batches, or a fraction up to 1.0")
+        for name in ("gradient_clip_val", "phase_timeout", *["hang_timeout"] * (self.hang_timeout != "auto")):
+            value = getattr(self, name)
+            number = type(value) in (int, float) and (value > 0 or (value == 0 and "clip" in name))
+            self._require(name, value is None or number, "a number above 0, or None")
+        for field in fields(Settings):
+            if field.type is bool:
+                self._require(field.name, isinstance(getattr(self, field.name), bool), "True or False")
+        self._require("on_nonfinite", self.on_nonfinite in ("error", "skip"), "'error' or 'skip'")
+        self._require("deterministic", self.deterministic in (None, True, False, "warn"), "True, False or 'warn'")
+        by_count = self.check_val_every_n_epoch is not None or isinstance(self.val_check_interval, int)
+        self._require("val_check_interval", by_count, "a count of batches when check_val_every_n_epoch is None")
+        clip_algorithm(self.gradient_clip_algorithm)
+        self.time_limit()
+
+    def _require(self, name: str, holds: object, wanted: str) -> None:
+        if not holds:
+            raise ConfigError(f"{name}={getattr(self, name)!r} is not valid. It must be {wanted}.")
+
+    def _count(self, name: str, least: int, bools: bool = False, otherwise: str = "") -> None:
+        value = getattr(self, name)
+        whole = isinstance(value, int) and (bools or not isinstance(value, bool))
+        self._require(name, value is None or (whole and value >= least), f"a whole number from {least}{otherwise}")
+
+    def time_limit(self) -> float | None:
+        """`max_time` in seconds."""
+        given = self.max_time
+        if isinstance(given, str) and (parts := re.fullmatch(r"(\d+):(\d\d):(\d\d):(\d\d)", given.strip())):
+            given = dict(zip(("days", "hours", "minutes", "seconds"), map(int, parts.groups()), strict=True))
+        if isinstance(given, Mapping) and set(given) <= {"weeks", "days", "hours", "minutes", "seconds"}:
+            given = timedelta(**given)
+        self._require("max_time", isinstance(given, timedelta | None), "'DD:HH:MM:SS', a timedelta or {'hours': 2}")
+        return given.total_seconds() if isinstance(given, timedelta) else None
+
+    def limits(self, ranks: int) -> Limits:
+        if isinstance(self.hang_timeout, str):
+            return Limits(AUTO_HANG_TIMEOUT, self.phase_timeout, fatal=ranks > 1)
+        return Limits(self.hang_timeout, self.phase_timeout, fatal=ranks > 1 or self.hang_timeout is not None)
+
+
+def check_names(given: Mapping[str, Any], others: list[str]) -> None:
+    known = [*others, *(field.name for field in fields(Settings))]
+    for name in given:
+        if name in _INSTEAD:
+            raise ConfigError(f"The Trainer does not support `{name}`. {_INSTEAD[name]}")
+        if name not in known:
+            raise ConfigError(f"The Trainer has no argument `{name}`.{suggest(name, known)}")

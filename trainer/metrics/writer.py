@@ -1,0 +1,109 @@
+"""Where reduced values go: `callback_metrics`, the progress bar, the history and the loggers."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from torch import Tensor
+
+from instep.core import lightning_compat
+from instep.strategies.errors import ConfigError
+
+from .aggregator import Reduced, as_tensor
+from .history import History
+
+_FLUSH_SECONDS = 5.0
+
+
+class Results:
+    """The latest values. They are the same on every rank, and outlive a run."""
+
+    def __init__(self) -> None:
+        self.callback: dict[str, Tensor] = {}
+        self.logged: dict[str, Tensor] = {}
+        self.bar: dict[str, float] = {}
+        self.history = History()
+
+    def show(self, reduced: Mapping[str, Reduced]) -> None:
+        for name, (value, route) in reduced.items():
+            self.callback[name] = as_tensor(value)
+            if route.alias is not None:
+                self.callback[route.alias] = self.callback[name]
+            if route.prog_bar:
+                self.bar[name] = value
+
+
+class Writer:
+    """Only rank 0 touches the loggers, so each is opened once for the job."""
+
+    def __init__(self, results: Results, loggers: Sequence[Any], writes: bool) -> None:
+        self.results, self.loggers = results, list(loggers) if writes else []
+        self.tables = [
+            lightning_compat.open_csv(logger)
+            for logger in self.loggers
+            if lightning_compat.is_logger(logger, "CSVLogger")
+        ]
+        self.flushed = time.monotonic()
+
+    def start_afresh(self) -> None:
+        """A new run in a folder that has a `metrics.csv` puts it aside."""
+        for table in self.tables:
+            path = table.metrics_file_path
+            if os.path.exists(path):
+                names = (f"{path.removesuffix('.csv')}-{number}.csv" for number in count(1))
+                os.rename(path, next(name for name in names if not os.path.exists(name)))
+                table.metrics_keys = []
+
+    def mark(self) -> dict[str, int]:
+        """Flush, and return how far each table has come."""
+        self.flush()
+        return {os.path.abspath(table.metrics_file_path): table.count() for table in self.tables}
+
+    def rewind(self, marks: Mapping[str, int], step: int) -> None:
+        """Drop the rows after a checkpoint's mark, which the resumed run is about to write again."""
+        self.results.history.rewind(step)
+        for table in self.tables:
+            table.metrics.clear()
+            mark = marks.get(os.path.abspath(table.metrics_file_path))
+            if mark is None:  # the folder has moved, or Lightning wrote the checkpoint
+                mark = sum(int(row["step"]) < step for row in table.rows())
+            table.keep(mark)
+        if self.tables and not any(series.steps for series in self.results.history.values()):
+            for row in self.tables[0].rows():
+                values = {name: float(text) for name, text in row.items() if text and name not in ("step", "epoch")}
+                self.results.history.add(int(row["step"]), values)
+
+    def log_hyperparameters(self, model: Any, datamodule: Any) -> None:
+        ours, theirs = (
+            dict(o.hparams_initial) if lightning_compat.logs_hyperparameters(o) else {} for o in (model, datamodule)
+        )
+        for name in ours.keys() & theirs.keys():
+            if repr(ours[name]) != repr(theirs[name]):
+                raise ConfigError(f"The model and the data module both save a hyperparameter `{name}`. Rename one.")
+        for logger in self.loggers:
+            if ours or theirs:
+                logger.log_hyperparams(ours | theirs)
+            logger.log_graph(model)
+
+    def write(self, reduced: Mapping[str, Reduced], step: int, epoch: int | None) -> None:
+        values = {name: value for name, (value, route) in reduced.items() if route.logger}
+        if not values:
+            return
+        self.results.logged.update({name: as_tensor(value) for name, value in values.items()})
+        step = int(values.pop("step", step))
+        self.results.history.add(step, values)
+        for logger in self.loggers:
+            logger.log_metrics(values if epoch is None else {"epoch": epoch} | values, step=step)
+        if time.monotonic() - self.flushed > _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        self.flushed = time.monotonic()
+        for logger in self.loggers:
+            logger.save()
+
+    def close(self, status: str) -> None:
+        for logger in self.loggers:
+            logger.finalize(status)

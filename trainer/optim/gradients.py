@@ -1,0 +1,87 @@
+"""Rescaling, checking and clipping gradients, whether they are whole, sparse or sharded."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from instep.strategies import torch_compat
+from instep.strategies.distributed.world import World
+from instep.strategies.errors import ConfigError, suggest
+
+_CHECKED = (torch.float16, torch.float32, torch.float64)
+
+
+class Gradients:
+    """The gradients that some optimisers hold now, as this rank's plain tensors."""
+
+    def __init__(self, optimizers: Iterable[Optimizer], world: World) -> None:
+        self.world = world
+        self.whole: list[Tensor] = []
+        self.shards: list[Tensor] = []
+        parameters = {p: group for own in optimizers for group in own.param_groups for p in group["params"]}
+        for parameter, group in parameters.items():
+            gradient = parameter.grad
+            if gradient is None:
+                continue
+            if isinstance(gradient, DTensor):
+                self.shards.append(gradient.to_local())
+            elif gradient.is_sparse:
+                parameter.grad = gradient.coalesce()
+                self.whole.append(parameter.grad.values())
+            else:
+                if not gradient.is_contiguous() and group.get("fused") and parameter.is_contiguous():
+                    parameter.grad = gradient = gradient.contiguous()  # the kernel assumes the parameter's layout
+                self.whole.append(gradient)
+
+    def _by_device(self) -> Iterable[tuple[torch.device, list[Tensor]]]:
+        groups: dict[torch.device, list[Tensor]] = defaultdict(list)
+        for tensor in self.whole + self.shards:
+            groups[tensor.device].append(tensor)
+        return groups.items()
+
+    def scale(self, factor: float | Tensor) -> None:
+        for device, tensors in self._by_device():
+            torch_compat.scale_all(tensors, factor.to(device) if isinstance(factor, Tensor) else factor)
+
+    def nonfinite(self, home: torch.device) -> Tensor:
+        """A flag on `home`, the same on all ranks. Making it does not wait for the device."""
+        flag = torch.zeros(1, dtype=torch.float32, device=home)
+        for device, tensors in self._by_device():
+            own = flag if device == home else torch.zeros_like(flag, device=device)
+            torch_compat.flag_nonfinite([t for t in tensors if t.dtype in _CHECKED and t.numel()], own)
+            for tensor in [tensor for tensor in tensors if tensor.dtype not in _CHECKED]:
+                own += ~tensor.isfinite().all()
+            if own is not flag:
+                flag += own.to(home)
+        if self.shards:
+            self.world.all_reduce(flag)
+        return flag
+
+    def clip(self, limit: float, algorithm: str) -> None:
+        if algorithm == "value":
+            for tensor in self.whole + self.shards:
+                tensor.clamp_(-limit, limit)
+        elif self.whole or self.shards:
+            norm = torch.nn.utils.get_total_norm(self.whole)
+            if self.shards:
+                squares = torch.nn.utils.get_total_norm(self.shards).square().reshape(1)
+                self.world.all_reduce(squares)
+                norm = (squares[0] + norm.to(squares).square()).sqrt()
+            self.scale((limit / (norm + 1e-6)).clamp(max=1.0))
+
+
+def clip_algorithm(given: Any) -> str:
+    name = str(getattr(given, "value", given) or "norm").lower()
+    if name not in ("norm", "value"):
+        raise ConfigError(f"gradient_clip_algorithm={given!r} is unknown.{suggest(given, ['norm', 'value'])}")
+    return name
+
+
+def names_of_nonfinite(named: Sequence[tuple[str, Tensor]]) -> list[str]:
+    local = [(name, p.grad.to_local() if isinstance(p.grad, DTensor) else p.grad) for name, p in named]
+    return [name for name, gradient in local if gradient is not None and not gradient.to_dense().isfinite().all()]
