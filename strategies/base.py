@@ -1,7 +1,7 @@
 """The Strategy interface, and its simplest case: one device."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, TypeVar
 
@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import gradients
-from .bundle import Bundle
+from .bundle import Arguments, Bundle
+from .distributed.mesh import Mesh
 from .distributed.world import World
 from .errors import ConfigError, suggest
 from .launch.job import Job, Layout, Supervision
 from .launch.start import run
 from .lightning_calls import LightningCalls
+from .schedule import Lockstep, Schedule
 
 T = TypeVar("T")
 
@@ -23,8 +25,11 @@ T = TypeVar("T")
 class Strategy(LightningCalls):
     """Runs a job on one device. Subclasses override only what differs.
 
-    On each rank the order is: bind the device, `place`, bundle, compile, `wrap`, build optimisers, restore.
-    Cutting batches, weighting, precision and clipping belong to the loop, not to a strategy.
+    A strategy places the model, runs its forward and backward, and averages gradients. Cutting batches, weighting,
+    precision and clipping are the same under every strategy, and belong to the loop.
+
+    Args:
+        compile: True, or options of `torch.compile`, to compile each step.
     """
 
     name = "single"
@@ -33,7 +38,7 @@ class Strategy(LightningCalls):
     unsupported: ClassVar[Mapping[str, str]] = {}
     """Features that are refused at the start, each with its reason."""
     lockstep = False
-    """True if every forward holds collectives, so that a rank with no samples must run a stand-in."""
+    """True if every forward holds collectives, so that a rank with no samples must run a dummy batch."""
     alters_model: ClassVar[bool] = False
     """True if `place` or `wrap` changes the model for good. A caller that is itself a rank then trains a copy."""
     backend: str | None = None
@@ -54,15 +59,19 @@ class Strategy(LightningCalls):
             cls.name = cls.__name__
 
     def require(self, feature: str) -> None:
+        """Raise ConfigError if `feature` is among the keys of `unsupported`."""
         if feature in self.unsupported:
             raise ConfigError(f"strategy={self.name} does not support {feature}: {self.unsupported[feature]}")
 
+    # Before the ranks start.
+
     @property
     def devices_per_rank(self) -> int:
+        """How many devices one process works with."""
         return 1
 
     def assign(self, devices: list[torch.device]) -> list[list[torch.device]]:
-        """Deal this machine's devices out to its ranks."""
+        """Deal this machine's `devices` out to its ranks. Returns a list for each rank."""
         each = self.devices_per_rank
         if len(devices) % each:
             raise ConfigError(
@@ -72,48 +81,96 @@ class Strategy(LightningCalls):
         ranks = [devices[start : start + each] for start in range(0, len(devices), each)]
         return ranks if self.multiprocess else ranks[:1]
 
+    def launch(self, job: Job[T], layout: Layout, supervision: Supervision) -> list[T]:
+        """Run a job on every rank. Returns the results of the ranks that this process started, or its own.
+
+        Args:
+            job: Called once in each rank.
+            layout: Each rank's devices, and the cluster if the ranks exist already.
+            supervision: The watchdog's limits, the run folder, and where progress is shown.
+        """
+        return run(job, layout, supervision, self.backend, self.multiprocess)
+
+    # In each rank, in this order. By now `self.world` and `self.devices` are the rank's own.
+
+    def build_mesh(self) -> Mesh:
+        """This rank's place in the data. By default every rank takes a share of its own."""
+        return Mesh(self.world.rank, self.world.size)
+
     @property
     def replica_devices(self) -> list[torch.device]:
         """Where each of this rank's replicas takes its input."""
         return self.devices[:1]
 
-    def launch(self, job: Job[T], layout: Layout, supervision: Supervision) -> list[T]:
-        """Run `job` on every rank. Returns the results of the ranks that this process started, or its own."""
-        return run(job, layout, supervision, self.backend, self.multiprocess)
-
     def place(self, model: nn.Module) -> str | None:
-        """Move the model to this rank's `devices`. May return a plan to show the user."""
+        """Move `model` to this rank's `devices`. May return a plan to show the user."""
         model.to(self.devices[0])
         return None
 
     def wrap(self, bundle: Bundle, training: bool) -> nn.Module:
-        """The module through which every step is called, with the arguments of `Bundle.forward`."""
+        """Return the module through which every step is called. The other methods get it as `wrapped`.
+
+        Args:
+            bundle: Holds the user's model. The returned module takes the arguments of `Bundle.forward`.
+            training: Whether `synchronize` will be called: in a fit under automatic optimisation.
+        """
         return bundle
 
+    def build_schedule(self) -> Schedule:
+        """Which passes a rank runs when the shares are uneven."""
+        return Lockstep(self.world, self.replica_devices[0]) if self.lockstep else Schedule()
+
+    # In each step.
+
+    def run_forward(self, wrapped: nn.Module, step: str, calls: Sequence[Arguments]) -> list[Any]:
+        """Call the model's method `step` through `wrapped`, with each of `calls`. Returns an output for each."""
+        with self.no_sync(wrapped):
+            outputs: list[Any] = wrapped(step, calls)
+        return outputs
+
     def no_sync(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
-        """Every step runs in this context, and so leaves the backward that follows it local to the rank."""
+        """The context of every forward through `wrapped`. It leaves the backward that follows local to the rank."""
+        return nullcontext()
+
+    def run_backward(self, wrapped: nn.Module, loss: Tensor, backward: Callable[[Tensor], None], counts: bool) -> None:
+        """Add the gradient of one pass through `wrapped`, by `backward(loss)`. Unless it `counts`, it adds zeros."""
+        with nullcontext() if counts else self.weightless(wrapped):
+            backward(loss)
+
+    def weightless(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
+        """Under `lockstep`, the context of a backward through `wrapped` that has no weight: NaN must become zero."""
         return nullcontext()
 
     def synchronize(self, wrapped: nn.Module, backward: Callable[[], None], control: Tensor) -> Tensor:
-        """Run an update's last `backward`, and average the gradients and the `control` vector over the ranks.
+        """Run an update's last backward, and average the gradients over the ranks. Returns `control`, averaged too.
 
         A parameter that no rank has a gradient for keeps None.
+
+        Args:
+            wrapped: What `wrap` returned.
+            backward: Runs the backward. Call it once; communication may overlap it.
+            control: A short vector of the loop's, such as the loss and the wish to stop. Sending it with the
+                gradients saves a collective.
         """
         backward()
         return gradients.average(self.world, wrapped, control)
 
-    def weightless(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
-        """Under `lockstep`, the context for the backward of a share of no weight: NaN must become zero."""
-        return nullcontext()
+    def recompute_own_gradients(self, recompute: Callable[[], object]) -> bool:
+        """Call `recompute` if it leaves this rank's own gradients, unaveraged, in the model. Returns whether it did."""
+        if not self.alters_model:
+            recompute()
+        return not self.alters_model
 
     def evaluating(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
-        """The context around a whole evaluation, hooks included."""
+        """The context around a whole evaluation of `wrapped`, hooks included."""
         return nullcontext()
 
+    # For checkpoints.
+
     def state_dict(self, owner: nn.Module | Optimizer) -> dict[str, Any]:
-        """The whole state of the model or an optimiser, as one process would have it. Called on every rank."""
+        """The whole state of `owner`, the model or an optimiser, as one process would have it. Called on every rank."""
         return owner.state_dict()
 
     def load_state_dict(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        """Load an optimiser's whole state, saved under any strategy. The weights are loaded before `place`."""
+        """Load into `optimizer` a whole `state`, saved under any strategy. The weights are loaded before `place`."""
         optimizer.load_state_dict(state)

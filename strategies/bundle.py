@@ -12,8 +12,9 @@ Arguments = tuple[Any, ...]
 class Bundle(nn.Module):
     """Holds the user's model, with its constraint modules inside it. Its forward runs a step.
 
-    `calls` has one tuple of arguments for each replica in this process that has samples. With none,
-    the forward does nothing, which lets a rank stay in step without running the user's code.
+    Args:
+        model: The user's module.
+        precision: Makes the autocast context of a step.
     """
 
     def __init__(self, model: nn.Module, precision: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -22,9 +23,20 @@ class Bundle(nn.Module):
         self.precision = precision
         self.compiled: Callable[[str, Arguments], Any] | None = None
 
-    def forward(self, step: str, calls: Sequence[Arguments]) -> list[Any]:
-        return [self.run(self.model, step, arguments) for arguments in calls]
+    def forward(self, step: str, calls: Sequence[Arguments], replica: nn.Module | None = None) -> list[Any]:
+        """Returns an output for each call.
 
-    def run(self, model: nn.Module, step: str, arguments: Arguments) -> Any:
-        with self.precision():
-            return getattr(model, step)(*arguments) if self.compiled is None else self.compiled(step, arguments)
+        Args:
+            step: The name of the model's method, such as "training_step".
+            calls: Its arguments, for each replica in this process that has samples. With none, the user's code does
+                not run, but the wrappers around this module still do, which keeps a rank in step with the others.
+            replica: A copy of the model, to run in its place.
+        """
+        outputs = []
+        for arguments in calls:
+            with self.precision():
+                if self.compiled is None:
+                    outputs.append(getattr(self.model if replica is None else replica, step)(*arguments))
+                else:
+                    outputs.append(self.compiled(step, arguments))
+        return outputs

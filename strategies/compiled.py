@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from . import torch_compat
+from . import torch_compat, tree
 from .bundle import Arguments
 from .ddp import DDP
 
-_TOO_MANY_RECOMPILES = 6  # short batches, one-sample shares, rehearsals and a changing float account for fewer
+_TOO_MANY_RECOMPILES = 6  # short batches, one-sample shares, two-pass updates and a changing float account for fewer
 
 
 class CompiledDDP(DDP):
@@ -58,7 +57,7 @@ class CompiledSteps:
         if not self.warned:
             self._watch_recompiles(step)
         if self.cuda_graphs:  # the next replay overwrites this one's outputs
-            output = apply_to_collection(output, Tensor, Tensor.clone, allow_frozen=True)
+            output = tree.map_tensors(Tensor.clone, output)
         return output
 
     def _watch_recompiles(self, step: str) -> None:

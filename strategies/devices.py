@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from . import tree
 from .errors import ConfigError, suggest
 
 DeviceSpec = int | str | Sequence[int]
@@ -80,7 +80,7 @@ def move_between_devices(value: Any, device: torch.device) -> Any:
     def move(item: Any) -> Any:
         return item if isinstance(item, Tensor) and item.device.type == "cpu" else item.to(device)
 
-    return apply_to_collection(value, (Tensor, PackedSequence), move, allow_frozen=True)
+    return tree.map_where(lambda item: isinstance(item, Tensor | PackedSequence), move, value)
 
 
 def bind(device: torch.device) -> None:

@@ -8,11 +8,10 @@ from types import MethodType
 from typing import Any, ClassVar
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from . import torch_compat
+from . import torch_compat, tree
 from .base import Strategy
 from .bundle import Arguments, Bundle
 from .devices import bind, move_between_devices
@@ -65,7 +64,7 @@ class _Replicas(nn.Module):
             with group.member(index), torch.inference_mode(inference), torch.set_grad_enabled(grad):
                 if self.in_turns:
                     group.take_turn(index)
-                return self.bundle.run(replicas[index], step, calls[index])
+                return self.bundle.forward(step, [calls[index]], replicas[index])[0]
 
         with _metrics_shared(model, self.devices):
             futures = [self.threads.submit(run, index) for index in range(len(calls))]
@@ -120,8 +119,8 @@ def _metrics_shared(model: nn.Module, devices: list[torch.device]) -> Iterator[N
             this_thread.group.take_turn(this_thread.index)
             nested.inside = True
             try:
-                args, kwargs = apply_to_collection((args, kwargs), Tensor, Tensor.to, devices[0])
-                return apply_to_collection(method(*args, **kwargs), Tensor, Tensor.to, devices[this_thread.index])
+                args, kwargs = tree.map_tensors(lambda tensor: tensor.to(devices[0]), (args, kwargs))
+                return tree.map_tensors(lambda tensor: tensor.to(devices[this_thread.index]), method(*args, **kwargs))
             finally:
                 nested.inside = False
 

@@ -1,5 +1,6 @@
 """Parameters, gradients and optimiser state sharded over the ranks, with FSDP2."""
 
+from collections import UserList
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,9 +13,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from . import gradients, torch_compat
+from . import gradients, tree
 from .base import Strategy
 from .bundle import Arguments, Bundle
+from .distributed.host_channel import Message
 from .distributed.world import World
 from .errors import ConfigError, suggest
 
@@ -106,9 +108,7 @@ class FSDP(Strategy):
             self._sharded.release()
 
     def state_dict(self, owner: nn.Module | Optimizer) -> dict[str, Any]:
-        def whole(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: whole(item) for key, item in value.items()}
+        def whole(value: Tensor) -> Tensor:
             if not isinstance(value, DTensor):
                 return value
             tensor = value.full_tensor()
@@ -117,7 +117,7 @@ class FSDP(Strategy):
         with self.world.heartbeat.waiting, torch.no_grad():
             was_gathered = self._sharded.gathered
             self._sharded.release()
-            state: dict[str, Any] = whole(owner.state_dict())
+            state: dict[str, Any] = tree.map_tensors(whole, owner.state_dict())
             if was_gathered:
                 self._sharded("", ())
         return state
@@ -133,14 +133,9 @@ class FSDP(Strategy):
         optimizer.load_state_dict({**state, "state": shards})
 
 
-class _Root(nn.Module):
-    def __init__(self, bundle: Bundle, device: torch.device) -> None:
-        super().__init__()
-        self.bundle, self.device = bundle, device
-
-    def forward(self, arguments: Callable[[], tuple[str, Sequence[Arguments]]]) -> tuple[list[Any], Tensor]:
-        """The arguments come in a closure, which FSDP cannot take apart. The scalar's backward reaches its hooks."""
-        return self.bundle(*arguments()), torch.zeros((), device=self.device, requires_grad=True) * 1
+def _add_handle(device: torch.device, bundle: nn.Module, arguments: Any, outputs: list[Any]) -> Any:
+    """A forward hook that adds a scalar to the outputs. A backward from that scalar reaches FSDP's own hooks."""
+    return outputs, torch.zeros((), device=device, requires_grad=True) * 1
 
 
 class _Sharded(nn.Module):
@@ -151,7 +146,7 @@ class _Sharded(nn.Module):
         self.world, self.weightless, self.gathered = world, False, False
         self.used: set[str] = set()
         self.watched: set[Tensor] = set()
-        self.root: Any = _Root(bundle, device)
+        self.root: Any = bundle
         self.scalars = [p for p in bundle.parameters() if p.ndim == 0]  # FSDP2 cannot shard them
         options: dict[str, Any] = {
             "mesh": init_device_mesh(device.type, (world.size,)),
@@ -161,7 +156,8 @@ class _Sharded(nn.Module):
             fully_shard(block, **options)  # also moves the block, so the whole model never sits on one device
             block.register_forward_pre_hook(partial(self._announce, name), prepend=True)
             block.register_forward_hook(partial(self._prepare_backward, name), prepend=True)
-        fully_shard(self.root, reshard_after_forward=False, **options)
+        bundle.register_forward_hook(partial(_add_handle, device))
+        fully_shard(bundle, reshard_after_forward=False, **options)
         for scalar in self.scalars:
             scalar.data = scalar.data.to(device)
             if scalar.requires_grad:
@@ -176,13 +172,9 @@ class _Sharded(nn.Module):
         self.root.set_requires_gradient_sync(not holding, recurse=False)
         self.root.set_reshard_after_backward(not holding, recurse=False)
 
-    def _gather(self, step: str = "", calls: Sequence[Arguments] = ()) -> tuple[list[Any], Tensor]:
-        self.gathered = True
-        result: tuple[list[Any], Tensor] = self.root(lambda: (step, calls))
-        return result
-
     def forward(self, step: str, calls: Sequence[Arguments]) -> list[Any]:
-        outputs, _ = self._gather(step, calls)
+        self.gathered = True
+        outputs: list[Any] = self.root(step, UserList(calls))[0]  # FSDP would take a plain list apart, and move it
         self._watch(self._rest())
         if self.block_prefixes and calls:
             self._announce("the end of the step")
@@ -193,15 +185,15 @@ class _Sharded(nn.Module):
         self.gathered = False
 
     def _rest(self) -> dict[str, Tensor]:
-        named = self.root.bundle.model.named_parameters()
+        named = self.root.model.named_parameters()
         return {name: p for name, p in named if name in self.trainable and not name.startswith(self.block_prefixes)}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _announce(self, name: str, *_: Any) -> None:
         """Ranks that ran different blocks would pair the wrong gathers, and hang."""
-        places = self.world.exchange(("block", name))
-        if len({place[:2] for place in places}) > 1:
-            where = ", ".join(f"rank {rank} reached `{place[1]}`" for rank, place in enumerate(places))
+        places = self.world.exchange(Message("an FSDP block", name))
+        if len({(place.tag, place.subject) for place in places}) > 1:
+            where = ", ".join(f"rank {rank} reached `{own.subject or own.tag}`" for rank, own in enumerate(places))
             raise ConfigError(
                 f"Under FSDP every rank must run the same blocks in the same order, but {where}. A step that skips "
                 "a block or returns None early on some ranks does this. Leave such modules out of "
@@ -212,7 +204,7 @@ class _Sharded(nn.Module):
     def _prepare_backward(self, name: str, block: nn.Module, args: Any, output: Any) -> None:
         whole = {key: p for key, p in block.named_parameters(name) if key in self.trainable}
         self._watch(whole)
-        for tensor in torch_compat.tree_leaves(output):
+        for tensor in tree.leaves(output):
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 tensor.register_hook(lambda _: _fill_gradients(whole))
 
@@ -235,7 +227,8 @@ class _Sharded(nn.Module):
             if shard.requires_grad != (name in self.trainable):
                 raise ConfigError(f"`{name}` was frozen or thawed after sharding. Do that in `setup`, or use ddp.")
         with self.world.heartbeat.waiting, torch.enable_grad():
-            handle = self._gather()[1]
+            self.gathered = True
+            _, handle = self.root("", ())
             _fill_gradients(self._rest())
             self._hold(False)
             handle.backward()

@@ -11,12 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 _GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
-tree_leaves = _pytree.tree_leaves
 
 
 def default_store() -> dist.Store:

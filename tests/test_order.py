@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDatas
 import instep
 from instep.data.indexed import IndexedSource
 from instep.data.share import Sharing, cut
+from instep.strategies.distributed.mesh import Mesh
 from instep.strategies.distributed.world import World
 
 
@@ -128,7 +129,7 @@ def test_the_default_seed_is_torchs_and_the_callers_generators_are_left_alone():
 def test_shares_are_contiguous_even_and_add_up_to_the_global_batches(count, batch, ranks, shuffle, split, start):
     def shares(rank, size, batch, split):
         world = World()
-        world.rank, world.size = rank, size
+        world.mesh = Mesh(rank, size)
         data = DataLoader(TensorDataset(torch.arange(count)), batch, shuffle=shuffle)
         source = IndexedSource([data], lambda own: own[0], (0,), Sharing(world, 0, split=split))
         return list(source.shares(epoch=1, start=start))

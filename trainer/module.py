@@ -1,24 +1,23 @@
-"""The base class of users' models, and how any LightningModule is tied to a run."""
+"""The base class of users' models."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import MethodType
 from typing import Any, Self
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
-from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor, nn
+from torch import Tensor
 
+from instep.strategies import tree
 from instep.strategies.errors import ConfigError
 
 from .checkpoints import files, hyperparameters
-from .constraints.constraint import Constraint
-from .core import context as step
+from .core import global_mean as means
 from .core import lightning_compat
-from .core.context import CONTEXT, StepContext
+from .core.context import CONTEXT
+from .lightning.facade import ActiveRun, Facade
 from .metrics import torchmetrics_compat
+from .optim.gradients import Gradients
 
 
 def _lightnings(module: Any, name: str) -> Any:
@@ -29,7 +28,12 @@ def _lightnings(module: Any, name: str) -> Any:
 
 def _is_ours(module: Any) -> bool:
     """Whether the module was last given to one of instep's Trainers."""
-    return isinstance(lightning_compat.trainer_of(module), lightning_compat.LightningView)
+    return isinstance(lightning_compat.trainer_of(module), Facade)
+
+
+def _active_run(module: Any) -> ActiveRun | None:
+    run: ActiveRun | None = module.trainer.active_run
+    return run
 
 
 class Module(LightningModule):
@@ -52,7 +56,24 @@ class Module(LightningModule):
         metric_attribute: str | None = None,
         rank_zero_only: bool = False,
     ) -> None:
-        """Queue a value. It is always reduced over the ranks that logged it, so `sync_dist` changes nothing."""
+        """Queue a value. It is reduced later, over the ranks that logged it.
+
+        Args:
+            name: What to log it as.
+            value: A number, a one-element tensor, or a torchmetrics object that is a submodule of the model.
+            prog_bar: Whether to show it in the progress bar.
+            logger: Whether the loggers get it. They do by default.
+            on_step: Log each step's value. The default in a training batch.
+            on_epoch: Log the epoch's value. The default everywhere else.
+            reduce_fx: "mean", "sum", "max" or "min".
+            enable_graph: Not supported.
+            sync_dist: Changes nothing, since values are always reduced.
+            sync_dist_group: Not supported.
+            add_dataloader_idx: With several loaders, whether the name gets the loader's index.
+            batch_size: Its weight in a mean. By default the samples that this replica has.
+            metric_attribute: Not needed.
+            rank_zero_only: Changes nothing.
+        """
         context = getattr(self, CONTEXT, None)
         if context is None:
             if not _is_ours(self):
@@ -72,17 +93,25 @@ class Module(LightningModule):
     def global_mean(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
         """The differentiable mean over all samples of the update, on every rank, replica and accumulated batch.
 
-        `values` has the samples as its first dimension, or is their mean as a 0-dim tensor. `weights`
-        matches its leading dimensions, and the mean is over those. Every replica that returns a loss
-        must make the same calls.
+        It is a collective: every replica that returns a loss must make the same calls.
+
+        Args:
+            values: With the samples as the first dimension, or their mean as a 0-dim tensor.
+            weights: Matches the leading dimensions of `values`. The mean is then over those.
         """
         context = getattr(self, CONTEXT, None)
         if context is not None and not context.in_step:
             raise ConfigError("`global_mean` works only inside a step. In a hook, use `self.all_gather`.")
-        return step.global_mean(context, values, weights)
+        return means.global_mean(context, values, weights)
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        """Every replica's rows, concatenated in order: what one process would hold. Shares may be uneven."""
+        """A collective: every replica's rows, concatenated in order, as one process would hold them.
+
+        Args:
+            data: A tensor, an array or a number, or a container of them. Replicas may have different counts of rows.
+            group: Not supported.
+            sync_grads: In a step, whether gradients flow back to each replica's rows.
+        """
         context = getattr(self, CONTEXT, None)
         if context is None and not _is_ours(self):
             return _lightnings(self, "all_gather")(data, group, sync_grads)
@@ -94,34 +123,52 @@ class Module(LightningModule):
             rows = rows if sync_grads else rows.detach()
             if context is None or context.in_step:
                 return rows if context is None or context.statistics is None else context.statistics.gather(rows)  # type: ignore[no-any-return]
-            parts = self.trainer.strategy.world.gather(rows.detach().cpu())  # type: ignore[attr-defined]
+            parts = self.trainer.strategy.world.gather_shares(rows.detach().cpu(), "`self.all_gather`")  # type: ignore[attr-defined]
             return torch.cat([part for part in parts if len(part)] or parts).to(rows.device)
 
-        return apply_to_collection(data, (Tensor, int, float, np.ndarray), gather)
+        return tree.map_where(lambda value: isinstance(value, Tensor | int | float | np.ndarray), gather, data)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
+        """The optimiser, or a list of them. In a manual step, `use_pl_optimizer` makes their `step` call the hooks."""
         if getattr(self, CONTEXT, None) is None and not _is_ours(self):
             return _lightnings(self, "optimizers")(use_pl_optimizer)
-        trainer: Any = self.trainer
-        manual = trainer.session and trainer.session.manual
-        optimizers = manual.optimizers if manual and use_pl_optimizer else trainer.optimizers
+        run = _active_run(self)
+        optimizers = (
+            run.manual.wrapped_optimizers if run and run.manual and use_pl_optimizer else self.trainer.optimizers
+        )
         return optimizers[0] if len(optimizers) == 1 else optimizers
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Leaves every rank with the gradient of the whole global batch."""
+        """A collective: the backward of `loss`, which leaves every rank with the gradient of the whole global batch.
+
+        `args` and `kwargs` go to `Tensor.backward`.
+        """
         if getattr(self, CONTEXT, None) is None:
             return _lightnings(self, "manual_backward")(loss, *args, **kwargs)  # type: ignore[no-any-return]
-        if self.automatic_optimization:
+        run = _active_run(self)
+        if self.automatic_optimization or run is None or run.manual is None:
             raise ConfigError("`manual_backward` needs `self.automatic_optimization = False` in `__init__`.")
-        self.trainer.session.manual.backward(loss, *args, **kwargs)  # type: ignore[attr-defined]
+        run.manual.backward(loss, *args, **kwargs)
         return None
 
     def clip_gradients(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
+        """Clip the gradients of the whole global batch.
+
+        Args:
+            optimizer: Whose gradients to clip.
+            gradient_clip_val: The limit. By default the Trainer's.
+            gradient_clip_algorithm: "norm" or "value". By default the Trainer's.
+        """
         if getattr(self, CONTEXT, None) is None:
             return _lightnings(self, "clip_gradients")(optimizer, gradient_clip_val, gradient_clip_algorithm)  # type: ignore[no-any-return]
-        self.trainer.session.clip(optimizer, gradient_clip_val, gradient_clip_algorithm)  # type: ignore[attr-defined]
+        trainer: Any = self.trainer
+        if (run := _active_run(self)) and run.manual:
+            run.manual.average_plain_backward()
+        if limit := trainer.gradient_clip_val if gradient_clip_val is None else gradient_clip_val:
+            algorithm = gradient_clip_algorithm or trainer.gradient_clip_algorithm
+            Gradients([optimizer], trainer.strategy.world).clip(limit, algorithm)
         return None
 
     @classmethod
@@ -133,39 +180,17 @@ class Module(LightningModule):
         strict: bool | None = None,
         **kwargs: Any,
     ) -> Self:
-        """As Lightning's, but the file is checked first, and hyperparameters get their types back."""
+        """As Lightning's, but the file is checked first, and hyperparameters get their types back.
+
+        Args:
+            checkpoint_path: A path, or an open file.
+            map_location: As in `torch.load`.
+            hparams_file: A YAML or CSV file whose hyperparameters take the place of the saved ones.
+            strict: Whether the weights' keys must match the model's.
+            kwargs: Constructor arguments that replace saved ones, or that could not be saved.
+        """
         if hparams_file is None and not hasattr(checkpoint_path, "read"):
             saved = files.read(checkpoint_path, weights_only=kwargs.get("weights_only") is not False)
             kwargs = hyperparameters.constructor_arguments(saved, cls, kwargs)
             del saved
         return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, **kwargs)
-
-
-RUN_METHODS = ("log", "all_gather", "optimizers", "manual_backward", "clip_gradients")
-"""What a plain LightningModule borrows from `Module` during a run."""
-
-
-@contextmanager
-def attached(model: nn.Module, callbacks: list[Any], context: StepContext) -> Iterator[None]:
-    """Methods are bound to the module and not to the trainer, so it can still be copied and pickled."""
-    given: list[tuple[dict[str, Any], str]] = []
-
-    def give(owner: object, name: str, value: object) -> None:
-        vars(owner)[name] = value
-        given.append((vars(owner), name))
-
-    for module in model.modules():
-        if lightning_compat.is_module(module) or isinstance(module, Constraint):
-            give(module, CONTEXT, context)
-        if lightning_compat.is_module(module) and not isinstance(module, Module):
-            for name in RUN_METHODS:
-                give(module, name, MethodType(getattr(Module, name), module))
-    for callback in callbacks:
-        for name in ("log", "log_dict"):
-            if not hasattr(callback, name):
-                give(callback, name, getattr(model, name))
-    try:
-        yield
-    finally:
-        for attributes, name in given:
-            attributes.pop(name, None)

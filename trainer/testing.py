@@ -25,6 +25,8 @@ _BOUND, _RATE, _DAMPING, _CLIP = 0.01, 0.5, 2.0, 0.5
 
 
 class _Model(Module):
+    """A small regression with an unused layer, and if `constrained` a bound on its output."""
+
     def __init__(self, constrained: bool) -> None:
         super().__init__()
         self.first, self.second, self.unused = nn.Linear(3, 8), nn.Linear(8, 1), nn.Linear(1, 1)
@@ -69,8 +71,13 @@ def check_strategy(strategy: str | Strategy, devices: DeviceSpec | None = None, 
     """Check a strategy against a plain torch loop, in float64. Returns the largest difference.
 
     It covers uneven and empty shares, clipping, an unused parameter, accumulation with a damped constraint,
-    a resume, validation and prediction. `devices` defaults to those of two replicas. Raises
-    `instep.DivergenceError`, naming the check, if a result is off by more than 1e-10.
+    a resume, validation and prediction. Raises `instep.DivergenceError`, naming the check, if a result is off by
+    more than 1e-10.
+
+    Args:
+        strategy: An instance, or a name.
+        devices: As the Trainer's. By default those of two replicas.
+        accelerator: As the Trainer's.
     """
     strategy = strategy if isinstance(strategy, Strategy) else by_name(strategy)
     if devices is None:

@@ -6,45 +6,56 @@ import signal
 import sys
 import time
 import warnings
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.trainer.states import TrainerFn, TrainerState, TrainerStatus
 
 from instep.strategies import torch_compat
 from instep.strategies.base import Strategy
 from instep.strategies.devices import DeviceSpec
+from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError, HangError, Interrupted, RankDiedError
 from instep.strategies.launch.fork_server import server
 from instep.strategies.launch.job import Supervision
 from instep.strategies.launch.signals import in_notebook
 
+from .callbacks.ordering import arrange_callbacks
 from .callbacks.progress_display import Display
 from .callbacks.run_checkpoint import RunCheckpoint
-from .checkpoints import contents, files, predictions, selection
+from .checkpoints import files, predictions, selection
 from .checkpoints.files import FilePath
+from .checkpoints.registry import WEIGHTS_ONLY, Kind, State, StateRegistry
 from .core import lightning_compat
 from .core.progress import Progress
 from .core.settings import Settings, check_names
-from .lightning.facade import Properties
+from .lightning.facade import Facade
 from .metrics.writer import Results
 from .optim.optimizers import Optimizers
-from .runtime import placement, sync_back, validation
+from .runtime import checkpointing, placement, sync_back, validation
+from .runtime.last_fit import LastFit
 from .runtime.request import LOADER_STAGES, Request
+from .runtime.state import add_objects
 from .runtime.worker import Job, Outcome
-
-if TYPE_CHECKING:
-    from .verify import Verdict
+from .verify import Verdict, verify
 
 _OWN_ARGUMENTS = ["accelerator", "devices", "strategy", "callbacks", "logger", "default_root_dir"]
 
 
-class Trainer(Properties):
-    """Takes Lightning's arguments, and instep's own. docs/trainer.md lists them all."""
+class Trainer(Facade):
+    """Trains, evaluates and predicts, with the same numbers under every strategy.
+
+    Args:
+        accelerator: "auto", "cpu", "gpu", or the name of a device type.
+        devices: A count, a list of indices, or "auto".
+        strategy: A name such as "ddp", or an instance of a class from `instep.strategies`.
+        callbacks: One of Lightning's callbacks, or a list or dict of them.
+        logger: One or several of Lightning's loggers, or False. By default a `metrics.csv` in the run folder.
+        default_root_dir: The run folder.
+        settings: Lightning's other arguments, such as `max_epochs`, and instep's own. docs/trainer.md lists them.
+    """
 
     def __init__(
         self,
@@ -68,9 +79,10 @@ class Trainer(Properties):
         if self.max_restarts and (self.layout.cluster is not None or not self.enable_checkpointing):
             raise ConfigError("max_restarts needs checkpoints and instep's own launcher. torchrun has --max-restarts.")
         self.default_root_dir = os.path.abspath(os.path.expanduser(default_root_dir or "."))
-        self.callbacks, self._default_checkpoint = [], RunCheckpoint()
+        self.callbacks = []
+        self._default_checkpoint = RunCheckpoint()
         self._add_callbacks(_listed(callbacks))
-        self._default_logger = logger in (None, True) and not self.fast_dev_run
+        self._uses_default_logger = logger in (None, True) and not self.fast_dev_run
         self.loggers = [] if isinstance(logger, bool) or self.fast_dev_run else _listed(logger)
         for own in self.loggers:
             if not lightning_compat.is_logger(own):
@@ -78,15 +90,9 @@ class Trainer(Properties):
                     f"`logger` holds a {type(own).__name__}. Pass one of Lightning's loggers, True or False."
                 )
         self.open_default_logger()
-        self.lightning_module = self.datamodule = self.session = None
-        self.state, self.results, self.progress = TrainerState(), Results(), Progress()
-        self.attached_loaders, self.facts, self.should_stop = {}, {}, False
-        self.run_seed, self._trained = 0, False
-        self.ckpt_path: str | None = None
-        self.data_stages: list[TrainerFn] = []
-        """Those for which the data module has been set up."""
-        self._last_fit: tuple[list[weakref.ref[Any]], dict[str, Any]] | None = None
-        self._rebuilt: Optimizers | None = None
+        self._trained = False
+        """Whether a fit of the current model has come to its end."""
+        self._last_fit: LastFit | None = None
 
     def fit(
         self,
@@ -97,7 +103,16 @@ class Trainer(Properties):
         ckpt_path: FilePath | None = None,
         weights_only: bool | None = None,
     ) -> None:
-        """Train. Afterwards `model` holds the trained weights, whichever processes did the work."""
+        """Train. A second call with the same model goes on from the first.
+
+        Args:
+            model: A LightningModule. Afterwards it holds the trained weights, whichever processes did the work.
+            train_dataloaders: A loader, a list or dict of loaders that are read side by side, or a data module.
+            val_dataloaders: A loader, or several that are read in turn.
+            datamodule: In place of the loaders. With neither, the model's own `*_dataloader` hooks give them.
+            ckpt_path: A checkpoint to go on from, or "last" or "best" for one in the run folder.
+            weights_only: False lets that checkpoint hold Python objects, and so run code.
+        """
         request = self._request("fit", model, [train_dataloaders, val_dataloaders], datamodule, ckpt_path, weights_only)
         if self.max_epochs is None and self.max_steps < 0 and self.max_time is None:
             warnings.warn(
@@ -126,7 +141,16 @@ class Trainer(Properties):
         datamodule: Any = None,
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
-        """The logged metrics, one dict for each loader."""
+        """Run `validation_step` over the data. Returns the logged metrics, one dict for each loader.
+
+        Args:
+            model: By default the last one, with the weights of its best checkpoint.
+            dataloaders: A loader, several, or a data module.
+            ckpt_path: A checkpoint whose weights are loaded first, or "last" or "best".
+            verbose: Whether to print the metrics.
+            datamodule: In place of the loaders.
+            weights_only: As in `fit`.
+        """
         return self._evaluate(
             self._request("validate", model, [dataloaders], datamodule, ckpt_path, weights_only), verbose
         )
@@ -140,7 +164,7 @@ class Trainer(Properties):
         datamodule: Any = None,
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
-        """As `validate`, with `test_step`."""
+        """Run `test_step` over the data. The arguments and the result are those of `validate`."""
         return self._evaluate(self._request("test", model, [dataloaders], datamodule, ckpt_path, weights_only), verbose)
 
     def predict(
@@ -153,10 +177,17 @@ class Trainer(Properties):
         weights_only: bool | None = None,
         output_dir: FilePath | None = None,
     ) -> list[Any] | None:
-        """Each batch's output, in order; for several loaders, a list of those.
+        """Run `predict_step`. Returns each batch's output, in order; for several loaders, a list of those.
 
-        With `output_dir` they stream to that folder instead, for `instep.load_predictions`. The same call
-        goes on with a folder that is unfinished.
+        Args:
+            model: As in `validate`.
+            dataloaders: As in `validate`.
+            datamodule: As in `validate`.
+            return_predictions: False returns None, and keeps nothing in memory.
+            ckpt_path: As in `validate`.
+            weights_only: As in `fit`.
+            output_dir: Stream the outputs to this folder instead, for `instep.load_predictions`. The same call goes
+                on with a folder that is unfinished.
         """
         if output_dir is not None and return_predictions:
             raise ConfigError("`output_dir` keeps predictions out of memory. Read them with `instep.load_predictions`.")
@@ -174,27 +205,38 @@ class Trainer(Properties):
         loaders = [[outputs[index] for index in sorted(outputs)] for outputs in merged]
         return loaders[0] if len(loaders) == 1 else loaders
 
-    def verify(self, model: Any, train_dataloaders: Any = None, datamodule: Any = None, steps: int = 5) -> "Verdict":
-        """Train copies of `model` for a few steps, on one device and under this strategy, and compare them."""
-        from .verify import verify
+    def verify(self, model: Any, train_dataloaders: Any = None, datamodule: Any = None, steps: int = 5) -> Verdict:
+        """Train copies of a model, on one device and under this strategy, and compare every gradient and weight.
 
-        return verify(self, model, train_dataloaders, datamodule, steps)
+        Args:
+            model: It is left as it is.
+            train_dataloaders: As in `fit`.
+            datamodule: As in `fit`.
+            steps: How many updates to compare.
+        """
+        return verify(self, Trainer, model, train_dataloaders, datamodule, steps)
 
     def save_checkpoint(
         self, filepath: FilePath, weights_only: bool | None = False, storage_options: Any = None
     ) -> None:
-        """During a run, call it on every rank."""
+        """Write a checkpoint. During a run it is a collective: call it on every rank.
+
+        Args:
+            filepath: In a local or mounted folder.
+            weights_only: Leave out what only a resume needs, such as the optimisers.
+            storage_options: Not supported.
+        """
         if storage_options is not None:
             raise ConfigError("`storage_options` is not supported: checkpoints go to a local or mounted folder.")
-        if self.session is not None:
-            return self.session.save_checkpoint(filepath, bool(weights_only))
+        if self.active_run is not None:
+            return self.active_run.save_checkpoint(filepath, bool(weights_only))
         if self.lightning_module is None:
             raise ConfigError("There is nothing to save yet. Call `fit`, `validate`, `test` or `predict` first.")
-        training = None if weights_only or self._last_fit is None else self._last_fit[1]
-        checkpoint = contents.assemble(self, self.lightning_module.state_dict(), training)
-        if self.is_global_zero:
-            files.write(checkpoint, filepath)
-        if self.layout.cluster is not None:
+        state = self._state(*WEIGHTS_ONLY)
+        if self._last_fit is not None and not weights_only:
+            state |= self._last_fit.state | self._state(Kind.CALLBACKS)
+        checkpointing.write(self, state, filepath)
+        if self.layout.cluster is not None:  # between runs there is no World, but the process group lives on
             torch.distributed.barrier()
         return None
 
@@ -203,40 +245,23 @@ class Trainer(Properties):
         return self.strategy.world.heartbeat.unwatched()
 
     def print(self, *args: Any, **kwargs: Any) -> None:
-        """Print on the first rank of each machine."""
+        """Python's `print` with these `args` and `kwargs`, on the first rank of each machine."""
         if self.local_rank == 0:
             print(*args, **kwargs)
 
-    @property
-    def optimizers(self) -> list[Any]:
-        return [] if (built := self._optimizers()) is None else built.all
-
-    @property
-    def lr_scheduler_configs(self) -> list[Any]:
-        return [] if (built := self._optimizers()) is None else built.schedulers
-
     def _optimizers(self) -> Optimizers | None:
-        """After a fit in other processes, they are built on the caller's model, with the state that it ended in."""
-        if self.session is not None:
-            return getattr(self.session, "optimizers", None)
-        if self._rebuilt is None and self._last_fit is not None:
-            model = self.lightning_module
-            self._rebuilt = Optimizers(
-                model.configure_optimizers(), model.automatic_optimization, Strategy(), False, set()
-            )
-            self._rebuilt.load_state_dict(self._last_fit[1])
-        return self._rebuilt
+        between_runs = self.active_run is None
+        return self._last_fit.optimizers() if between_runs and self._last_fit else super()._optimizers()
 
-    def open_default_logger(self) -> None:
-        """`metrics.csv`, straight in the run folder."""
-        if self._default_logger:
-            self.loggers = [CSVLogger(self.default_root_dir, name="", version="")]
+    def _state(self, *kinds: Kind) -> State:
+        """The state of the caller's own objects, between runs."""
+        registry = StateRegistry(World())
+        add_objects(registry, self, self.lightning_module.state_dict)
+        return registry.save(*kinds)
 
     def _add_callbacks(self, added: list[Any]) -> None:
         validation.check_callbacks(added, self.strategy, self.layout.world_size)
-        self.callbacks = validation.arrange_callbacks(
-            self.callbacks, added, self._default_checkpoint, self.enable_checkpointing
-        )
+        self.callbacks = arrange_callbacks(self.callbacks, added, self._default_checkpoint, self.enable_checkpointing)
 
     def _request(
         self,
@@ -248,7 +273,7 @@ class Trainer(Properties):
         weights_only: bool | None,
     ) -> Request:
         """Everything that can be checked before the ranks start."""
-        if self.session is not None:
+        if self.active_run is not None:
             raise ConfigError(f"`{command}` was called on a Trainer that is running. Use another Trainer.")
         self.check()
         given_model = model is not None
@@ -258,7 +283,11 @@ class Trainer(Properties):
         request = Request(
             command, self._choose_data(command, loaders, datamodule), weights_only=weights_only is not False
         )
-        request.ckpt_path = self.ckpt_path = selection.resolve(self, command, ckpt_path, given_model)
+        if ckpt_path is None:
+            ckpt_path = self._assigned_ckpt_path
+        else:
+            self._assigned_ckpt_path = None
+        request.ckpt_path = self._ckpt_path = selection.resolve(self, command, ckpt_path, given_model)
         request.branches = str(ckpt_path) != "last" and ckpt_path is not None
         return request
 
@@ -271,7 +300,7 @@ class Trainer(Properties):
             raise ConfigError(f"`{command}` got {got}. Pass an instance of instep.Module or of LightningModule.")
         validation.check_model(model, command, self, self.strategy)
         if model is not self.lightning_module:
-            self._last_fit = self._rebuilt = self.datamodule = None
+            self._last_fit = self.datamodule = None
             self._trained = False
             self.lightning_module = model
             self._add_callbacks(_listed(model.configure_callbacks()))
@@ -299,16 +328,14 @@ class Trainer(Properties):
             self.progress, self.results = Progress(), Results()
             if self.run_checkpoint is not None:
                 self.run_checkpoint.forget()
-        elif request.ckpt_path is None and self._last_fit is None:
+        elif request.ckpt_path is not None:
+            return
+        elif self._last_fit is None:
             self.print("instep: the last fit ended with an error, so the optimisers are built anew.")
-        elif request.ckpt_path is None and self._last_fit is not None:
-            trainable = [parameter for parameter in self.lightning_module.parameters() if parameter.requires_grad]
-            if list(map(id, trainable)) == [id(parameter()) for parameter in self._last_fit[0]]:
-                request.carried = self._last_fit[1] | contents.callback_states(self)
-                if self._rebuilt is not None:  # the user may have changed them
-                    request.carried = request.carried | self._rebuilt.state_dict()
-            else:
-                self.print("instep: the trainable parameters have changed, so the optimisers are built anew.")
+        elif self._last_fit.has_same_parameters():
+            request.carried = self._last_fit.for_next_fit() | self._state(Kind.CALLBACKS)
+        else:
+            self.print("instep: the trainable parameters have changed, so the optimisers are built anew.")
 
     def _evaluate(self, request: Request, verbose: bool) -> list[dict[str, float]]:
         request.verbose = verbose
@@ -329,26 +356,22 @@ class Trainer(Properties):
         finally:
             display.close()
             if self.global_step != step:  # the weights have moved on, whether or not the fit came to its end
-                self._last_fit = self._rebuilt = None
+                self._last_fit = None
             self.state.status, self.state.stage = TrainerStatus.INTERRUPTED, None
-        first, self.data_stages = outcomes[0], list(dict.fromkeys([*self.data_stages, TrainerFn(request.command)]))
-        if first.state is not None:
-            sync_back.apply(self, first.state, TrainerFn(request.command))
-        if first.training is not None:
-            trainable = [weakref.ref(p) for p in self.lightning_module.parameters() if p.requires_grad]
-            self._last_fit, self._rebuilt, self._trained = (trainable, first.training), first.optimizers, True
+        self.data_stages = list(dict.fromkeys([*self.data_stages, TrainerFn(request.command)]))
+        first = outcomes[0]
+        if first.for_caller is not None:
+            sync_back.apply(self, first.for_caller)
+        if first.end_of_fit is not None:
+            self._last_fit = LastFit(self.lightning_module, first.end_of_fit, first.optimizers)
+            self._trained = True
         if first.signal:
             raise _exit(first.signal)
         self.state.status = TrainerStatus.FINISHED
         return outcomes
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "session": None,
-            "attached_loaders": {},
-            "_last_fit": None,
-            "_rebuilt": None,
-        }
+        return vars(self) | {"active_run": None, "attached_loaders": {}, "_last_fit": None}
 
 
 def _listed(given: Any) -> list[Any]:

@@ -2,30 +2,30 @@
 
 import copy
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from instep.strategies import tree
 from instep.strategies.errors import ConfigError
 
 from .core import lightning_compat
 from .core.rng import drew_since
 from .core.settings import Settings
-from .data.batches import leaves
+from .lightning.facade import Facade
 from .step.statistics.sync_batchnorm import batch_norms
-from .trainer import Trainer
 
 _TOLERANCES = {"64-true": 1e-8, "32-true": 1e-3}
 
 
 @dataclass
 class Verdict:
-    """True if the numbers are the same."""
+    """The result of `verify`. It is true if the numbers are the same, and prints as a report."""
 
     compared: str
     tolerance: float
@@ -58,12 +58,12 @@ class _Recorder(Callback):
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if not self.first:
-            self.splits = trainer.session.feeds("train")[0].source.splits
-            own = [leaf for leaf in leaves(move_data_to_device(batch, torch.device("cpu"))) if isinstance(leaf, Tensor)]
-            self.first = trainer.strategy.world.gather([leaf.clone() for leaf in own])
+            self.splits = trainer.active_run.loaders.open("train")[0].source.splits
+            own = [leaf for leaf in tree.leaves(tree.to_device(batch, torch.device("cpu"))) if isinstance(leaf, Tensor)]
+            self.first = trainer.strategy.world.gather_shares([leaf.clone() for leaf in own], "`verify`")
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
-        self.noisy |= drew_since(trainer.session.runner.key, trainer.strategy.devices)
+        self.noisy |= drew_since(trainer.active_run.model.last_key, trainer.strategy.devices)
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         for name, parameter in module.named_parameters():
@@ -79,23 +79,34 @@ class _Recorder(Callback):
             self.gradients = {}
 
 
-def verify(trainer: Trainer, model: Any, loaders: Any, datamodule: Any, steps: int) -> Verdict:
+def verify(
+    trainer: Any, make_trainer: Callable[..., Any], model: Any, loaders: Any, datamodule: Any, steps: int
+) -> Verdict:
+    """`Trainer.verify` for `trainer`. The two runs get Trainers of their own, from `make_trainer`."""
     if not isinstance(steps, int) or steps < 1:
         raise ConfigError(f"steps={steps!r} is not valid. It must be a whole number from 1.")
     if lightning_compat.is_datamodule(loaders):
         loaders, datamodule = None, loaders
     try:
-        verdict = _compare(trainer, model, loaders, datamodule, steps, "64-true")
+        verdict = _compare(trainer, make_trainer, model, loaders, datamodule, steps, "64-true")
     except (RuntimeError, TypeError) as error:
         if not any(word in str(error).lower() for word in ("double", "float64")):
             raise
         trainer.print(f"instep verify: the model does not run in float64 ({error}), so this compares in float32.")
-        verdict = _compare(trainer, model, loaders, datamodule, steps, "32-true")
+        verdict = _compare(trainer, make_trainer, model, loaders, datamodule, steps, "32-true")
     trainer.print(verdict)
     return verdict
 
 
-def _compare(trainer: Trainer, model: Any, loaders: Any, datamodule: Any, steps: int, precision: str) -> Verdict:
+def _compare(
+    trainer: Facade,
+    make_trainer: Callable[..., Any],
+    model: Any,
+    loaders: Any,
+    datamodule: Any,
+    steps: int,
+    precision: str,
+) -> Verdict:
     devices = [device for own in trainer.layout.ranks for device in own]
     indices = [device.index or 0 for device in devices]
     common: dict[str, Any] = {own.name: getattr(trainer, own.name) for own in fields(Settings)} | {
@@ -112,8 +123,9 @@ def _compare(trainer: Trainer, model: Any, loaders: Any, datamodule: Any, steps:
     def record(**options: Any) -> _Recorder:
         recorder = _Recorder()
         with tempfile.TemporaryDirectory() as folder:
-            own = Trainer(**(common | options), callbacks=[recorder], default_root_dir=folder)
-            own.silent, own.stop_after = True, steps
+            own = make_trainer(**(common | options), callbacks=[recorder], default_root_dir=folder)
+            own.silent = True
+            own.status.stop_at_step = steps
             own.fit(copy.deepcopy(model), loaders, datamodule=datamodule)
         return recorder
 
@@ -151,7 +163,7 @@ def _find_differences(verdict: Verdict, ours: _Recorder, theirs: _Recorder) -> N
         verdict.step, verdict.tensor = min(len(ours.steps), len(theirs.steps)), "the number of updates"
 
 
-def _causes(model: nn.Module, trainer: Trainer, ours: _Recorder, theirs: _Recorder, replicas: int) -> list[str]:
+def _causes(model: nn.Module, trainer: Facade, ours: _Recorder, theirs: _Recorder, replicas: int) -> list[str]:
     causes = []
     if ours.noisy:
         layers = [name for name, layer in model.named_modules() if "Dropout" in type(layer).__name__]

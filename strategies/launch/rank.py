@@ -22,7 +22,8 @@ import torch
 import torch.distributed as dist
 
 from instep.strategies.devices import bind
-from instep.strategies.distributed.world import NO_TIMEOUT, DistributedWorld, World
+from instep.strategies.distributed.host_channel import NO_TIMEOUT
+from instep.strategies.distributed.world import DistributedWorld, World
 from instep.strategies.watchdog.heartbeat import Heartbeat, dumping_stacks
 
 from .job import RankContext
@@ -118,7 +119,7 @@ def _connect(spec: RankSpec, heartbeat: Heartbeat) -> World:
         store = dist.FileStore(spec.store, spec.size)
         store.set_timeout(NO_TIMEOUT)
         dist.init_process_group(spec.backend, store=store, rank=spec.rank, world_size=spec.size, timeout=NO_TIMEOUT)
-    return DistributedWorld(heartbeat, spec.rank, node_rank=0, joined=False)
+    return DistributedWorld(heartbeat, spec.devices[0], spec.rank, node_rank=0, joined=False)
 
 
 class _Remade:

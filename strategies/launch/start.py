@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from instep.strategies.devices import bind
-from instep.strategies.distributed.world import NO_TIMEOUT, DistributedWorld, World
+from instep.strategies.distributed.host_channel import NO_TIMEOUT
+from instep.strategies.distributed.world import DistributedWorld, World
 from instep.strategies.watchdog.heartbeat import Heartbeat
 from instep.strategies.watchdog.sidecar import WatchTarget, watched
 
@@ -50,8 +51,8 @@ def _join(job: Job[T], devices: list[torch.device], cluster: Cluster, supervisio
             if not dist.is_initialized():
                 with heartbeat.waiting:
                     _create_group(cluster, backend)
-            world = DistributedWorld(heartbeat, cluster.local_rank, cluster.node_rank, joined=True)
-            folder, attempt = world.broadcast((supervision.folder, time.time_ns()))
+            world = DistributedWorld(heartbeat, devices[0], cluster.local_rank, cluster.node_rank, joined=True)
+            folder, attempt = world.broadcast((supervision.folder, time.time_ns()), tag="start-up")
         meeting = os.path.join(folder, f".watch-{attempt}")
         with watched(heartbeat, limits, WatchTarget(folder, cluster.rank, cluster.size, meeting, accelerated)):
             result = job(RankContext(world, devices, folder, supervision.on_event, stop, in_caller=True))

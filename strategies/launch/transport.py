@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from instep.strategies import torch_compat
+from instep.strategies import torch_compat, tree
 from instep.strategies.errors import ConfigError
 
 MAPPED_BYTES = 1 << 20  # smaller storages are copied, which also leaves them resizable
@@ -211,10 +211,9 @@ def _packs(value: object, bulk: int, ancestors: list[int]) -> bool:
 
 
 def _parts(value: Any) -> Iterable[tuple[str, object]]:
-    if isinstance(value, Mapping):
-        return [(f"[{key!r}]", item) for key, item in value.items()]
-    if isinstance(value, list | tuple):
-        return [(f"[{index}]", item) for index, item in enumerate(value)]
+    """What `value` refers to, each with the text that leads there from `value`."""
+    if isinstance(value, Mapping | list | tuple):
+        return [(f"[{key!r}]", item) for key, item in (tree.children(value) or {}).items()]
     if isinstance(value, types.FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         used = {name: value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__}

@@ -16,7 +16,7 @@ from instep.strategies.launch.signals import in_notebook
 _SECONDS_BETWEEN_LINES = 30.0
 
 
-def clock(seconds: float) -> str:
+def _clock(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
 
@@ -24,17 +24,20 @@ def clock(seconds: float) -> str:
 def _details(bar: Bar) -> str:
     parts = [f"{bar.rate:,.0f} samples/s" if bar.rate >= 10 else f"{bar.rate:.2g} samples/s"]
     if bar.seconds_left is not None:
-        parts.append(f"{clock(bar.seconds_left)} left")
+        parts.append(f"{_clock(bar.seconds_left)} left")
     return "  ".join(parts + [f"{name} {value:.4g}" for name, value in bar.metrics.items()])
 
 
 class Display:
+    """Lives in the caller's process, and shows what the `Reporter` of rank 0 emits."""
+
     def __init__(self) -> None:
         self.live: Live | None = None
         self.cell: Any = None
         self.last_line = time.monotonic()
 
     def __call__(self, event: str | Bar | None) -> None:
+        """Show an `event`: a text, a state of the bar, or None to close the bar."""
         if event is None:
             self.close()
         elif isinstance(event, str):
@@ -69,6 +72,7 @@ class Display:
             self.cell.update(content, raw=True)
 
     def close(self) -> None:
+        """Leave the bar as it is. A later one starts below it."""
         if self.live is not None:
             self.live.stop()
         self.live = self.cell = None

@@ -17,10 +17,18 @@ from instep.strategies.watchdog.heartbeat import Phase
 class RunCheckpoint(Checkpoint):
     """Keeps `last.ckpt`, the `keep` newest checkpoints and the best in `<default_root_dir>/checkpoints`.
 
-    It saves at each epoch's end, after `every_minutes` without a save, and on SIGTERM or Ctrl-C. The best
-    is by `monitor`: by default that of an EarlyStopping callback, or else `val/loss` or `val_loss`.
-    With `every_epoch=False` it saves by time and on signals only, and writes no `last.ckpt`.
+    It saves at each epoch's end, after a time without a save, and on SIGTERM or Ctrl-C.
+
+    Args:
+        monitor: The metric that "best" goes by. By default an EarlyStopping's, or else `val/loss` or `val_loss`.
+        mode: "min" or "max".
+        keep: How many of the newest checkpoints stay.
+        every_minutes: The longest time without a save. None for no limit.
+        every_epoch: With False it saves by time and on signals only, and writes no `last.ckpt`.
     """
+
+    branches = False
+    """Set for a fit that goes on from a named checkpoint. The files before that one still belong to the earlier run."""
 
     def __init__(
         self,
@@ -47,12 +55,13 @@ class RunCheckpoint(Checkpoint):
 
     @property
     def best_model_path(self) -> str:
-        """The newest, until a monitored value has been logged."""
+        """The best checkpoint. Until a monitored value has been logged, that is the newest."""
         name = self._best or "".join(self._own[-1:])
         return os.path.join(self.dirpath, name) if name else ""
 
     @property
     def last_model_path(self) -> str:
+        """The newest checkpoint, or an empty string before the first."""
         name = "last.ckpt" if self.every_epoch else "".join(self._own[-1:])
         return os.path.join(self.dirpath, name) if self._own else ""
 
@@ -60,7 +69,7 @@ class RunCheckpoint(Checkpoint):
         self.dirpath = os.path.join(trainer.default_root_dir, "checkpoints")
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.session.request.branches:  # the files before a named checkpoint still belong to its own run
+        if self.branches:
             self._own = []
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
@@ -84,7 +93,7 @@ class RunCheckpoint(Checkpoint):
         return float(metrics[name]) if name in metrics and math.isfinite(metrics[name]) else None
 
     def save(self, trainer: Any, score: float | None = None) -> str:
-        """A collective. Returns the path."""
+        """A collective: save the state of `trainer`, with `score` as its monitored value. Returns the path."""
         world, step = trainer.strategy.world, trainer.global_step
         stem = f"epoch{trainer.current_epoch:03d}-step{step:06d}"
         names = chain([f"{stem}.ckpt"], (f"{stem}-v{number}.ckpt" for number in count(1)))
@@ -111,7 +120,7 @@ class RunCheckpoint(Checkpoint):
         return {"dirpath": self.dirpath, "own": self._own, "best": self._best, "score": self.best_model_score}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """File names are kept without their folder, so a run folder can be moved."""
+        """Take over the files that `state_dict` names. It names them without their folder, which may have moved."""
         here = [name for name in state_dict["own"] if Path(self.dirpath, name).exists()]
         self.forget()
         if state_dict["own"][-1:] == here[-1:]:

@@ -3,11 +3,12 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from instep.core.settings import Settings
 from instep.data.share import bounds
-from instep.runtime.request import LOADER_STAGES
-from instep.runtime.session import Session
+from instep.strategies.base import Strategy
 from instep.strategies.watchdog.heartbeat import Heartbeat, Phase
 
 _KINDS = {
@@ -22,35 +23,73 @@ _WAITING = "waiting for other ranks"
 _NOTABLE_SECONDS = 1.0
 
 
-def opening(session: Session) -> str:
-    """A collective."""
-    trainer, command = session.trainer, session.request.command
-    devices = [str(device) for own in session.world.gather(session.site.devices) for device in own]
-    where = f"{len(devices)} × cpu" if devices[0] == "cpu" and len(devices) > 1 else ", ".join(dict.fromkeys(devices))
-    if trainer.num_nodes > 1:
-        where += f" over {trainer.num_nodes} nodes"
-    parts = [f"strategy {session.strategy.name} on {where}", str(trainer.precision), f"seed {session.seed}"]
-    feeds = session.feeds(LOADER_STAGES[command][0])
-    if feeds and (size := feeds[0].source.batch_size):
-        parts.insert(1, _arithmetic(session, size) if command != "predict" else f"whole batches of {size}")
+def opening(
+    command: str, settings: Settings, strategy: Strategy, devices: Sequence[torch.device], batch: int | None, seed: int
+) -> str:
+    """A run's first line.
+
+    Args:
+        command: Such as "fit".
+        settings: The Trainer's.
+        strategy: As it is set up in this rank.
+        devices: Those of all ranks.
+        batch: The size of a global batch, if it is known.
+        seed: The run's.
+    """
+    names = [str(device) for device in devices]
+    where = f"{len(names)} × cpu" if names[0] == "cpu" and len(names) > 1 else ", ".join(dict.fromkeys(names))
+    if settings.num_nodes > 1:
+        where += f" over {settings.num_nodes} nodes"
+    parts = [f"strategy {strategy.name} on {where}", str(settings.precision), f"seed {seed}"]
+    if batch:
+        whole = command == "predict"
+        parts.insert(1, f"whole batches of {batch}" if whole else _arithmetic(command, settings, strategy, batch))
     return f"instep {command}: " + " | ".join(parts)
 
 
-def _arithmetic(session: Session, size: int) -> str:
-    trainer, ranks, each = session.trainer, session.world.size, len(session.strategy.replica_devices)
+def ending(
+    step: int,
+    metrics: Mapping[str, Tensor],
+    constraints: Sequence[str],
+    seconds: Sequence[Mapping[str, float]],
+    folder: str,
+) -> str:
+    """A fit's last lines.
+
+    Args:
+        step: Where it ended.
+        metrics: The final `callback_metrics`.
+        constraints: A line on each.
+        seconds: Each rank's `seconds_spent`.
+        folder: The run folder.
+    """
+
+    def is_fork(name: str) -> bool:  # of a value that is also there under its bare name
+        return name.endswith(("_step", "_epoch")) and name.rpartition("_")[0] in metrics
+
+    table = metrics_table({name: float(value) for name, value in metrics.items() if not is_fork(name)})
+    lines = [f"finished at step {step}", table, *constraints, *time_report(seconds), f"run folder: {folder}"]
+    return "\n".join(filter(None, lines))
+
+
+def _arithmetic(command: str, settings: Settings, strategy: Strategy, size: int) -> str:
+    ranks, each = strategy.world.mesh.data_size, len(strategy.replica_devices)
     count, kind = (ranks, "ranks") if each == 1 else (ranks * each, "replicas")
     text = f"global batch {size}"
     if count > 1:
         largest = bounds(size, count)[1]
         text += f" = {count} {kind} × {largest if size % count == 0 else f'{largest - 1} or {largest}'}"
-    if trainer.micro_batch_size is not None:
-        text += f", in micro-batches of {trainer.micro_batch_size}"
-    if session.request.command == "fit" and trainer.accumulate_grad_batches > 1:
-        text += f"; {trainer.accumulate_grad_batches} accumulated = {size * trainer.accumulate_grad_batches} per update"
+    if settings.micro_batch_size is not None:
+        text += f", in micro-batches of {settings.micro_batch_size}"
+    if command == "fit" and settings.accumulate_grad_batches > 1:
+        text += (
+            f"; {settings.accumulate_grad_batches} accumulated = {size * settings.accumulate_grad_batches} per update"
+        )
     return text
 
 
 def model_summary(model: nn.Module) -> str:
+    """The parameter counts of `model` and of its children."""
     children = dict(model.named_children())
     rows = [
         (name, type(child).__name__, f"{sum(p.numel() for p in child.parameters()):,}")
@@ -69,17 +108,19 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def metrics_table(metrics: Mapping[str, float]) -> str:
+    """`metrics`, one to a line."""
     return "\n".join(_table([(name, f"{value:.6g}") for name, value in sorted(metrics.items())]))
 
 
 def seconds_spent(heartbeat: Heartbeat) -> dict[str, float]:
+    """This rank's time by kind of work, from its `heartbeat`."""
     heartbeat.enter(heartbeat.phase)
     spent = {kind: sum(heartbeat.seconds[phase] for phase in phases) for kind, phases in _KINDS.items()}
     return spent | {_WAITING: heartbeat.waiting.seconds}
 
 
 def time_report(ranks: Sequence[Mapping[str, float]]) -> list[str]:
-    """Where the time went, as a mean over the ranks, and what stands out."""
+    """Where the time went, as a mean over the `seconds_spent` of all `ranks`, and what stands out."""
     mean = {kind: statistics.fmean(own[kind] for own in ranks) for kind in ranks[0]}
     total = sum(mean.values())
     shown = sorted((kind for kind in mean if mean[kind] >= total / 200), key=mean.__getitem__, reverse=True)

@@ -20,9 +20,9 @@ import torch
 
 from instep.strategies.errors import ConfigError, suggest
 
-from . import serialization
+from . import schema, serialization
+from .schema import KEY, VERSION
 
-KEY, VERSION = "instep", 1
 FilePath = str | os.PathLike[str]
 
 _SEAL = re.compile(rb"instep ([0-9a-f]{16}) ([0-9a-f]{8})")
@@ -31,11 +31,11 @@ _ZIP_END = b"PK\x05\x06"
 
 
 class Damaged(ConfigError):
-    pass
+    """A file is cut short, or its checksum is wrong."""
 
 
 def write_atomically(path: FilePath, fill: Callable[[IO[bytes]], object]) -> None:
-    """After a kill or a full disk, `path` is as it was before."""
+    """Write `path` with `fill`, which gets an open file. After a kill or a full disk, it is as it was before."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
@@ -66,6 +66,8 @@ def _checksum(file: IO[bytes], length: int) -> int:
 
 
 def save_sealed(content: Any, path: FilePath) -> None:
+    """`torch.save` `content` to `path`, atomically and with a seal."""
+
     def fill(file: IO[bytes]) -> None:
         torch.save(content, file)
         file.seek(-2, os.SEEK_END)  # the length of the archive's comment
@@ -76,6 +78,7 @@ def save_sealed(content: Any, path: FilePath) -> None:
 
 
 def write(checkpoint: dict[str, Any], path: FilePath) -> None:
+    """Write `checkpoint` to `path` as plain values, with the format's version."""
     if "://" in str(path):
         raise ConfigError(f"{path}: checkpoints are written atomically, which needs a local or mounted folder.")
     notes: list[serialization.Note] = []
@@ -98,6 +101,7 @@ def _seal_of(file: IO[bytes]) -> tuple[re.Match[bytes] | None, int]:
 
 
 def verify(path: FilePath) -> None:
+    """Raise unless `path` is a whole file."""
     if not os.path.isfile(path):
         beside = [str(other) for other in Path(path).parent.glob("*.ckpt")]
         hint = (
@@ -121,6 +125,7 @@ def verify(path: FilePath) -> None:
 
 
 def read(path: FilePath, weights_only: bool = True) -> dict[str, Any]:
+    """The checkpoint at `path`, checked and with its types back. `weights_only` is that of `torch.load`."""
     verify(path)
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
@@ -130,7 +135,7 @@ def read(path: FilePath, weights_only: bool = True) -> dict[str, Any]:
             f"{path} holds a Python object{f' ({found[1]})' if found else ''}, and loading it could run code. "
             "If you trust the file, pass weights_only=False."
         ) from None
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+    if not isinstance(checkpoint, dict) or not schema.holds(checkpoint, "weights"):
         raise ConfigError(
             f"{path} is not a checkpoint: it has no `state_dict`. Load bare weights with `load_state_dict`."
         )
@@ -144,14 +149,20 @@ def read(path: FilePath, weights_only: bool = True) -> dict[str, Any]:
 
 
 def saved_at(path: Path) -> int:
-    """From the seal if there is one, since copying a folder changes its files' times."""
+    """When `path` was saved, in ns: from the seal if there is one, since copying changes a file's time."""
     with open(path, "rb") as file:
         seal, _ = _seal_of(file)
     return path.stat().st_mtime_ns if seal is None else int(seal[1], 16)
 
 
 def newest_whole(folders: Iterable[FilePath], for_training: bool, since: int = 0) -> str | None:
-    """None only if there never was a checkpoint, or none was saved after `since`."""
+    """The newest checkpoint that is not damaged. None only if none was saved at all.
+
+    Args:
+        folders: Where to look.
+        for_training: Pass over those that hold only weights.
+        since: Pass over those saved before this time, in ns.
+    """
     found = {path for folder in folders for path in Path(folder).glob("*.ckpt") if path.is_file()}
     candidates = sorted(((saved_at(path), path.name == "last.ckpt", path) for path in found), reverse=True)
     problems = []
@@ -159,7 +170,7 @@ def newest_whole(folders: Iterable[FilePath], for_training: bool, since: int = 0
         if saved < since:
             break
         try:
-            resumable = "optimizer_states" in read(path) or not for_training
+            resumable = schema.holds(read(path), "optimizers") or not for_training
         except Damaged:
             problems.append(f"{path} is damaged")
             continue

@@ -9,13 +9,13 @@ from omegaconf import DictConfig
 from instep.core import lightning_compat
 from instep.strategies.errors import ConfigError
 
-from . import files, serialization
+from . import schema, serialization
 
 _KEY = "hyper_parameters"
 
 
 def entries(owner: Any) -> dict[str, Any]:
-    """A model's or data module's entries, under Lightning's keys."""
+    """The hyperparameters of `owner`, a model or a data module, under Lightning's keys."""
     if owner is None or not owner.hparams:
         return {}
     saved = {
@@ -27,10 +27,10 @@ def entries(owner: Any) -> dict[str, Any]:
 
 
 def constructor_arguments(checkpoint: Mapping[str, Any], kind: type, given: dict[str, Any]) -> dict[str, Any]:
-    """The saved hyperparameters, with their types, under what the caller gave."""
+    """The arguments for the class `kind`: those that were `given`, and the others from `checkpoint`."""
     saved, whole = checkpoint.get(_KEY, {}), checkpoint.get("hparams_name")
     in_one = whole in inspect.signature(kind).parameters and whole != "kwargs"
-    notes = checkpoint.get(files.KEY, {}).get("types", [])
+    notes = checkpoint.get(schema.KEY, {}).get("types", [])
     dropped = {
         whole if in_one else at[1]: what for at, how, what in notes if how == serialization.DROPPED and at[0] == _KEY
     }

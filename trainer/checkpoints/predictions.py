@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any, overload
 
 import torch
-from torch import Tensor
 
-from instep.data.batches import children, leaves, rebuild
+from instep.strategies import tree
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 
@@ -53,7 +52,14 @@ def saved_seed(path: str) -> int | None:
 
 
 class Folder:
-    """All its methods are collectives."""
+    """A folder of predictions while it is written. Its constructor and methods are collectives.
+
+    Args:
+        path: New, empty, or left unfinished by the same job.
+        identity: Fingerprints of the model, precision and data, which an unfinished folder must match.
+        seed: The run's, kept so that a job which finishes the folder can use the same.
+        world: The ranks that write.
+    """
 
     def __init__(self, path: str, identity: dict[str, Any], seed: int, world: World) -> None:
         self.path, self.world = Path(path), world
@@ -78,6 +84,7 @@ class Folder:
         _write_json(self.manifest, self.path / "manifest.json")
 
     def writer(self, loader: int) -> "ShardWriter":
+        """This rank's writer for the loader with the index `loader`."""
         folder = self.path / f"loader{loader}"
         self.writers.append(
             ShardWriter(folder, self.world.broadcast(set(_shards(folder)) if self.world.rank == 0 else set()))
@@ -85,7 +92,8 @@ class Folder:
         return self.writers[-1]
 
     def finish(self) -> None:
-        everyone = self.world.gather([writer.written for writer in self.writers])
+        """Mark the folder as whole."""
+        everyone = self.world.gather([writer.written for writer in self.writers], "the end of a prediction")
         if self.world.rank == 0:
             counts = [len(writer.done) + sum(own[n] for own in everyone) for n, writer in enumerate(self.writers)]
             _write_json(self.manifest | {"batches": counts}, self.path / "manifest.json")
@@ -94,13 +102,12 @@ class Folder:
 
 def _own_copy(node: Any) -> Any:
     """On the host, and not a view, which would save all of the tensor that it looks into."""
-    if isinstance(node, Tensor):
-        return node.detach().to("cpu", copy=True)
-    parts = children(node)
-    return node if parts is None else rebuild(node, {key: _own_copy(part) for key, part in parts.items()})
+    return tree.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), node)
 
 
 class ShardWriter:
+    """Collects one rank's outputs into shards in `folder`. `done` are the batches that an earlier job wrote."""
+
     def __init__(self, folder: Path, done: set[int]) -> None:
         self.folder, self.done, self.written = folder, done, 0
         self._begin_shard()
@@ -110,6 +117,7 @@ class ShardWriter:
         self.bytes, self.since = 0, time.monotonic()
 
     def add(self, index: int, output: Any) -> None:
+        """Add the `output` of the batch `index`. A full shard is written."""
         notes: list[serialization.Note] = []
         encoded = serialization.encode(_own_copy(output), notes, ())
         for at, kind, detail in notes:
@@ -120,7 +128,7 @@ class ShardWriter:
                     "dataclasses."
                 )
         self.batches[index] = encoded, notes
-        self.bytes += sum(getattr(leaf, "nbytes", 64) for leaf in leaves(encoded))
+        self.bytes += sum(getattr(leaf, "nbytes", 64) for leaf in tree.leaves(encoded))
         if (
             self.bytes >= SHARD_BYTES
             or len(self.batches) >= SHARD_BATCHES
@@ -129,6 +137,7 @@ class ShardWriter:
             self.flush()
 
     def flush(self) -> None:
+        """Write the open shard."""
         if self.batches:
             shard = self.folder / f"{min(self.batches):010d}.pt"
             files.save_sealed(self.batches, shard)

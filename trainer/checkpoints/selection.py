@@ -8,7 +8,7 @@ from typing import Any
 from instep.core import lightning_compat
 from instep.strategies.errors import ConfigError
 
-from . import files
+from . import files, schema
 
 
 def folders(trainer: Any) -> list[str]:
@@ -20,7 +20,7 @@ def folders(trainer: Any) -> list[str]:
     return found
 
 
-def settle_folders(trainer: Any) -> None:
+def give_default_folder(trainer: Any) -> None:
     """A ModelCheckpoint that was given no folder saves where instep does, so that "last" finds its files again."""
     for callback in trainer.checkpoint_callbacks:
         if lightning_compat.is_callback(callback, "ModelCheckpoint") and callback.dirpath is None:
@@ -33,13 +33,21 @@ def _best(trainer: Any) -> str | None:
     if getattr(callback, "best_model_path", None):
         return str(callback.best_model_path)
     newest = files.newest_whole(folders(trainer), for_training=False)
-    states = [] if newest is None else list(files.read(newest).get("callbacks", {}).values())
+    states = [] if newest is None else list(schema.unpack(files.read(newest), None).get("callbacks", {}).values())
     names = [state.get("best_model_path") or state.get("best") for state in states if isinstance(state, dict)]
     name = next(filter(None, names), None)
     return newest if newest is None or name is None else str(Path(newest).with_name(Path(name).name))
 
 
 def resolve(trainer: Any, command: str, given: files.FilePath | None, model_given: bool) -> str | None:
+    """The checked file that a call is to load, if any.
+
+    Args:
+        trainer: Whose callbacks and run folder "last" and "best" refer to.
+        command: Such as "fit".
+        given: The call's `ckpt_path`.
+        model_given: Whether the call named a model. If it names neither, it loads the best checkpoint.
+    """
     if given is None:
         best = None if model_given else getattr(trainer.checkpoint_callback, "best_model_path", None)
         if best:

@@ -18,6 +18,8 @@ import torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import Tensor
 
+from instep.strategies import tree
+
 Location = tuple[Any, ...]
 Note = tuple[Location, str, str]
 """Where a value is, which kind it was, and its dtype or class."""
@@ -27,7 +29,7 @@ _AS_IS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.
 
 
 def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
-    """What cannot be made plain becomes None, with a note of kind DROPPED."""
+    """`value`, which lies `at` some place, as plain values. Adds to `notes`. What cannot be plain becomes None."""
     kind = type(value)
     if kind in _AS_IS or kind in torch.serialization.get_safe_globals():
         return value
@@ -35,7 +37,8 @@ def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
         value = value.detach()
         return value if value.is_meta else value.cpu()
 
-    def parts(items: Any) -> dict[Any, Any]:
+    def parts(container: Any) -> dict[Any, Any]:
+        items = (tree.children(container) or {}).items()
         return {_key(key): encode(item, notes, (*at, _key(key))) for key, item in items}
 
     def noted(name: str, plain: Any, detail: str = "") -> Any:
@@ -56,17 +59,17 @@ def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
     elif isinstance(value, PurePath):
         return noted("path", str(value))
     elif isinstance(value, Namespace):
-        return noted("namespace", parts(vars(value).items()))
+        return noted("namespace", parts(vars(value)))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return noted("dataclass", parts((f.name, getattr(value, f.name)) for f in dataclasses.fields(value)), named)
+        return noted("dataclass", parts({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}), named)
     elif isinstance(value, Mapping):
-        plain = parts(value.items())
+        plain = parts(value)
         if kind is OrderedDict:
             plain = OrderedDict(plain)
             vars(plain).update(vars(value))  # a state dict's module versions
         return plain
     elif isinstance(value, list | tuple | set | deque):
-        items = list(parts(enumerate(value)).values())
+        items = list(parts(list(value)).values())
         if hasattr(value, "_fields"):
             return noted("namedtuple", tuple(items), named)
         if isinstance(value, set | deque):
@@ -83,6 +86,7 @@ def _key(key: Any) -> Any:
 
 
 def decode(value: Any, notes: list[Note]) -> Any:
+    """Undo `encode`: give the plain `value` the types in `notes`, in place where it can."""
     for at, kind, detail in notes:
         value = _replace(value, tuple(at), kind, detail)
     return value
@@ -129,4 +133,5 @@ def _revive(plain: Any, kind: str, detail: str) -> Any:
 
 
 def describe(at: Location) -> str:
+    """The place `at`, as a dotted path."""
     return ".".join(map(str, at))

@@ -7,7 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from instep.core.context import CONTEXT, global_mean
+from instep.core.context import CONTEXT
+from instep.core.global_mean import global_mean
 from instep.strategies.errors import ConfigError, suggest
 
 from .rules import BY_NAME, Rule

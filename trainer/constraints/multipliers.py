@@ -19,11 +19,14 @@ MET_WITHIN = 0.05
 
 
 def find(model: nn.Module) -> dict[str, Constraint]:
+    """The constraints in `model`, by the names that they are logged under."""
     found = {path: module for path, module in model.named_modules() if isinstance(module, Constraint)}
     return {without_compile_prefix(path).removeprefix("constraints."): module for path, module in found.items()}
 
 
 class Multipliers:
+    """Moves the multipliers of all constraints in `model`, and watches for one that grows without end."""
+
     def __init__(self, model: nn.Module) -> None:
         self.constraints = find(model)
         for name, constraint in self.constraints.items():
@@ -35,7 +38,16 @@ class Multipliers:
         self.sums: dict[str, list[Tensor]] = {name: [] for name in self.constraints}
 
     def observe(self, means: Sequence[tuple[str, Tensor]], aggregator: Aggregator, stage: str, samples: int) -> None:
-        """Log the means that a window took. They are global, so every rank logs the same."""
+        """Note each constraint's violation for `step`, and log it. The means are global, so all ranks log the same.
+
+        Args:
+            means: What the constraints measured in one update or evaluation batch, by name.
+            aggregator: Takes the logged values.
+            stage: Starts their names, such as "train".
+            samples: Their weight in the epoch's mean.
+        """
+        if not self.constraints:
+            return
         self.violations, entries = {}, []
         training = stage == "train"
         options = (False, None, training, True, "mean", True)
@@ -55,7 +67,7 @@ class Multipliers:
         aggregator.record([entries], [samples])
 
     def step(self) -> None:
-        """A constraint that nobody called keeps its multiplier."""
+        """Move each multiplier by the violation last observed. That of a constraint that was not called stays."""
         for name, violation in self.violations.items():
             self.constraints[name].step(violation)
             if name in self.sums:
@@ -81,11 +93,12 @@ class Multipliers:
             )
 
     def bounds(self) -> dict[str, float]:
+        """Each bound, by the name under which its value is logged."""
         pairs = ((_labels(name, "value", c.size), c.bound.tolist()) for name, c in self.constraints.items())
         return {label: bound for labels, bounds in pairs for label, bound in zip(labels, bounds, strict=True)}
 
     def verdicts(self, metrics: Mapping[str, Tensor]) -> list[str]:
-        """One line for each constraint, from its mean over the last training epoch."""
+        """One line for each constraint, from its mean over the last training epoch in `metrics`."""
         lines = []
         for name, constraint in self.constraints.items():
             columns = _labels(name, "value", constraint.size), constraint.bound.tolist(), constraint.multiplier.tolist()
@@ -107,9 +120,11 @@ class Multipliers:
         return lines
 
     def state_dict(self) -> dict[str, Any]:
+        """Each rule's state. The multipliers themselves are buffers of the model."""
         return {name: constraint.rule.state_dict() for name, constraint in self.constraints.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load the `state` of the rules whose constraints still exist."""
         for name in state.keys() & self.constraints.keys():
             self.constraints[name].rule.load_state_dict(state[name])
 

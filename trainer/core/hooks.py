@@ -1,16 +1,18 @@
-"""Calling the module's and the callbacks' hooks. Each list is resolved once, and holds only overrides."""
+"""Calling the module's and the callbacks' hooks."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Heartbeat, Phase
 
-from . import lightning_compat
+from .lightning_compat import is_callback, override
 
 Hook = Callable[..., Any]
 
-# A checkpoint must see all that the others did at that point, so checkpoint callbacks come after the module.
+# A checkpoint must see all that the others did at that point, so these kinds of callback come after the module.
 _LATE = {
     "on_train_batch_end": ("Checkpoint",),
     "on_validation_end": ("Checkpoint",),
@@ -19,28 +21,37 @@ _LATE = {
 
 
 class Hooks:
+    """Finds each hook's overrides once, so that a hook which nobody defines costs a step nothing.
+
+    Args:
+        trainer: Handed to callbacks as their first argument.
+        model: The user's module.
+        callbacks: In the order in which they are called.
+        heartbeat: Told that a hook is running, which has a time limit of its own.
+        after: Called after each group of hooks, to take in what they logged.
+    """
+
     def __init__(
-        self, trainer: Any, model: Any, callbacks: Sequence[Any], heartbeat: Heartbeat, after: Callable[[], None]
+        self, trainer: object, model: Any, callbacks: Sequence[Any], heartbeat: Heartbeat, after: Callable[[], None]
     ) -> None:
-        self.trainer, self.model, self.callbacks, self.heartbeat, self.after = (
-            trainer,
-            model,
-            callbacks,
-            heartbeat,
-            after,
-        )
+        self._trainer = trainer
+        self.model = model
+        self.callbacks = callbacks
+        self._heartbeat = heartbeat
+        self._after = after
         self._lists: dict[tuple[str, bool], list[Hook]] = {}
 
     def override(self, name: str) -> Hook | None:
-        return lightning_compat.override(self.model, name)
+        """The module's hook `name`, unless it is Lightning's default."""
+        return override(self.model, name)
 
     def of_callbacks(self, name: str, late: bool = False) -> list[Hook]:
-        chosen = [
-            c for c in self.callbacks if any(lightning_compat.is_callback(c, k) for k in _LATE.get(name, ())) == late
-        ]
-        return [partial(hook, self.trainer, self.model) for c in chosen if (hook := lightning_compat.override(c, name))]
+        """The callbacks' hooks `name`: those that run before the module's, or with `late` those that run after it."""
+        chosen = [own for own in self.callbacks if any(is_callback(own, kind) for kind in _LATE.get(name, ())) == late]
+        return [partial(hook, self._trainer, self.model) for own in chosen if (hook := override(own, name))]
 
     def of(self, name: str, late: bool = False) -> list[Hook]:
+        """The callbacks' hooks `name` and then the module's, or with `late` only the callbacks that follow it."""
         hooks = self._lists.get((name, late))
         if hooks is None:
             own = [] if late else [hook for hook in [self.override(name)] if hook]
@@ -48,16 +59,29 @@ class Hooks:
         return hooks
 
     def call(self, name: str, *args: Any, late: bool = False) -> Any:
-        """The callbacks' hooks, then the module's. With `late`, the callbacks that wait for the module."""
+        """Run `of(name, late)` with `args`."""
         hooks = self.of(name, late)
         return self.run(hooks, *args) if hooks else None
 
-    def run(self, hooks: Sequence[Hook | None], *args: Any) -> Any:
-        """Returns what the last hook returned."""
-        previous, result = self.heartbeat.enter(Phase.HOOKS), None
+    def run(self, hooks: Sequence[Hook], *args: Any) -> Any:
+        """Call each of `hooks` with `args`. Returns what the last one returned."""
+        previous = self._heartbeat.enter(Phase.HOOKS)
+        result = None
         for hook in hooks:
-            if hook is not None:
-                result = hook(*args)
-        self.heartbeat.enter(previous)
-        self.after()
+            result = hook(*args)
+        self._heartbeat.enter(previous)
+        self._after()
         return result
+
+    def check_loader_index(self, stage: str, loaders: int) -> None:
+        """With several `loaders`, the step and the batch hooks of `stage` must take `dataloader_idx`."""
+        names = [f"on_{stage}_batch_start", f"on_{stage}_batch_end"]
+        hooks = [(self.model, f"{stage}_step"), *((own, n) for own in (self.model, *self.callbacks) for n in names)]
+        for owner, name in hooks:
+            if hook := override(owner, name):
+                parameters = inspect.signature(hook).parameters
+                index, where = parameters.get("dataloader_idx"), f"`{type(owner).__name__}.{name}`"
+                if loaders > 1 and index is None and not any(p.kind == p.VAR_POSITIONAL for p in parameters.values()):
+                    raise ConfigError(f"There are {loaders} loaders, so {where} needs the argument `dataloader_idx=0`.")
+                if loaders == 1 and index is not None and index.default is index.empty:
+                    raise ConfigError(f"There is one loader, so `dataloader_idx` of {where} needs the default 0.")

@@ -1,25 +1,65 @@
-"""Where a fit stands. With the seed, this is all that a resume needs to find the next sample."""
+"""Where a run stands."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
-AFTER_BATCH, AFTER_VALIDATION, AFTER_EPOCH = "after batch", "after validation", "after epoch"
+from lightning.pytorch.trainer.states import RunningStage, TrainerState
+
+
+class SavePoint(Enum):
+    """Callbacks save in the middle of the loop's work. These are the places, and a resume does what comes after."""
+
+    AFTER_BATCH = auto()
+    """An update is done. Logging and validation are still to come."""
+    AFTER_VALIDATION = auto()
+    """So is its validation. Schedulers that watch a metric are still to come."""
+    AFTER_EPOCH = auto()
+    """The epoch's hooks have run. Its values are still to be logged."""
 
 
 @dataclass
 class Progress:
+    """Where a fit stands. With the seed, this is all that a resume needs to find the next sample."""
+
     epoch: int = 0
     step: int = 0
+    """Updates so far."""
     batch: int = 0
     """Batches of this epoch whose update is done."""
-    batches_in_all: int = 0
-    window: int = 1
+    total_batches: int = 0
+    window_size: int = 1
     """Batches in the latest update."""
     last_batch: bool = False
-    pending: str = ""
-    """Callbacks save in the middle of the loop's work. This names the point from which a resume carries on."""
+    """Whether the latest update was the epoch's last."""
+    save_point: SavePoint | None = None
+    """None between two updates, where the loop owes nothing."""
     log_step: int = 0
     """The step under which metrics are logged: `step` as it was before the latest update."""
     validated: bool = False
     seconds: float = 0.0
     stream_state: Any = None
+    """The `state_dict` of a training stream, after the latest update's batches."""
+
+    def next_epoch(self) -> None:
+        """Go on to the start of the next epoch."""
+        self.epoch += 1
+        self.batch = 0
+        self.last_batch = False
+        self.save_point = None
+
+
+@dataclass
+class Status:
+    """What a running loop and the user's hooks tell each other. No checkpoint holds it."""
+
+    state: TrainerState = field(default_factory=TrainerState)
+    should_stop: bool = False
+    in_last_batch: bool = False
+    """True from the start of an epoch's last batch, while `Progress.last_batch` waits for its update."""
+    stop_at_step: int | None = None
+    """Ends a fit early, while schedulers keep the length of the whole run. `verify` uses it."""
+
+    def enter(self, stage: str) -> None:
+        """Switch to one of Lightning's running stages, such as "train" or "sanity_check"."""
+        self.state.stage = RunningStage(stage)

@@ -5,6 +5,7 @@ import random
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ def position_seeder(key: Key) -> Callable[[int], None]:
 
 
 def seed_all(key: Key, devices: Sequence[torch.device]) -> None:
+    """Seed the host's generators and those of `devices` from `key`."""
     seed_host(key)
     if devices[0].type != "cpu":
         module = torch.get_device_module(devices[0])
@@ -47,6 +49,18 @@ def seed_all(key: Key, devices: Sequence[torch.device]) -> None:
             seed = _seeds((*key, "device", position))[0]
             generators = getattr(module, "default_generators", None)
             (generators[device.index] if generators else module).manual_seed(seed)
+
+
+@dataclass(frozen=True)
+class Seeder:
+    """A run's seed, and the devices whose generators it seeds."""
+
+    seed: int
+    devices: Sequence[torch.device]
+
+    def reseed(self, *key: int | str) -> None:
+        """Seed all generators from the run's seed and `key`, which names a point of the run."""
+        seed_all((self.seed, *key), self.devices)
 
 
 def seed_generators(owner: object, key: Key, depth: int = 3) -> None:
@@ -67,12 +81,13 @@ def seed_generators(owner: object, key: Key, depth: int = 3) -> None:
 
 
 def next_draws() -> tuple[float, float, float]:
+    """A number from each of the host's generators. Equal results show that their states were equal."""
     return torch.rand(()).item(), np.random.random(), random.random()
 
 
 @contextmanager
 def generators_kept(devices: Sequence[torch.device]) -> Iterator[None]:
-    """A run in the caller's process leaves the caller's generators as a run in other processes would."""
+    """Afterwards, put the generators of the host and of `devices` back as they were."""
     for_numpy, for_python = np.random.get_state(), random.getstate()
     indices = [device.index for device in devices if device.type != "cpu"]
     for_torch, module = torch.get_rng_state(), torch.get_device_module(devices[0])

@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import Any
 
-from instep.optim.gradients import clip_algorithm
 from instep.strategies.errors import ConfigError, suggest
 from instep.strategies.watchdog.clock import Limits
 
@@ -28,6 +27,8 @@ _INSTEAD = {
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Settings:
+    """The arguments that are plain values. The loops read them as they go, so a hook may change a limit."""
+
     num_nodes: int = 1
     precision: str | int | None = "32-true"
     max_epochs: int | None = None
@@ -67,7 +68,6 @@ class Settings:
         for field in fields(Settings):  # as in Lightning, None asks for the default, where it means nothing else
             if getattr(self, field.name) is None and "None" not in str(field.type):
                 setattr(self, field.name, field.default)
-        self.precision = precision_name(self.precision)
         if self.fast_dev_run:
             self._count("fast_dev_run", 0, bools=True)
             count = self.max_steps = int(self.fast_dev_run)
@@ -78,7 +78,8 @@ class Settings:
         self.check()
 
     def check(self) -> None:
-        """Also before each run, since attributes such as `max_epochs` may be changed in between."""
+        """Refuse invalid values. It runs before each call too, since attributes may have been changed in between."""
+        self.precision = precision_name(self.precision)
         for name in ("num_nodes", "check_val_every_n_epoch", "accumulate_grad_batches"):
             self._count(name, 1)
         for name in ("min_epochs", "log_every_n_steps", "reload_dataloaders_every_n_epochs", "max_restarts", "seed"):
@@ -128,12 +129,22 @@ class Settings:
         return given.total_seconds() if isinstance(given, timedelta) else None
 
     def limits(self, ranks: int) -> Limits:
+        """The watchdog's time limits for a job of `ranks` processes."""
         if isinstance(self.hang_timeout, str):
             return Limits(AUTO_HANG_TIMEOUT, self.phase_timeout, fatal=ranks > 1)
         return Limits(self.hang_timeout, self.phase_timeout, fatal=ranks > 1 or self.hang_timeout is not None)
 
 
+def clip_algorithm(given: Any) -> str:
+    """The name "norm" or "value", from a string or Lightning's enum."""
+    name = str(getattr(given, "value", given) or "norm").lower()
+    if name not in ("norm", "value"):
+        raise ConfigError(f"gradient_clip_algorithm={given!r} is unknown.{suggest(given, ['norm', 'value'])}")
+    return name
+
+
 def check_names(given: Mapping[str, Any], others: list[str]) -> None:
+    """Refuse any argument in `given` that is neither a setting nor one of `others`."""
     known = [*others, *(field.name for field in fields(Settings))]
     for name in given:
         if name in _INSTEAD:

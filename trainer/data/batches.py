@@ -1,9 +1,7 @@
 """The one way to split and merge a batch. It serves `dp`, micro-batches, streams and prediction."""
 
-import copy
-import dataclasses
 import zlib
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from instep.strategies import tree
 from instep.strategies.errors import ConfigError
 from instep.strategies.torch_compat import bytes_of
 
@@ -21,44 +20,21 @@ _SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, torch
 _ARRAYS = (Tensor, np.ndarray)
 
 
-def children(node: Any) -> dict[Any, Any] | None:
-    """The parts of a container by key, or None for a leaf."""
-    if isinstance(node, (*_SCALARS, *_ARRAYS, PackedSequence)):
-        return None
-    if isinstance(node, Mapping):
-        return dict(node)
-    if isinstance(node, list | tuple):
-        return dict(enumerate(node))
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return None
+def _is_atom(node: Any) -> bool:
+    """Values that a batch holds whole. Of the sequences, only lists and tuples hold columns or samples."""
+    other_sequence = isinstance(node, Sequence) and not isinstance(node, list | tuple)
+    return other_sequence or isinstance(node, (*_SCALARS, *_ARRAYS, PackedSequence))
 
 
-def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
-    """A container of the same type as `like`, with other parts."""
-    if isinstance(like, list | tuple):
-        return type(like)(*parts.values()) if hasattr(like, "_fields") else type(like)(parts.values())
-    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
-        return parts
-    result = copy.copy(like)
-    for key, part in parts.items():
-        if isinstance(result, MutableMapping):
-            result[key] = part
-        else:
-            object.__setattr__(result, key, part)
-    return result
-
-
-def leaves(node: Any) -> Iterator[Any]:
-    parts = children(node)
-    return iter([node]) if parts is None else chain.from_iterable(map(leaves, parts.values()))
+def _parts(node: Any) -> dict[Any, Any] | None:
+    return None if _is_atom(node) else tree.children(node)
 
 
 def count_rows(batch: Any) -> int | None:
     """How many samples a collated batch holds, going by its first array or list of scalars."""
     if isinstance(batch, _ARRAYS):
         return len(batch) if batch.ndim else None
-    parts = children(batch) or {}
+    parts = _parts(batch) or {}
     if isinstance(batch, list | tuple) and parts:
         arrays = [part for part in batch if isinstance(part, _ARRAYS) and part.ndim]
         ragged = len(arrays) == len(batch) and len({len(part) for part in arrays}) > 1
@@ -70,7 +46,7 @@ def count_rows(batch: Any) -> int | None:
 def digest(batch: Any, most: int | None = 4096) -> int:
     """A checksum of each leaf's shape and of up to `most` values spread over it."""
     checksum = 0
-    for leaf in leaves(batch):
+    for leaf in tree.leaves(batch, _is_atom):
         if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             data = repr(leaf.shape).encode() + leaf.flat[:: 1 + leaf.size // most if most else 1].tobytes()
         elif isinstance(leaf, Tensor) and leaf.layout == torch.strided:
@@ -86,7 +62,7 @@ def _has_rows(node: Any, rows: Rows) -> bool:
     """Whether `node` is itself laid out by sample, as a column of a batch is."""
     if isinstance(node, _ARRAYS):
         return node.ndim > 0 and len(node) in rows
-    parts = children(node)
+    parts = _parts(node)
     if parts is None:
         return False
     listed = isinstance(node, list | tuple) and len(node) in rows
@@ -105,7 +81,7 @@ class Splitter:
         self._by_sample: dict[str, bool] = {}
 
     def split(self, batch: Any, rows: Rows, parts: int) -> list[tuple[Any, Rows]]:
-        """Up to `parts` pieces, none of them empty."""
+        """Cut `batch`, which holds `rows` samples, into up to `parts` parts with their sizes. None is empty."""
         if parts == 1:
             return [(batch, rows)]
         borders = cut(rows, parts)
@@ -114,12 +90,13 @@ class Splitter:
         ]
 
     def take(self, batch: Any, rows: Rows, borders: list[list[int]], part: int) -> tuple[Any, Rows]:
+        """The samples of `batch` that lie in number `part` of the runs between `borders`, and their count."""
         spans = [slice(own[part], own[part + 1]) for own in borders]
         taken = tuple(span.stop - span.start for span in spans)
         return batch if taken == rows else self._slice(batch, dict(zip(rows, spans, strict=True)), "batch"), taken
 
     def emptied(self, batch: Any, rows: Rows) -> Any:
-        """The batch with no samples, or None if it cannot be cut."""
+        """`batch`, which holds `rows` samples, with none of them. None if it cannot be cut."""
         try:
             return self._slice(batch, dict.fromkeys(rows, slice(0)), "batch")
         except ConfigError:
@@ -130,7 +107,7 @@ class Splitter:
             return node
         if isinstance(node, _ARRAYS) and len(node) in spans:
             return node[spans[len(node)]]
-        parts = children(node)
+        parts = _parts(node)
         if parts is None:
             what = f"has shape {tuple(node.shape)}" if isinstance(node, _ARRAYS) else f"is a {type(node).__name__}"
             raise ConfigError(
@@ -139,7 +116,7 @@ class Splitter:
             )
         if type(node) in (list, tuple) and self._lists_samples(node, tuple(spans), path):
             return node[spans[len(node)]]
-        return rebuild(node, {key: self._slice(part, spans, f"{path}[{key!r}]") for key, part in parts.items()})
+        return tree.rebuild(node, {key: self._slice(part, spans, f"{path}[{key!r}]") for key, part in parts.items()})
 
     def _lists_samples(self, node: Sequence[Any], rows: Rows, path: str) -> bool:
         columns = [part for part in node if not isinstance(part, _SCALARS)]
@@ -151,14 +128,14 @@ class Splitter:
 def merge(
     outputs: Sequence[Any], sizes: Sequence[int], weights: Sequence[float] | None = None, path: str = "output"
 ) -> Any:
-    """Join the outputs of a batch's pieces: samples are concatenated, means weighted, and constants kept."""
+    """Join the outputs of a batch's parts: samples are concatenated, means weighted, and constants kept."""
     weights = sizes if weights is None else weights
     present = [index for index, output in enumerate(outputs) if output is not None]
     if len(present) < 2:
         return outputs[present[0]] if present else None
     outputs, sizes = [outputs[index] for index in present], [sizes[index] for index in present]
     weights = [weights[index] for index in present]
-    first, parts = outputs[0], [children(output) for output in outputs]
+    first, parts = outputs[0], [_parts(output) for output in outputs]
     if all(isinstance(output, np.ndarray) for output in outputs):
         return merge([torch.as_tensor(output) for output in outputs], sizes, weights, path).numpy()
     if all(isinstance(output, Tensor) for output in outputs):
@@ -170,7 +147,9 @@ def merge(
     elif parts[0] is not None:
         if all(own is not None and own.keys() == parts[0].keys() for own in parts):
             columns = {key: [own[key] for own in parts if own] for key in parts[0]}
-            return rebuild(first, {k: merge(column, sizes, weights, f"{path}[{k!r}]") for k, column in columns.items()})
+            return tree.rebuild(
+                first, {k: merge(column, sizes, weights, f"{path}[{k!r}]") for k, column in columns.items()}
+            )
     elif all(output is first or (isinstance(output, _SCALARS) and output == first) for output in outputs):
         return first
     elif all(isinstance(output, int | float) and not isinstance(output, bool) for output in outputs):

@@ -18,6 +18,8 @@ from .order import Draw
 
 
 class Reader:
+    """Loads and collates given samples of a `loader`'s data set."""
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset: Any = loader.dataset
         self.collate = loader.collate_fn
@@ -31,6 +33,7 @@ class Reader:
         """Whether a batch is one gather from each of a few tensors."""
 
     def read(self, draw: Draw) -> Any:
+        """The collated batch of `draw`. Each sample is read under a seed of its position in the epoch."""
         indices = draw.indices
         for subset in self.subsets:
             indices = [subset[index] for index in indices]
@@ -77,6 +80,8 @@ class Readers:
 
 
 class WorkerStart:
+    """A `worker_init_fn` that ties the worker to its rank, and then calls `theirs`, the user's own."""
+
     def __init__(self, theirs: Callable[[int], None] | None, dataset: Any = None) -> None:
         self.theirs, self.dataset = theirs, dataset
 
@@ -95,4 +100,5 @@ class WorkerStart:
 
 
 def unchanged(batch: Any) -> Any:
+    """A `collate_fn` for batches that are collated already."""
     return batch

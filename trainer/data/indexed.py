@@ -45,15 +45,23 @@ class _Requests:
 
 
 class IndexedSource:
-    """`join` makes one batch of a batch from each loader."""
+    """The source for map-style DataLoaders. It knows each batch's indices in advance, and loads only its own.
+
+    Args:
+        loaders: Read side by side.
+        join: Makes one batch of a batch from each loader.
+        key: Seeds the order and the augmentation.
+        sharing: How the batches are dealt out.
+    """
 
     def __init__(
         self, loaders: list[DataLoader[Any]], join: Callable[[list[Any]], Any], key: Key, sharing: Sharing
     ) -> None:
         self.join, self.key, self.sharing, self.first = join, key, sharing, loaders[0]
-        self.rank, self.ranks = (0, 1) if sharing.whole else (sharing.world.rank, sharing.world.size)
+        mesh = sharing.world.mesh
+        self.data_rank, self.data_size = (0, 1) if sharing.whole else (mesh.data_rank, mesh.data_size)
         replicas = 1 if sharing.whole else sharing.replicas
-        self.orders = [Order(loader, not sharing.split, self.ranks, replicas) for loader in loaders]
+        self.orders = [Order(loader, not sharing.split, self.data_size, replicas) for loader in loaders]
         lengths = [order.length for order in self.orders if order.length is not None]
         self.length = max(lengths) if len(lengths) == len(loaders) else None
         self.batch_size = self.orders[0].batch_size
@@ -128,7 +136,7 @@ class IndexedSource:
     def _compare(self, opening: list[list[Draw]]) -> None:
         if self.sharing.world.size > 1:
             checksum = zlib.crc32(repr([draw.indices for draws in opening for draw in draws]).encode())
-            if len(set(self.sharing.world.gather((checksum, self.length)))) > 1:
+            if len(set(self.sharing.world.gather((checksum, self.length), "the start of a pass over the data"))) > 1:
                 raise ConfigError(
                     "The ranks drew different batches from the loader's sampler. Let it draw from the global "
                     "generators of torch, numpy or random, or from a generator that it holds as an attribute. "
@@ -136,19 +144,22 @@ class IndexedSource:
                 )
 
     def _share(self, draws: list[Draw], index: int, last: bool) -> Share:
-        if self.ranks == 1:
+        if self.data_size == 1:
             rows = tuple([len(draw.indices) for draw in draws])
             return Share(draws, rows, rows[:1], rows[0], index, last, draws[0].indices)
         given = draws[0].borders if len(draws) == 1 else None
-        borders = [given] if given else cut(tuple(len(draw.indices) for draw in draws), self.ranks)
+        borders = [given] if given else cut(tuple(len(draw.indices) for draw in draws), self.data_size)
         sizes = [stop - begin for begin, stop in pairwise(borders[0])]
-        part = self.rank if sizes[self.rank] else 0
+        part = self.data_rank if sizes[self.data_rank] else 0
         own = [
             Draw(draw.indices[edges[part] : edges[part + 1]], draw.key, draw.position + edges[part])
             for draw, edges in zip(draws, borders, strict=True)
         ]
         rows = tuple(len(draw.indices) for draw in own)
-        return Share(own, rows, sizes, sizes[self.rank], index, last, own[0].indices[: sizes[self.rank]])
+        return Share(own, rows, sizes, sizes[self.data_rank], index, last, own[0].indices[: sizes[self.data_rank]])
+
+    def agree_on_length(self) -> None:
+        """Every rank has derived the same length."""
 
     def confirm(self) -> None:
         """The ranks have compared their draws already."""

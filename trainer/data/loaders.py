@@ -1,124 +1,126 @@
-"""From what the user passed, or a `*_dataloader` hook returned, to sources."""
+"""A run's loaders, by stage: fetched when they are first needed, and again when they are due to be reloaded."""
 
-import copy
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from instep.core.lightning_compat import data_hook, override
+from instep.core.progress import Progress
+from instep.core.rng import Seeder, generators_kept, seed_host
+from instep.core.settings import Settings
+from instep.strategies.distributed.world import World
+from instep.strategies.watchdog.heartbeat import Phase
 
-from instep.core import lightning_compat
-from instep.strategies.errors import ConfigError
-
-from .batches import rebuild
-from .indexed import IndexedSource
-from .order import distributed_sampler, length_of, rebound
-from .share import Sharing, Source
-from .streams import StreamSource
+from .distribute import DistributedLoader, distribute
+from .share import Sharing
 
 
 @dataclass
-class DistributedLoader:
-    """A source, and how many of its batches a pass takes."""
+class _Stage:
+    """One stage's loaders, and the period of `reload_dataloaders_every_n_epochs` that they were fetched for."""
 
-    source: Source
-    limit: int | None
-
-    @property
-    def length(self) -> int | float:
-        return min(n for n in (self.source.length, self.limit, float("inf")) if n is not None)
+    loaders: list[DistributedLoader]
+    period: int
+    opened: bool = False
 
 
-def _is_collection(value: Any) -> bool:
-    """Whether a container holds loaders, and not batches."""
-    if not isinstance(value, Mapping | list | tuple) or not value:
-        return False
-    parts = value.values() if isinstance(value, Mapping) else value
-    return isinstance(value, Mapping) or all(
-        _is_collection(part) if isinstance(part, list | tuple) else _is_loader(part) for part in parts
-    )
+@dataclass(kw_only=True, eq=False)
+class Loaders:
+    """Gives the loaders of a stage, which is "train", "val", "test" or "predict"."""
 
+    passed: Mapping[str, Any]
+    """What the caller passed, by stage. The others come from the data module's or the model's hooks."""
+    datamodule: Any
+    model: Any
+    originals: dict[str, Any]
+    """Receives the user's own loaders, by stage."""
+    settings: Settings
+    progress: Progress | None
+    """That of a fit. Nothing else reloads its loaders."""
+    world: World
+    seeder: Seeder
+    replicas: int
+    """In this rank."""
+    epoch: int | None = None
+    """The epoch that the loaders are for. Unlike `progress.epoch`, it stays when the last epoch has ended."""
+    world_size_was_read: bool = False
+    """Whether the user's code has asked for the number of ranks, and so may have divided a batch size by it."""
+    _stages: dict[str, _Stage] = field(default_factory=dict)
 
-def _is_loader(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, Mapping | Tensor | str) and not hasattr(value, "shape")
+    def open(self, stage: str) -> list[DistributedLoader]:
+        """A collective, when they are new: the loaders of `stage`, ready to be read. Training has at most one."""
+        current = self._current(stage) or self._fetch(stage)
+        if not current.opened:
+            with self.world.heartbeat.during(Phase.STARTUP):
+                for loader in current.loaders:
+                    loader.source.agree_on_length()
+                    loader.check_limit(stage)
+            current.opened = True
+            if stage == "train" and current.loaders:
+                self._warn_of_dividing_twice(current.loaders[0])
+        return current.loaders
 
+    def lengths(self, stage: str) -> list[int | float]:
+        """The batches in each loader of `stage`. It never communicates, and leaves the random generators alone.
 
-def flatten(given: Any, stage: str) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """The loaders in `given`, checked, and a function that puts their batches into the same structure."""
-    given = lightning_compat.uncombined(given, "max_size_cycle" if stage == "train" else "sequential")
-    loaders: list[Any] = []
+        Until `open`, a loader that each rank has for itself gives this rank's count, and not the longest.
+        """
+        current = self._current(stage)
+        if current is None:
+            with generators_kept(self.seeder.devices):
+                current = self._fetch(stage)
+        return [loader.length for loader in current.loaders]
 
-    def visit(node: Any) -> Callable[[list[Any]], Any]:
-        if not _is_collection(node):
-            position = len(loaders)
-            loaders.append(node)
-            return lambda batches: batches[position]
-        makers = {key: visit(part) for key, part in (node.items() if isinstance(node, Mapping) else enumerate(node))}
-        return lambda batches: rebuild(node, {key: make(batches) for key, make in makers.items()})
+    def global_batch(self) -> int | None:
+        """The size of a full training batch over all ranks, if it is known."""
+        return next((loader.source.batch_size for loader in self.open("train")), None)
 
-    join = visit(given)
-    for number, loader in enumerate(loaders):
-        _check(loader, f"The {stage} loader" + (f" {number}" if len(loaders) > 1 else ""))
-    return loaders, join
+    def close(self) -> None:
+        """End all workers."""
+        for stage in self._stages.values():
+            for loader in stage.loaders:
+                loader.source.close()
 
+    def _period(self) -> int:
+        every = self.settings.reload_dataloaders_every_n_epochs
+        if self.progress is None or not every:
+            return 0
+        return (self.progress.epoch if self.epoch is None else self.epoch) // every
 
-def _check(loader: Any, name: str) -> None:
-    if not hasattr(loader, "__iter__") or (isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)):
-        fix = "Wrap it in a DataLoader." if isinstance(loader, Dataset) else "Pass or return a DataLoader."
-        raise ConfigError(f"{name} is a {type(loader).__name__}, not an iterable of batches. {fix}")
-    if _is_indexed(loader) and length_of(loader) == 0:
-        samples = length_of(loader.dataset)
-        cause = f"drop_last=True drops all {samples} samples. Lower batch_size." if samples else "check its data set."
-        raise ConfigError(f"{name} is empty: {cause}")
+    def _current(self, stage: str) -> _Stage | None:
+        known = self._stages.get(stage)
+        return known if known is not None and known.period == self._period() else None
 
+    def _fetch(self, stage: str) -> _Stage:
+        limit, period = getattr(self.settings, f"limit_{stage}_batches"), self._period()
+        given = None
+        with self.world.heartbeat.during(Phase.STARTUP):
+            seed_host((self.seeder.seed, "loaders", stage, period))
+            if limit and (stage != "val" or override(self.model, "validation_step")):
+                hook = data_hook(self.datamodule, self.model, f"{stage}_dataloader")
+                given = self.originals[stage] = self.passed[stage] if stage in self.passed else hook and hook()
+            loaders = [] if given is None else distribute(given, stage, self._sharing(stage), limit)
+        self._stages[stage] = _Stage(loaders, period)
+        return self._stages[stage]
 
-def _is_indexed(loader: Any) -> bool:
-    stock = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    return stock and not isinstance(loader.dataset, IterableDataset) and loader.batch_sampler is not None
+    def _sharing(self, stage: str) -> Sharing:
+        return Sharing(
+            self.world,
+            self.seeder.seed,
+            replicas=self.replicas,
+            split=self.settings.split_batches,
+            own_loaders=not self.settings.use_distributed_sampler,
+            whole=stage == "predict",
+            pin=self.seeder.devices[0].type != "cpu",
+        )
 
-
-def _is_per_rank(loader: Any) -> bool:
-    """Whether only the loader's own DistributedSampler knows how it deals out the samples."""
-    sampler = distributed_sampler(getattr(loader, "batch_sampler", None)) or distributed_sampler(loader)
-    return sampler is not None and not (_is_indexed(loader) and type(sampler).__iter__ is DistributedSampler.__iter__)
-
-
-def _for_rank(loader: Any, sharing: Sharing) -> Any:
-    loader = copy.copy(loader)
-    for name in ("sampler", "batch_sampler"):
-        if distributed_sampler(getattr(loader, name, None)) is not None:
-            vars(loader)[name] = rebound(getattr(loader, name), sharing.world.rank, sharing.world.size)
-    return loader
-
-
-def open_feeds(given: Any, stage: str, sharing: Sharing, limit: int | float) -> list[DistributedLoader]:
-    """Training loaders are read side by side, as one feed. Others are read in turn, a feed each."""
-    loaders, join = flatten(given, stage)
-    groups = [(loaders, join)] if stage == "train" else [([loader], lambda own: own[0]) for loader in loaders]
-    feeds = []
-    for number, (group, join) in enumerate(groups):
-        key = (sharing.seed, stage, number)
-        source: Source
-        several = sharing.world.size > 1
-        per_rank = several and (sharing.own_loaders or any(map(_is_per_rank, group)))
-        if all(map(_is_indexed, group)) and not per_rank:
-            source = IndexedSource(group, join, key, sharing)
-        else:
-            if per_rank and not sharing.own_loaders:
-                group = [_for_rank(loader, sharing) if _is_per_rank(loader) else loader for loader in group]
-            source = StreamSource(group, join, key, sharing, own=per_rank or not sharing.split)
-        feeds.append(DistributedLoader(source, _count(limit, source.length, stage)))
-    return feeds
-
-
-def _count(limit: int | float, length: int | None, stage: str) -> int | None:
-    if isinstance(limit, int):
-        return limit
-    if limit == 1.0:
-        return None
-    if length is None:
-        raise ConfigError(f"limit_{stage}_batches={limit} is a fraction, but the loader has no length. Give a count.")
-    if int(length * limit) == 0:
-        raise ConfigError(f"limit_{stage}_batches={limit} of {length} batches is none. Use at least {1 / length:.3g}.")
-    return int(length * limit)
+    def _warn_of_dividing_twice(self, loader: DistributedLoader) -> None:
+        shares = self.world.mesh.data_size
+        if self.world_size_was_read and shares > 1 and loader.source.splits and "train" not in self.passed:
+            warnings.warn(
+                f"The data hooks read the number of ranks, and instep splits each of the loader's batches "
+                f"({loader.source.batch_size}) among the {shares} ranks itself. If they divide its size by "
+                "that number, it is divided twice: remove the division, or set split_batches=False.",
+                stacklevel=1,
+            )

@@ -15,15 +15,18 @@ CHUNK = 256  # batches drawn under one seed; drawing lazily suits huge and endle
 
 @dataclass(slots=True)
 class Draw:
+    """The indices that a sampler drew for one batch, and what seeds their augmentation."""
+
     indices: list[Any]
     key: Key
     position: int
-    """Of its first sample in the epoch."""
+    """The place of its first sample in the epoch."""
     borders: list[int] | None = None
-    """Between the ranks, where the loader's batches are one replica's each."""
+    """Where each share starts. Only set if the loader's batches are one replica's each, which fixes them."""
 
 
 def length_of(value: Any) -> int | None:
+    """`len(value)`, or None if it has no length."""
     try:
         return len(value)
     except (TypeError, NotImplementedError):
@@ -31,6 +34,7 @@ def length_of(value: Any) -> int | None:
 
 
 def distributed_sampler(sampler: Any) -> DistributedSampler[Any] | None:
+    """The DistributedSampler that `sampler` is or wraps, if any."""
     while sampler is not None and not isinstance(sampler, DistributedSampler):
         sampler = getattr(sampler, "sampler", None)
     return sampler
@@ -50,6 +54,7 @@ def rebound(sampler: Any, rank: int, ranks: int) -> Any:
 
 
 def set_epoch(sampler: Any, epoch: int) -> None:
+    """Call `set_epoch` on `sampler` and on the samplers that it wraps."""
     while sampler is not None:
         if callable(getattr(sampler, "set_epoch", None)):
             sampler.set_epoch(epoch)
@@ -57,7 +62,7 @@ def set_epoch(sampler: Any, epoch: int) -> None:
 
 
 class Order:
-    """With `per_replica`, `ranks × replicas` of the loader's batches make one global batch."""
+    """Runs a `loader`'s sampler. With `per_replica`, `ranks × replicas` of its batches make one global batch."""
 
     def __init__(self, loader: DataLoader[Any], per_replica: bool, ranks: int, replicas: int) -> None:
         self.sampler: Any = loader.batch_sampler
@@ -70,6 +75,7 @@ class Order:
         self.batch_size = size * self.group if isinstance(size, int) else None
 
     def draws(self, key: Key, epoch: int) -> Iterator[Draw]:
+        """The global batches of `epoch`. They depend on `key` alone."""
         batches, position = self._batches(key, epoch), 0
         while group := list(islice(batches, self.group)):
             if self.drop_last and len(group) < self.group:

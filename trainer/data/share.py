@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from instep.strategies.distributed.world import World
 
 Rows = tuple[int, ...]
-"""A batch's samples from each of its loaders. There are several only for a dict or list of training loaders."""
+"""How many samples a batch has from each of its loaders. Only a dict or list of training loaders gives several."""
 
 
 def bounds(count: int, parts: int) -> list[int]:
@@ -30,13 +30,18 @@ def cut(rows: Rows, parts: int) -> list[list[int]]:
 
 @dataclass(slots=True)
 class Share:
+    """A rank's part of one global batch."""
+
     batch: Any
-    """With no samples of its own, this is another rank's share, to stand in where something must run."""
+    """The collated samples. If `size` is 0 they are another share's, for use as a dummy batch."""
     rows: Rows
+    """How many samples `batch` holds."""
     sizes: Sequence[int]
-    """The samples of every rank."""
+    """How many samples each share of the global batch has, by data rank."""
     size: int
+    """This share's entry in `sizes`."""
     index: int
+    """The global batch's number in its epoch."""
     last: bool
     samples: Sequence[Any] | None = None
     """Their indices in the data set, if it has indices."""
@@ -46,19 +51,25 @@ class Share:
 
 @dataclass(frozen=True)
 class Sharing:
+    """How a loader's batches are dealt out."""
+
     world: World
     seed: int
     replicas: int = 1
     """In each rank."""
     split: bool = True
+    """`split_batches`: a loader's batch is the global batch, and not one replica's."""
     own_loaders: bool = False
     """`use_distributed_sampler=False`: each rank's loader is its own share already."""
     whole: bool = False
     """For prediction: batches are dealt out whole."""
     pin: bool = False
+    """Whether pinned memory is of use, because the batches go to an accelerator."""
 
 
 class Source(Protocol):
+    """Turns the user's loader into this rank's shares."""
+
     length: int | None
     """Global batches in a pass, if known."""
     batch_size: int | None
@@ -74,7 +85,18 @@ class Source(Protocol):
         state: Any = None,
         wanted: Callable[[int], bool] | None = None,
     ) -> Iterator[Share]:
-        """The shares from batch `start` up to `limit`. `state` is the `stream_state` of the share before it."""
+        """One pass over the data. It holds collectives, so all ranks must read it together.
+
+        Args:
+            epoch: Seeds the order and the augmentation.
+            start: The first batch to give.
+            limit: The batch at which to stop.
+            state: The `stream_state` of the share before `start`.
+            wanted: Given a batch's index, whether to load it.
+        """
+
+    def agree_on_length(self) -> None:
+        """A collective, before the first pass: set `length`, if it depends on the other ranks' loaders."""
 
     def confirm(self) -> None:
         """A collective, after a pass of whole batches: check that all ranks read the same ones."""
@@ -82,4 +104,5 @@ class Source(Protocol):
     def fingerprint(self) -> str:
         """A digest of part of the data, which tells it from other data."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the loader's workers."""

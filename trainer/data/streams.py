@@ -18,9 +18,13 @@ from .indexed import longest_cycle
 from .order import length_of, set_epoch
 from .share import Rows, Share, Sharing, cut
 
+_NEXT_BATCH = "the next batch of a stream"
+
 
 @dataclass(slots=True)
 class _Item:
+    """A batch as a stream gave it, its size if that can be told, and the stream's state after it."""
+
     batch: Any
     rows: Rows | None
     state: Any = None
@@ -59,6 +63,7 @@ class _Stream:
                 vars(loader)["dataset"] = ByValue(loader.dataset)
 
     def items(self, key: Key, epoch: int, start: int = 0, state: Any = None) -> Iterator[_Item]:
+        """The batches of `epoch` from `start`, which it reaches through `state` if it can, and else by replay."""
         loader = self.loader
         seed_host(key)
         seed_generators(loader, key)
@@ -80,13 +85,19 @@ class _Stream:
                 yield _Item(batch, None if rows is None else (rows,), self.state())
 
     def state(self) -> Any:
+        """A copy of the stream's `state_dict`, if it has one."""
         return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
 
 
 class StreamSource:
-    """All ranks read the same batches and take their shares, or with `own` each reads a stream of its own.
+    """The source for any other iterable. Its next batch is unknown, so the ranks swap a small message about each.
 
-    Nobody knows a stream's next batch in advance, so ranks swap one small message about each.
+    Args:
+        loaders: Read side by side.
+        join: Makes one batch of a batch from each loader.
+        key: Seeds the order and the augmentation.
+        sharing: How the batches are dealt out.
+        own: True if each rank reads a stream of its own. Otherwise all read the same batches and take their shares.
     """
 
     def __init__(
@@ -94,17 +105,20 @@ class StreamSource:
     ) -> None:
         self.streams = [_Stream(loader) for loader in loaders]
         self.join, self.sharing, self.world, self.own = join, sharing, sharing.world, own
-        self.key = (*key, self.world.rank) if own else (*key, 0)
+        self.mesh = sharing.world.mesh
+        self.key = (*key, self.mesh.data_rank) if own else (*key, 0)
         self.group = sharing.replicas if own and not sharing.whole else 1
-        lengths = [n for own_lengths in self.world.gather([s.length for s in self.streams]) for n in own_lengths]
-        known = [n for n in lengths if n is not None]
-        self.length = -(-max(known) // self.group) if len(known) == len(lengths) else None
+        self.length = _longest([stream.length for stream in self.streams], self.group)
         size = getattr(loaders[0], "batch_size", None)
-        self.batch_size = size * (self.world.size * self.group if own else 1) if isinstance(size, int) else None
+        self.batch_size = size * (self.mesh.data_size * self.group if own else 1) if isinstance(size, int) else None
         self.splits, self.splitter = not own, Splitter()
         self._peeked: Iterator[_Item] | None = None
         self._read = 0
         """A digest of all batches so far."""
+
+    def agree_on_length(self) -> None:
+        if self.own:
+            self.length = _longest(self.world.gather(self.length, "the opening of a loader"))
 
     def _items(self, epoch: int, start: int, state: Any) -> Iterator[_Item]:
         if self._peeked is not None:
@@ -144,7 +158,7 @@ class StreamSource:
             if self.own and self.sharing.whole:
                 if item is None:
                     return
-                index = index * self.world.size + self.world.rank
+                index = index * self.mesh.data_size + self.mesh.data_rank
                 share = self._whole(item, index, following is None)
             elif self.own:
                 dummy = item or dummy
@@ -166,7 +180,8 @@ class StreamSource:
     def _own_share(self, item: _Item | None, dummy: _Item | None, index: int, last: bool) -> tuple[Share | None, Any]:
         size = 0 if item is None else (item.rows or (1,))[0]
         ragged = item is not None and item.rows is not None and len(item.rows) > 1 and item.rows
-        sizes, lasts, lacking, rows = zip(*self.world.gather((size, last, dummy is None, ragged)), strict=True)
+        everyone = self.world.gather_shares((size, last, dummy is None, ragged), _NEXT_BATCH)
+        sizes, lasts, lacking, rows = zip(*everyone, strict=True)
         if not any(sizes):
             return None, None
         if len({tuple(n / own[0] for n in own) for own in rows if own}) > 1:
@@ -175,15 +190,16 @@ class StreamSource:
                 "so no one weight is right for all the terms of the loss. Use split_batches=True, or drop_last=True."
             )
         if any(lacking):
-            borrowed = self.world.broadcast(item, source=next(rank for rank, n in enumerate(sizes) if n))
-            dummy = dummy or borrowed
+            lender = next(share for share, samples in enumerate(sizes) if samples)
+            lent = self.world.gather_shares(item if self.mesh.data_rank == lender else None, _NEXT_BATCH)
+            dummy = dummy or lent[lender]
         assert dummy is not None
         state = None if item is None else item.state
         return Share(dummy.batch, dummy.rows or (1,), sizes, size, index, all(lasts), None, state), dummy
 
     def _common_share(self, item: _Item | None, index: int, last: bool) -> Share | None:
-        ranks = self.world.size
-        if ranks > 1:
+        ranks = self.mesh.data_size
+        if self.world.size > 1:
             self._read = hash((self._read, digest(item.batch), item.rows or (), last)) if item else 0
             if not self.sharing.whole or index == 0:  # predicting ranks must not wait for each other's batches
                 self.confirm()
@@ -196,12 +212,12 @@ class StreamSource:
             )
         borders = cut(item.rows, ranks)
         sizes = [stop - begin for begin, stop in pairwise(borders[0])]
-        size = sizes[self.world.rank]
-        batch, rows = self.splitter.take(item.batch, item.rows, borders, self.world.rank if size else 0)
+        size = sizes[self.mesh.data_rank]
+        batch, rows = self.splitter.take(item.batch, item.rows, borders, self.mesh.data_rank if size else 0)
         return Share(batch, rows, sizes, size, index, last, stream_state=item.state)
 
     def confirm(self) -> None:
-        if not self.own and len(set(self.world.gather(self._read))) > 1:
+        if not self.own and len(set(self.world.gather(self._read, _NEXT_BATCH))) > 1:
             raise ConfigError(
                 "The ranks read different data from the same stream. With split_batches=True each takes its share "
                 "of one common batch. If the stream already gives each rank its own data, set split_batches=False; "
@@ -212,11 +228,17 @@ class StreamSource:
         items = self._items(0, 0, None)
         opening = list(islice(items, 2))
         self._peeked = chain(opening, items)  # a generator cannot be started again
-        digests = self.world.gather(digest([item.batch for item in opening], most=None))
+        digests = self.world.gather_shares(digest([item.batch for item in opening], most=None), _NEXT_BATCH)
         return f"stream-{self.length}-" + "-".join(f"{value:08x}" for value in digests[: None if self.own else 1])
 
     def close(self) -> None:
         self.streams = []
+
+
+def _longest(lengths: list[int | None], group: int = 1) -> int | None:
+    """The steps that the longest stream lasts, at `group` batches a step. None if any length is unknown."""
+    known = [length for length in lengths if length is not None]
+    return -(-max(known) // group) if len(known) == len(lengths) else None
 
 
 def _concatenate(items: list[_Item]) -> _Item:

@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
+
+from instep.strategies import tree
 
 
 class Uploader:
@@ -22,9 +22,9 @@ class Uploader:
         if self.stream is not None:
             computing = torch.accelerator.current_stream(self.device)
             with self.stream:
-                batch = apply_to_collection(batch, Tensor, self._copy, computing, allow_frozen=True)
+                batch = tree.map_tensors(lambda tensor: self._copy(tensor, computing), batch)
             computing.wait_stream(self.stream)
-        return move_data_to_device(batch, self.device)  # whatever else has a `to` method
+        return tree.to_device(batch, self.device)  # whatever else has a `to` method
 
     def _copy(self, tensor: Tensor, computing: torch.Stream) -> Tensor:
         if tensor.device.type != "cpu" or tensor.layout != torch.strided or not tensor.is_contiguous():

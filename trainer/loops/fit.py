@@ -1,146 +1,280 @@
-"""The training loop."""
+"""The training loop. `FitLoop.run` shows all of it, and `step/train_step.py` shows one update."""
 
 import math
-import signal
-import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import torch
 
-from instep.checkpoints import contents
+from instep.checkpoints.registry import Resume
 from instep.core import lightning_compat
-from instep.core.progress import AFTER_BATCH, AFTER_EPOCH, AFTER_VALIDATION
-from instep.core.rng import seed_all
-from instep.data.loaders import DistributedLoader
+from instep.core.hooks import Hooks
+from instep.core.progress import Progress, SavePoint, Status
+from instep.core.rng import Seeder
+from instep.core.settings import Settings
+from instep.data.loaders import Loaders
 from instep.data.share import Share
-from instep.runtime.session import Session
+from instep.data.transfer import HookOutputs, Transfer
+from instep.metrics.logs import Logs
+from instep.optim.optimizers import Optimizers
 from instep.step import replicas
-from instep.step.manual import Manual
-from instep.step.train_step import Automatic
+from instep.step.interface import Step, Update
+from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Phase
 
-from .evaluate import Evaluation, HollowOutputs
+from .control import Control
+from .evaluate import EvaluationLoop
+from .reporter import Reporter
 
 COMPARE_REPLICAS_EVERY = 1000
 
 
-class Stopped(Exception):
-    """All ranks leave the loop at a step boundary, because one of them got a signal."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(number)
-        self.signal = number
-
-
+@dataclass(kw_only=True, eq=False)
 class FitLoop:
-    def __init__(self, session: Session) -> None:
-        self.session, self.trainer, self.progress = session, session.trainer, session.progress
-        self.hooks, self.world, self.aggregator = session.hooks, session.world, session.aggregator
-        self.results, self.reporter = self.trainer.results, session.reporter
-        self.optimization: Automatic | Manual
-        if session.model.automatic_optimization:
-            self.optimization = Automatic(session, self._flags)
-        else:
-            self.optimization = session.manual = Manual(session, self._flags)
-        session.before_saving = self._catch_up
-        self.validation = Evaluation(session, "validation")
-        self.sees_batches = bool(self.hooks.of("on_train_batch_start"))
-        self.batch_end = self.hooks.of("on_train_batch_end")
-        self.window_end = self.batch_end + self.hooks.of("on_train_batch_end", late=True)  # those that save
-        self.hollow = HollowOutputs(session.runner.splitter)
-        self.scheduler_hook = session.model.lr_scheduler_step
-        self.schedules = bool(session.optimizers.schedulers) and session.manual is None
-        plateau = any(c.reduce_on_plateau and c.interval == "step" for c in session.optimizers.schedulers)
-        self.always_reduce = plateau or any(map(lightning_compat.checks_between_log_steps, self.trainer.callbacks))
-        self.time_limit, self.clock = self.trainer.time_limit(), time.monotonic()
-        run_checkpoint = self.trainer.run_checkpoint
-        self.save_every = (
-            math.inf
-            if run_checkpoint is None or run_checkpoint.every_minutes is None
-            else 60 * run_checkpoint.every_minutes
-        )
-        self.signal, self.save_due, self.stop_agreed, self.updated = 0, False, False, True
-        self.first_batch, self.skipped_rest = True, False
+    """Runs the epochs of a fit: it hands windows of batches to the step, and logs, validates and saves in between."""
+
+    step: Step
+    validation: EvaluationLoop
+    control: Control
+    loaders: Loaders
+    transfer: Transfer
+    optimizers: Optimizers
+    hooks: Hooks
+    logs: Logs
+    reporter: Reporter
+    settings: Settings
+    status: Status
+    progress: Progress
+    seeder: Seeder
+    world: World
+    resume: Resume
+    fresh: bool
+    """Whether this fit starts from step 0."""
 
     def run(self) -> None:
-        if not self._has_work() or not self.session.feeds("train"):
+        """Train until a limit is reached. On a signal it saves, and raises `Stopped`."""
+        if not self._has_work() or not self.loaders.open("train"):
             return
         self._sanity_check()
-        self.trainer.training = True
+        self.status.enter("train")
         self.hooks.call("on_train_start")
         while self._has_work():
-            if self.progress.pending != AFTER_EPOCH:
+            if self.progress.save_point is not SavePoint.AFTER_EPOCH:
                 self._begin_epoch()
-                if self.progress.pending:  # a resume, from a checkpoint that a callback saved
-                    self._after_update()
+                if self.progress.save_point:  # a resume, from a checkpoint that a callback saved
+                    self._log_validate_and_save()
                 for window in self._windows():
-                    self._train_on(window)
-                    if self._finished():
+                    update = self.step.run(window, (self.seeder.seed, "step", self.progress.epoch), self)
+                    self._count(update, window)
+                    if not self._skipped_rest:
+                        self.end_batch(window[-1], update.outputs, ends_window=True)
+                        self._log_validate_and_save()
+                    if self.control.finished:
                         break
             self._end_epoch()
         self.hooks.call("on_train_end")
 
-    def _train_on(self, window: Sequence[Share]) -> None:
-        """One update: a window holds `accumulate_grad_batches` batches, or what the epoch has left."""
-        progress = self.progress
-        progress.log_step = progress.step
-        self.world.heartbeat.at_step(progress.step)
-        self.optimization.begin(window, (self.session.seed, "step", progress.epoch))
-        for number, share in enumerate(window):
-            self.aggregator.begin_batch(share.size)
-            self.session.on_last_batch = share.last
-            if self.sees_batches and not self._begin_batch(share, number):
-                return
-            outputs = self.optimization.run(number, wants_outputs=bool(self.window_end))
-            if number == len(window) - 1:
-                self._update(share, len(window))
-            self._end_batch(share, outputs, ends_window=number == len(window) - 1)
-        self._after_update()
+    def __post_init__(self) -> None:
+        hooks, schedulers = self.hooks, self.optimizers.schedulers
+        self._automatic = hooks.model.automatic_optimization
+        self._batch_start = hooks.of("on_train_batch_start")
+        self._batch_end = hooks.of("on_train_batch_end")
+        self._window_end = self._batch_end + hooks.of("on_train_batch_end", late=True)  # those that save
+        self.wants_outputs = bool(self._window_end)
+        self._hook_outputs = HookOutputs(self.transfer.splitter)
+        plateau = any(config.reduce_on_plateau and config.interval == "step" for config in schedulers)
+        self._watches_every_step = plateau or any(map(lightning_compat.checks_between_log_steps, hooks.callbacks))
+        self._applied = True
+        """Whether the latest update stepped the optimisers."""
+        self._first_batch = True
+        self._skipped_rest = False
+        """Whether `on_train_batch_start` has returned -1 in this epoch."""
 
     def _has_work(self) -> bool:
         """A checkpoint from the last step may still owe that step's validation."""
-        return bool(self.progress.pending) or not self._finished()
-
-    def _finished(self) -> bool:
-        trainer, progress = self.trainer, self.progress
-        epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
-        out_of_steps = 0 <= trainer.max_steps <= progress.step or progress.step == trainer.stop_after
-        return out_of_steps or 0 <= epochs <= progress.epoch or self.stop_agreed
+        return self.progress.save_point is not None or not self.control.finished
 
     def _sanity_check(self) -> None:
-        trainer = self.trainer
-        if trainer.num_sanity_val_steps and self.session.request.fresh and self.session.feeds("val"):
-            trainer.sanity_checking = True
+        if self.settings.num_sanity_val_steps and self.fresh and self.loaders.open("val"):
+            self.status.enter("sanity_check")
             self.hooks.call("on_sanity_check_start")
             self.validation.run(sanity=True)
             self.hooks.call("on_sanity_check_end")
-            self.results.callback.clear()
-            self.results.bar.clear()
+            self.logs.results.callback.clear()
+            self.logs.results.bar.clear()
+
+    # An epoch.
 
     def _begin_epoch(self) -> None:
-        session, progress = self.session, self.progress
-        session.data_epoch = progress.epoch
-        self.feed: DistributedLoader = session.feeds("train")[0]
-        self.validate_every = self._validation_interval()
-        progress.log_step, self.updates = progress.log_step if progress.pending else progress.step, 0
-        seed_all((session.seed, "epoch", progress.epoch), session.site.devices)
+        progress = self.progress
+        self.loaders.epoch = progress.epoch
+        (self._loader,) = self.loaders.open("train")
+        self._validate_every = self._validation_interval()
+        self._updates_in_epoch = 0
+        if progress.save_point is None:
+            progress.log_step = progress.step
+        self.seeder.reseed("epoch", progress.epoch)
         self.hooks.call("on_train_epoch_start")
-        saved = session.checkpoint or session.request.carried
-        if saved is not None and progress.batch and self.hooks.of("on_train_epoch_start"):
-            # The hook has set up what no checkpoint holds. What one does hold must not be changed twice.
-            contents.restore_training(session, saved, from_file=saved is session.checkpoint)
-            contents.restore_callbacks(self.trainer, saved, but=self.trainer.run_checkpoint)
-        session.checkpoint = session.request.carried = None
-        self.reporter.begin_epoch(progress, self.feed.length, self.trainer.max_epochs, self.trainer.max_steps)
+        if progress.batch and self.hooks.of("on_train_epoch_start"):
+            self.resume.restore_again()
+        self.resume.release()
+        self.reporter.begin_epoch(progress, self._loader.length, self.settings.max_epochs, self.settings.max_steps)
+
+    def _windows(self) -> Iterator[list[Share]]:
+        """This rank's shares for each update: `accumulate_grad_batches` batches, or what the epoch has left."""
+        progress, heartbeat = self.progress, self.world.heartbeat
+        if progress.last_batch or self.control.finished:
+            return
+        resumed = bool(progress.batch)
+        state = progress.stream_state if self._first_batch else None  # after that, the stream keeps its own place
+        shares = self._loader.source.shares(progress.epoch, progress.batch, self._loader.limit, state)
+        heartbeat.enter(Phase.STARTUP)  # workers start, and a stream may be replayed
+        while not progress.last_batch and (window := list(islice(shares, self.settings.accumulate_grad_batches))):
+            progress.log_step = progress.step
+            heartbeat.at_step(progress.step)
+            yield window
+            heartbeat.enter(Phase.DATA)
+        if not progress.batch and not self._skipped_rest:
+            raise ConfigError(
+                "The train loader gave no batches. A generator is used up after one epoch: pass a DataLoader."
+            )
+        progress.last_batch = True
+        may_drop_all = not self._automatic or self.settings.precision == "16-mixed"  # the loss scale may be settling
+        if not (self._updates_in_epoch or resumed or self._skipped_rest or may_drop_all):
+            raise ConfigError(
+                f"Epoch {progress.epoch} made no update: `training_step` returned no loss, or no finite one with a "
+                "weight, for any batch. Check that it returns its loss."
+            )
+
+    def _end_epoch(self) -> None:
+        """An epoch that was cut short gets its hooks too, but stays open, so that a later fit can finish it."""
+        progress, aggregator, results = self.progress, self.logs.training, self.logs.results
+        self.prepare_to_save()
+        if progress.save_point is not SavePoint.AFTER_EPOCH:
+            replicas.compare(self.hooks.model, self.world, progress.step)
+            results.show(aggregator.reduce_step() | aggregator.reduce_epoch())
+            if self.hooks.of("on_train_epoch_end"):
+                self.hooks.call("on_train_epoch_end")
+                results.show(aggregator.reduce_epoch())
+            progress.save_point = SavePoint.AFTER_EPOCH if progress.last_batch else None
+            self.hooks.call("on_train_epoch_end", late=True)
+        reduced = aggregator.reduce_epoch()
+        results.show(reduced)
+        if progress.last_batch:
+            self._step_schedulers("epoch", plateau=True, count=progress.epoch + 1)
+        self.logs.writer.write(reduced, progress.log_step, progress.epoch)
+        self.reporter.end_epoch(results.bar)
+        if progress.last_batch:
+            aggregator.end_epoch()
+            progress.next_epoch()
+            self._skipped_rest = self.status.in_last_batch = False
+            if (every := self.settings.reload_dataloaders_every_n_epochs) and progress.epoch % every == 0:
+                progress.stream_state = None
+            self.resume.release()
+        self.control.exchange_flags()
+        if self.control.signal:
+            self._save_and_obey_signal()
+
+    # A batch. The step calls `begin_batch` and `end_batch`, as `BatchHooks` describes.
+
+    def begin_batch(self, share: Share) -> bool:
+        """Run the hooks before `share`. False if the module's returned -1, to skip the rest of the epoch."""
+        self.logs.training.begin_batch(share.size)
+        self.status.in_last_batch = share.last
+        if not self._batch_start:
+            return True
+        batch = self.transfer.for_hooks(share, 0)
+        self.seeder.reseed("hooks", self.progress.epoch, share.index, self.world.mesh.data_rank)
+        answer = self.hooks.run(self._batch_start, batch, share.index)
+        self._skipped_rest = isinstance(answer, int) and answer == -1
+        if self._skipped_rest and self.world.rendezvous("skipping the rest of the epoch"):
+            raise ConfigError(
+                "`on_train_batch_start` returned -1 on some ranks only. Decide it on values that all share."
+            )
+        self.world.advance()
+        return not self._skipped_rest
+
+    def end_batch(self, share: Share, outputs: Any, ends_window: bool = False) -> None:
+        """Run the hooks after `share`, with its `outputs`. Checkpoint callbacks run only if it `ends_window`."""
+        hooks = self._window_end if ends_window else self._batch_end
+        self.progress.save_point = SavePoint.AFTER_BATCH if ends_window else None
+        watched = self._watches_every_step or self.control.metrics_read
+        if self._first_batch or watched or (hooks and ends_window and self._logs_now()):
+            self.logs.reduce_step()
+            self._first_batch = False
+        if hooks:
+            outputs = self._hook_outputs.for_share(share, outputs) or {}
+            outputs = outputs if share.size else outputs | {"loss": torch.zeros(())}
+            self.hooks.run(hooks, outputs, self.transfer.for_hooks(share, 0), share.index)
+        self.reporter.advance(sum(share.sizes), share.index + 1, self.logs.results.bar)
+
+    # After an update.
+
+    def _count(self, update: Update, window: Sequence[Share]) -> None:
+        """Move the counters and the schedulers past `update`."""
+        progress = self.progress
+        share = window[update.batches] if self._skipped_rest else window[-1]
+        if update.batches:
+            self.logs.training.collect()
+            if update.flags is None:
+                self.control.exchange_flags()
+            else:
+                self.control.accept(update.flags)
+            self._applied = update.applied
+            self._updates_in_epoch += update.applied
+            progress.step += update.applied
+            progress.batch = share.index + 1
+            progress.total_batches += update.batches
+            progress.window_size = update.batches
+            progress.stream_state = share.stream_state
+        progress.last_batch = share.last or self._skipped_rest
+        if self._skipped_rest:
+            self.logs.training.samples = None
+        if update.applied:
+            self._step_schedulers("step", plateau=False, count=progress.batch)
+        if progress.last_batch:
+            self._step_schedulers("epoch", plateau=False, count=progress.epoch + 1)
+        if update.applied and progress.step % COMPARE_REPLICAS_EVERY == 0:
+            replicas.compare(self.hooks.model, self.world, progress.step)
+
+    def _log_validate_and_save(self) -> None:
+        """A checkpoint from within this says how far it got, in `progress.save_point`."""
+        progress, control = self.progress, self.control
+        self.logs.training.samples = None
+        # Under manual optimisation, a batch with no step may leave gradients behind, which no checkpoint holds.
+        can_save = self._automatic or self._applied or progress.last_batch
+        if can_save and (control.signal or control.save_due):
+            self._save_and_obey_signal()
+        if progress.save_point is not SavePoint.AFTER_VALIDATION:
+            control.vote_on_stop()
+            if self._logs_now() or control.stopping:
+                self.logs.writer.write(self.logs.reduce_step(), progress.log_step, progress.epoch)
+                self.logs.training.steps.clear()
+            if self._validates_now():
+                self.prepare_to_save()
+                self.logs.reduce_step()
+                progress.save_point = SavePoint.AFTER_VALIDATION
+                self.validation.run()
+                self.status.enter("train")
+                control.exchange_flags()
+                if can_save and control.signal:
+                    self._save_and_obey_signal()
+        if self._applied:
+            self._step_schedulers("step", plateau=True, count=progress.batch)
+        progress.save_point = None
+
+    def _logs_now(self) -> bool:
+        every = self.settings.log_every_n_steps
+        return bool(every) and self._applied and self.progress.step % every == 0
 
     def _validation_interval(self) -> int | None:
         """In batches. None for the end of the epoch."""
-        interval, length = self.trainer.val_check_interval, self.feed.length
+        interval, length = self.settings.val_check_interval, self._loader.length
         if isinstance(interval, int):
-            if interval > length and self.trainer.check_val_every_n_epoch is not None and self.session.feeds("val"):
+            if interval > length and self.settings.check_val_every_n_epoch is not None and self.loaders.open("val"):
                 raise ConfigError(
                     f"val_check_interval={interval}, but an epoch has {length} batches. Lower it, or set "
                     "check_val_every_n_epoch=None to count batches across epochs."
@@ -152,194 +286,24 @@ class FitLoop:
             )
         return None if interval == 1 else max(1, int(length * interval))
 
-    def _windows(self) -> Iterator[list[Share]]:
-        progress, enter = self.progress, self.world.heartbeat.enter
-        if progress.last_batch or self._finished():
-            return
-        resumed = bool(progress.batch)
-        state = progress.stream_state if self.first_batch else None  # after that, the stream keeps its own place
-        shares = self.feed.source.shares(progress.epoch, progress.batch, self.feed.limit, state)
-        enter(Phase.STARTUP)  # workers start, and a stream may be replayed
-        while not progress.last_batch and (window := list(islice(shares, self.trainer.accumulate_grad_batches))):
-            yield window
-            enter(Phase.DATA)
-        if not progress.batch and not self.skipped_rest:
-            raise ConfigError(
-                "The train loader gave no batches. A generator is used up after one epoch: pass a DataLoader."
-            )
-        progress.last_batch = True
-        scaler = self.session.precision.scaler
-        if not (self.updates or resumed or scaler or self.skipped_rest or self.session.manual):
-            raise ConfigError(
-                f"Epoch {progress.epoch} made no update: `training_step` returned no loss, or no finite one with a "
-                "weight, for any batch. Check that it returns its loss."
-            )
-
-    def _begin_batch(self, share: Share, number: int) -> bool:
-        """False if the module's hook returned -1, to skip the rest of the epoch."""
-        session, batch = self.session, self.session.runner.for_hooks(share, 0)
-        seed_all((session.seed, "hooks", self.progress.epoch, share.index, self.world.rank), session.site.devices)
-        answer = self.hooks.call("on_train_batch_start", batch, share.index)
-        self.skipped_rest = isinstance(answer, int) and answer == -1
-        if self.skipped_rest and not self.world.unanimous():
-            raise ConfigError(
-                "`on_train_batch_start` returned -1 on some ranks only. Decide it on values that all share."
-            )
-        self.world.advance()
-        if self.skipped_rest:
-            if number:
-                self._update(share, number)
-            self.progress.last_batch, self.aggregator.samples = True, None
-            self._step_schedulers("epoch", plateau=False, count=self.progress.epoch + 1)
-        return not self.skipped_rest
-
-    def _update(self, share: Share, batches: int) -> None:
-        progress = self.progress
-        self.updated = self.optimization.finish()
-        self.aggregator.collect()
-        self._take_flags(self.optimization.agreed)
-        progress.step += self.updated
-        progress.batch, progress.last_batch, progress.stream_state = share.index + 1, share.last, share.stream_state
-        progress.batches_in_all, progress.window = progress.batches_in_all + batches, batches
-        self.updates += self.updated
-        if self.updated:
-            self._step_schedulers("step", plateau=False, count=share.index + 1)
-        if share.last:
-            self._step_schedulers("epoch", plateau=False, count=progress.epoch + 1)
-        if self.updated and progress.step % COMPARE_REPLICAS_EVERY == 0:
-            replicas.compare(self.session.model, self.world, progress.step)
-
-    def _end_batch(self, share: Share, outputs: Any, ends_window: bool) -> None:
-        hooks = self.window_end if ends_window else self.batch_end
-        self.progress.pending = AFTER_BATCH if ends_window else ""
-        if self.first_batch or self.always_reduce or (hooks and ends_window and self._logs_now()):
-            self._reduce_step()
-            self.first_batch = False
-        if hooks:
-            outputs = self.hollow.choose(share, outputs) or {}
-            outputs = outputs if share.size else outputs | {"loss": torch.zeros(())}
-            self.hooks.run(hooks, outputs, self.session.runner.for_hooks(share, 0), share.index)
-        self.reporter.advance(sum(share.sizes), share.index + 1, self.results.bar)
-
-    def _logs_now(self) -> bool:
-        every = self.trainer.log_every_n_steps
-        return bool(every) and self.updated and self.progress.step % every == 0
-
-    def _reduce_step(self) -> Any:
-        self.world.heartbeat.enter(Phase.LOGGING)
-        reduced = self.aggregator.reduce_step()
-        self.results.show(reduced)
-        return reduced
-
-    def _after_update(self) -> None:
-        """Log, validate and save. A checkpoint from within this says how far it got, in `progress.pending`."""
-        progress = self.progress
-        self.aggregator.samples = None
-        # Under manual optimisation, a batch with no step may leave gradients behind, which no checkpoint holds.
-        settled = self.updated or progress.last_batch or self.session.manual is None
-        if settled and (self.signal or self.save_due):
-            self._save_or_stop()
-        if progress.pending != AFTER_VALIDATION:
-            if not self.stop_agreed and self._wants_stop():
-                self.stop_agreed = self.world.unanimous()  # if not, the wish rides with the next gradients
-            self.world.advance()
-            if self._logs_now() or self.stop_agreed:
-                self.session.writer.write(self._reduce_step(), progress.log_step, progress.epoch)
-                self.aggregator.steps.clear()
-            if self._validates_now():
-                self._catch_up()
-                self._reduce_step()
-                progress.pending = AFTER_VALIDATION
-                self.validation.run()
-                self.trainer.training = True
-                self._agree()
-                if settled and self.signal:
-                    self._save_or_stop()
-        if self.updated:
-            self._step_schedulers("step", plateau=True, count=progress.batch)
-        progress.pending = ""
-
     def _validates_now(self) -> bool:
         """A validation that falls inside a window waits for its end, where a checkpoint can be exact."""
-        progress, epochs = self.progress, self.trainer.check_val_every_n_epoch
-        count = progress.batches_in_all if epochs is None else progress.batch
-        due = progress.last_batch if self.validate_every is None else count % self.validate_every < progress.window
+        progress, every, epochs = self.progress, self._validate_every, self.settings.check_val_every_n_epoch
+        count = progress.total_batches if epochs is None else progress.batch
+        due = progress.last_batch if every is None else count % every < progress.window_size
         in_epoch = epochs is None or (progress.epoch + 1) % epochs == 0
-        return (due or self.stop_agreed) and in_epoch and bool(self.session.feeds("val"))
-
-    def _end_epoch(self) -> None:
-        """An epoch that was cut short gets its hooks too, but stays open, so that a later fit can finish it."""
-        progress, session = self.progress, self.session
-        self._catch_up()
-        if progress.pending != AFTER_EPOCH:
-            replicas.compare(session.model, self.world, progress.step)
-            self.results.show(self.aggregator.reduce_step() | self.aggregator.reduce_epoch())
-            if self.hooks.of("on_train_epoch_end"):
-                self.hooks.call("on_train_epoch_end")
-                self.results.show(self.aggregator.reduce_epoch())
-            progress.pending = AFTER_EPOCH if progress.last_batch else ""
-            self.hooks.call("on_train_epoch_end", late=True)
-        reduced = self.aggregator.reduce_epoch()
-        self.results.show(reduced)
-        if progress.last_batch:
-            self._step_schedulers("epoch", plateau=True, count=progress.epoch + 1)
-        session.writer.write(reduced, progress.log_step, progress.epoch)
-        self.reporter.end_epoch(self.results.bar)
-        if progress.last_batch:
-            self.aggregator.end_epoch()
-            progress.epoch, progress.batch, progress.last_batch = progress.epoch + 1, 0, False
-            progress.pending, self.skipped_rest, session.on_last_batch = "", False, False
-            if (every := self.trainer.reload_dataloaders_every_n_epochs) and progress.epoch % every == 0:
-                progress.stream_state = None
-            session.checkpoint = session.request.carried = None
-        self._agree()
-        if self.signal:
-            self._save_or_stop()
+        return (due or self.control.stopping) and in_epoch and bool(self.loaders.open("val"))
 
     def _step_schedulers(self, interval: str, plateau: bool, count: int) -> None:
-        if self.schedules:
-            self.session.optimizers.step_schedulers(
-                interval, plateau, count, self.results.callback, self.scheduler_hook
-            )
+        if self._automatic and self.optimizers.schedulers:
+            metrics, hook = self.logs.results.callback, self.hooks.model.lr_scheduler_step
+            self.optimizers.step_schedulers(interval, plateau, count, metrics, hook)
 
-    def _wants_stop(self) -> bool:
-        return self.trainer.should_stop and self.progress.epoch >= (self.trainer.min_epochs or 0)
+    def prepare_to_save(self) -> None:
+        """Make sure that the latest update was finite. Call it wherever a checkpoint may follow."""
+        self.step.catch_up()
+        self.control.save_due = False
 
-    def _flags(self) -> list[bool]:
-        """What this rank wants of all. They ride with the gradients, so agreeing costs no collective."""
-        now, number, session = time.monotonic(), self.session.site.stop.signal, self.session
-        self.progress.seconds += now - self.clock
-        self.clock = now
-        out_of_time = self.time_limit is not None and self.progress.seconds >= self.time_limit
-        return [
-            self.trainer.should_stop or out_of_time,
-            now - session.saved_at >= self.save_every,
-            number == signal.SIGINT,
-            number == signal.SIGTERM,
-            session.metrics_read,
-        ]
-
-    def _take_flags(self, flags: Sequence[float]) -> None:
-        if any(flags):
-            stop, save, interrupt, terminate, metrics_read = flags
-            self.trainer.should_stop |= bool(stop)
-            self.stop_agreed |= bool(stop) and self._wants_stop()
-            self.save_due |= bool(save)
-            self.signal = self.signal or (signal.SIGTERM if terminate else signal.SIGINT if interrupt else 0)
-            self.always_reduce |= bool(metrics_read) and self.world.size > 1
-
-    def _agree(self) -> None:
-        self._take_flags([any(column) for column in zip(*self.world.gather(self._flags()), strict=True)])
-
-    def _catch_up(self) -> None:
-        self.optimization.catch_up()
-        self.save_due = False
-
-    def _save_or_stop(self) -> None:
-        self._catch_up()
-        run_checkpoint = self.trainer.run_checkpoint
-        path = None if run_checkpoint is None or self.trainer.fast_dev_run else run_checkpoint.save(self.trainer)
-        if self.signal:
-            saved = "Checkpointing is off." if path is None else f"Saved {path}; go on with ckpt_path='last'."
-            self.reporter.say(f"Stopped by {signal.Signals(self.signal).name} at step {self.progress.step}. {saved}")
-            raise Stopped(self.signal)
+    def _save_and_obey_signal(self) -> None:
+        self.prepare_to_save()
+        self.control.save_and_obey_signal()

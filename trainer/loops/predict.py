@@ -1,128 +1,105 @@
 """Prediction deals out whole batches, so that outputs of any shape come back as they are."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
 
-from instep.checkpoints import predictions
+from instep.checkpoints.predictions import Folder
+from instep.core.rng import Key
 from instep.data.batches import merge
-from instep.data.loaders import DistributedLoader
+from instep.data.distribute import DistributedLoader
 from instep.data.share import Share
-from instep.runtime.session import Session
-from instep.step.micro_batches import is_out_of_memory
+from instep.metrics.aggregator import Aggregator
+from instep.step.memory_retry import is_out_of_memory
+from instep.strategies import tree
+from instep.strategies.bundle import Arguments
 from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Phase
 
-from .evaluate import Evaluation
+from .evaluate import EvaluationLoop
 
 _CPU = torch.device("cpu")
 
 
-class Prediction(Evaluation):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session, "predict")
-        self.runner, self.request = session.runner, session.request
+@dataclass(kw_only=True, eq=False)
+class PredictionLoop(EvaluationLoop):
+    """Runs `predict_step` on this rank's batches, and keeps the outputs or writes them to a folder."""
+
+    folder: Folder | None
+    keeps_outputs: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.outputs: list[dict[int, Any]] = []
         """This rank's, for each loader, by batch index."""
-        self.folder: predictions.Folder | None = None
-        self.dummy: Any = None
+        self._schedule = self.model.strategy.build_schedule()
 
-    def run(self, sanity: bool = False) -> list[dict[str, float]]:
-        session, path = self.session, self.request.output_dir
-        if path is not None:
-            feeds = session.feeds("predict")
-            identity = {
-                "model": session.weights_fingerprint,
-                "precision": str(self.trainer.precision),
-                "data": [f"{feed.source.fingerprint()}-{feed.limit}" for feed in feeds],
-            }
-            self.folder = predictions.Folder(path, identity, session.seed, self.world)
-        super().run()
-        if self.folder is not None:
-            self.folder.finish()
-        return []
-
-    def run_feed(self, feed: DistributedLoader, loader: int | None) -> None:
-        number, world = loader or 0, self.world
-        writer = None if self.folder is None else self.folder.writer(number)
+    def _run_loader(self, loader: DistributedLoader, loader_index: int | None, aggregator: Aggregator) -> None:
+        mesh = self.world.mesh
+        writer = None if self.folder is None else self.folder.writer(loader_index or 0)
         done = set() if writer is None else writer.done
-        if done:
-            self.session.reporter.say(f"going on after the {len(done)} batches that {self.request.output_dir} holds")
-        own = self.shares(feed, wanted=lambda index: index % world.size == world.rank and index not in done)
+        if done and self.folder is not None:
+            self.reporter.say(f"going on after the {len(done)} batches that {self.folder.path} holds")
+        own = self._shares(loader, wanted=lambda index: index % mesh.data_size == mesh.data_rank and index not in done)
         self.outputs.append({})
         try:
-            for shares in self._rounds(own):
+            for shares in self._one_for_each_replica(own):
                 for share in shares:
-                    self.call_hooks("start", share, loader)
-                for share, output in zip(shares, self._predict(shares, loader), strict=True):
-                    self.call_hooks("end", share, loader, output)
-                    if writer is not None:
+                    self._call_batch_hooks("start", share, loader_index)
+                for share, output in zip(shares, self._predict(shares, loader_index), strict=True):
+                    self._call_batch_hooks("end", share, loader_index, output)
+                    if writer is not None and mesh.leads_share:
                         writer.add(share.index, output)
-                    elif self.request.return_predictions:
-                        self.outputs[-1][share.index] = move_data_to_device(output, _CPU)
-                    self.session.reporter.advance(share.size * world.size, share.index + 1, {})
+                    elif self.keeps_outputs:
+                        self.outputs[-1][share.index] = tree.to_device(output, _CPU)
+                    self.reporter.advance(share.size * mesh.data_size, share.index + 1, {})
+            for call in self._schedule.dummy_predictions():
+                self._forward([call], self._key)
         finally:
             if writer is not None:
-                with world.heartbeat.during(Phase.CHECKPOINT):
+                with self.world.heartbeat.during(Phase.CHECKPOINT):
                     writer.flush()
-        feed.source.confirm()
-        if self.aggregator.steps or self.aggregator.epoch or self.runner.context.queues[0]:
+        loader.source.confirm()
+        if aggregator.steps or aggregator.epoch or self.model.context.queues[0]:
             raise ConfigError("`self.log` does not work in prediction. Return the value from `predict_step`.")
 
-    def _rounds(self, shares: Iterator[Share]) -> Iterator[list[Share]]:
-        """A batch for each replica."""
-        while group := list(islice(shares, len(self.runner.devices))):
+    def _one_for_each_replica(self, shares: Iterator[Share]) -> Iterator[list[Share]]:
+        while group := list(islice(shares, len(self.batcher.devices))):
             yield group
-        while self.runner.strategy.lockstep and self._keep_in_step(None):
-            self.runner.forward(self.step, [self.dummy], self.key)
 
-    def _keep_in_step(self, call: Any) -> bool:
-        """Under lockstep, a rank that has run out of batches repeats one until all have. False once they have."""
-        self.dummy = call or self.dummy
-        busy, lacking = zip(*self.world.gather((call is not None, self.dummy is None)), strict=True)
-        if any(busy) and any(lacking):
-            borrowed = self.world.broadcast(move_data_to_device(call, _CPU), source=busy.index(True))
-            self.dummy = self.dummy or move_data_to_device(borrowed, self.runner.devices[0])
-        return any(busy)
-
-    def _predict(self, shares: list[Share], loader: int | None) -> list[Any]:
+    def _predict(self, shares: list[Share], loader_index: int | None) -> list[Any]:
+        """Ranks predict independently, so one that runs out of memory tries again by itself."""
         while True:
             try:
-                return self._predict_in_pieces(shares, loader)
+                return self._predict_in_micro_batches(shares, loader_index)
             except Exception as error:
-                if not (self.runner.retries and is_out_of_memory(error)):
+                if not (self.batcher.automatic and is_out_of_memory(error)):
                     raise
-                self.runner.halve(shares, error, whole=True)
+                self.batcher.halve(shares, error, whole=True)
 
-    def _predict_in_pieces(self, shares: list[Share], loader: int | None) -> list[Any]:
-        runner, extra = self.runner, () if loader is None else (loader,)
-        pieces = [
-            (share, position, batch, rows[0])
-            for share in shares
-            for position, (batch, rows) in enumerate(
-                runner.splitter.split(
-                    runner.prepare(share, loader or 0), share.rows, -(-share.size // (runner.micro or share.size))
-                )
-            )
-        ]
+    def _predict_in_micro_batches(self, shares: list[Share], loader_index: int | None) -> list[Any]:
+        transfer, devices = self.batcher.transfer, self.batcher.devices
+        micro_batches = []
+        for share in shares:
+            count = -(-share.size // (self.batcher.size or share.size))
+            parts = transfer.splitter.split(transfer.batch_of(share, loader_index or 0), share.rows, count)
+            micro_batches += [(share.index, position, batch, rows[0]) for position, (batch, rows) in enumerate(parts)]
         outputs: dict[int, list[tuple[Any, int]]] = {share.index: [] for share in shares}
-        for start in range(0, len(pieces), len(runner.devices)):
-            group = pieces[start : start + len(runner.devices)]
-            calls = [
-                runner.arguments(
-                    self.step,
-                    batch if device == runner.devices[0] else move_data_to_device(batch, device),
-                    share.index,
-                    extra,
-                )
-                for (share, _, batch, _), device in zip(group, runner.devices, strict=False)
-            ]
-            if runner.strategy.lockstep:
-                self._keep_in_step(calls[0])
-            results = runner.forward(self.step, calls, (*self.key, loader or 0, group[0][0].index, group[0][1]))
-            for (share, _, _, size), result in zip(group, results, strict=True):
-                outputs[share.index].append((result, size))
+        for start in range(0, len(micro_batches), len(devices)):
+            group = micro_batches[start : start + len(devices)]
+            calls = []
+            for (index, _, batch, _), device in zip(group, devices, strict=False):
+                moved = batch if device == devices[0] else tree.to_device(batch, device)
+                calls.append(self.model.arguments(self.step, moved, index, loader_index))
+            self._schedule.before_prediction(calls[0])
+            results = self._forward(calls, (*self._key, loader_index or 0, *group[0][:2]))
+            for (index, _, _, size), result in zip(group, results, strict=True):
+                outputs[index].append((result, size))
         return [merge(*zip(*own, strict=True)) for own in outputs.values()]
+
+    def _forward(self, calls: list[Arguments], key: Key) -> list[Any]:
+        with self.model.in_step(key):
+            return self.model.strategy.run_forward(self.model.wrapped, self.step, calls)

@@ -12,9 +12,11 @@ _REFRESH_SECONDS = 0.2
 
 @dataclass
 class Bar:
+    """One state of the progress bar."""
+
     title: str
     fraction: float | None
-    """Of the whole job."""
+    """How much of the whole job is done, if that is known."""
     rate: float
     seconds_left: float | None
     metrics: dict[str, float] = field(default_factory=dict)
@@ -23,6 +25,8 @@ class Bar:
 
 
 class Reporter:
+    """Turns a loop's progress into events for `emit`, which is None on a silent rank. Without `bar`, only texts."""
+
     def __init__(self, emit: Callable[[str | Bar | None], object] | None, bar: bool) -> None:
         self.emit = emit
         self.shows_bar = bar and emit is not None
@@ -34,10 +38,12 @@ class Reporter:
         self.progress: Progress | None = None
 
     def say(self, text: str) -> None:
+        """Show `text` as it is."""
         if self.emit is not None:
             self.emit(text)
 
     def begin_epoch(self, progress: Progress, batches: float, max_epochs: int | None, max_steps: int) -> None:
+        """Start an epoch of `batches` at `progress`. `max_epochs` and `max_steps` give the length of the whole fit."""
         if self.progress is None:
             self._restart()
         self.progress, self.batches, self.batch = progress, batches, progress.batch
@@ -47,31 +53,36 @@ class Reporter:
             self.first_fraction = self._fraction()
 
     def begin_pass(self, stage: str, batches: float) -> None:
+        """Start a pass of `batches` outside a fit, with `stage` as its title."""
         self._restart()
         self.name, self.batches, self.first_fraction = stage, batches, 0.0
 
     def advance(self, samples: int, batch: int, metrics: Mapping[str, float]) -> None:
+        """Count `samples` more, up to the batch with the number `batch`, and show `metrics` if it is time."""
         self.samples += samples
         self.batch = batch
         if self.shows_bar and time.monotonic() - self.shown >= _REFRESH_SECONDS:
             self._show(metrics, milestone=False)
 
     def validating(self, batch: int, metrics: Mapping[str, float]) -> None:
-        """Keeps a fit's bar alive through a long validation."""
+        """Show that a fit's validation has reached `batch`, beside `metrics`."""
         if self.shows_bar and self.progress is not None and time.monotonic() - self.shown >= _REFRESH_SECONDS:
             self._show(metrics, milestone=False, aside=f", validation batch {batch}")
 
     def end_epoch(self, metrics: Mapping[str, float]) -> None:
+        """Show the epoch's end, with `metrics`."""
         if self.shows_bar and self.progress is not None:
             self._show(metrics, milestone=True)
 
     def end_pass(self) -> None:
+        """Show the end of a pass outside a fit."""
         if self.shows_bar:
             self.batch = self.batch if self.batches == math.inf else int(self.batches)
             self._show({}, milestone=True)
             self.close_bar()
 
     def close_bar(self) -> None:
+        """Leave the bar as it is, so that later output goes below it."""
         if self.emit is not None:
             self.emit(None)
 

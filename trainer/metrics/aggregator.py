@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -30,35 +30,62 @@ class Route(NamedTuple):
 
 
 class Reduced(NamedTuple):
+    """A logged value, reduced over all ranks."""
+
     value: float
     route: Route
 
 
 @dataclass(slots=True)
 class Tally:
+    """The running sum, or extreme, of what was logged under one name."""
+
     reduction: str
     route: Route
     stamp: int = 0
+    """Which batch a step value is from, so that a rank's older value is not mixed with another's newer one."""
     total: float = 0.0
     weight: float = 0.0
     waiting: list[tuple[Any, Any]] = field(default_factory=list)
 
     def fold(self) -> None:
+        """Add the waiting values to the total. This waits for their device."""
         for value, weight in self.waiting:
             if weight := float(weight):  # the value of no samples may be 0/0
                 self.add(float(value) * weight if self.reduction == "mean" else float(value), weight)
         self.waiting.clear()
 
     def add(self, total: float, weight: float) -> None:
+        """Add a `total` that stands for `weight` samples."""
         if self.reduction in ("mean", "sum") or not self.weight or math.isnan(total):
             self.total += total
         else:
             self.total = (max if self.reduction == "max" else min)(self.total, total)
         self.weight += weight
 
-    def export(self) -> tuple[Any, ...]:
+    def folded(self) -> "Tally":
+        """A copy with no values waiting."""
         self.fold()
-        return self.reduction, tuple(self.route), self.stamp, self.total, self.weight
+        return replace(self, waiting=[])
+
+
+@dataclass
+class RunningLogs:
+    """What one share has logged so far in an epoch, as a checkpoint holds it."""
+
+    steps: dict[str, Tally]
+    epoch: dict[str, Tally]
+    objects: dict[str, tuple[str, Route | None]]
+    stamp: int
+    metrics: dict[str, dict[str, Any]]
+    """The state of each torchmetrics object, by its path in the model."""
+
+
+def _export(tallies: dict[str, Tally]) -> dict[str, Any]:
+    """Tallies as tuples of numbers and strings, which are quick to send."""
+    for tally in tallies.values():
+        tally.fold()
+    return {name: (t.reduction, tuple(t.route), t.stamp, t.total, t.weight) for name, t in tallies.items()}
 
 
 def _combine(exports: Iterable[dict[str, Any]]) -> dict[str, Tally]:
@@ -74,36 +101,46 @@ def _combine(exports: Iterable[dict[str, Any]]) -> dict[str, Tally]:
 
 
 class Aggregator:
-    """The logs of training, or of one evaluation."""
+    """Adds up the logged values of training, or of one evaluation.
+
+    Args:
+        context: Holds the queues that `self.log` fills.
+        world: The ranks to reduce over.
+        model: Holds the torchmetrics objects.
+        training: Whether a value logged in a batch is by default a step value, and not an epoch value.
+    """
 
     def __init__(self, context: StepContext, world: World, model: nn.Module, training: bool) -> None:
         self.context, self.world, self.model, self.training = context, world, model, training
         self.steps: dict[str, Tally] = {}
         self.epoch: dict[str, Tally] = {}
-        self.objects: dict[str, tuple[str, tuple[Any, ...]]] = {}
+        self.objects: dict[str, tuple[str, Route | None]] = {}
         """torchmetrics objects that are logged: name -> attribute path, and the route of any epoch value."""
         self.computed: dict[str, Reduced] = {}
         self.samples: int | None = None
-        """Of the share whose hooks are running. None between batches."""
+        """The size of the running batch's share, which weighs what hooks log. None between batches."""
         self.loader: int | None = None
         self.stamp = 0
         self._plans: dict[tuple[Any, ...], list[tuple[bool, str, str, Route]]] = {}
 
     def begin_loader(self, loader: int | None) -> None:
-        """A metric whose name has no loader in it goes on counting."""
+        """Go on to the loader with the index `loader`. A metric whose name has no index in it goes on counting."""
         self.loader = loader
         self.computed = {name: value for name, value in self.computed.items() if value.route.loader is not None}
 
     def begin_batch(self, samples: int) -> None:
+        """Start a batch of which this rank has `samples`."""
         self.samples = samples
         self.stamp += 1
 
     def take(self) -> list[list[tuple[Any, ...]]]:
+        """Empty the queues, and return what they held, for `record`."""
         taken = [queue.copy() for queue in self.context.queues]
         self.discard()
         return taken
 
     def discard(self) -> None:
+        """Empty the queues."""
         for queue in self.context.queues:
             queue.clear()
 
@@ -113,6 +150,7 @@ class Aggregator:
             self.record(self.take(), [1 if self.samples is None else self.samples])
 
     def record(self, queues: Sequence[Sequence[tuple[Any, ...]]], sizes: Sequence[int]) -> None:
+        """Add up the entries of `queues`, each weighted by its replica's samples in `sizes`."""
         for queue, size in zip(queues, sizes, strict=False):
             for name, value, weight, options in queue if size else ():
                 key = (name, options, self.samples is None, self.loader)
@@ -169,55 +207,55 @@ class Aggregator:
                     f"`self.log({name!r})` got a metric that is not a submodule of the model, so other ranks cannot "
                     "find it. Assign it to an attribute in `__init__` (several go in an `nn.ModuleDict`)."
                 )
-            self.objects[name] = paths[0], tuple(route or ())
+            self.objects[name] = paths[0], route
 
     def reduce_step(self) -> dict[str, Reduced]:
         """A collective: the newest value of each name that is logged by step."""
-        return _values(_combine(self.world.gather({name: tally.export() for name, tally in self.steps.items()})))
+        return _values(_combine(self.world.gather_shares(_export(self.steps), "the logging of a step")))
 
     def reduce_epoch(self) -> dict[str, Reduced]:
         """A collective: the epoch's values so far."""
-        exports = self.world.gather(({name: tally.export() for name, tally in self.epoch.items()}, self.objects))
+        exports = self.world.gather_shares((_export(self.epoch), self.objects), "the logging of an epoch")
         for _, objects in exports:
             self.objects = objects | self.objects
         for name in sorted(self.objects.keys() - self.computed.keys()):
             path, route = self.objects[name]
-            if not route:
+            if route is None:
                 continue
             value = torchmetrics_compat.compute(self.model.get_submodule(path))  # type: ignore[arg-type]
             if not isinstance(value, Tensor) or value.numel() != 1:
                 raise ConfigError(
                     f"The metric logged as {name!r} computes several values. Log each in an epoch-end hook."
                 )
-            self.computed[name] = Reduced(value.item(), Route(*route))
+            self.computed[name] = Reduced(value.item(), route)
         return _values(_combine(tallies for tallies, _ in exports)) | self.computed
 
     def end_epoch(self) -> None:
+        """Forget all values, and reset the torchmetrics objects that were logged."""
         for path, _ in self.objects.values():
             self.model.get_submodule(path).reset()  # type: ignore[operator]
         self.steps, self.epoch, self.objects, self.computed = {}, {}, {}, {}
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> RunningLogs:
         """This rank's running values."""
         metrics = torchmetrics_compat.named_metrics(self.model)
-        return {
-            "steps": {name: tally.export() for name, tally in self.steps.items()},
-            "epoch": {name: tally.export() for name, tally in self.epoch.items()},
-            "objects": dict(self.objects),
-            "stamp": self.stamp,
-            "metrics": {
-                path: torchmetrics_compat.state_of(metric) for path, metric in metrics.items() if metric.update_called
-            },
-        }
+        return RunningLogs(
+            steps={name: tally.folded() for name, tally in self.steps.items()},
+            epoch={name: tally.folded() for name, tally in self.epoch.items()},
+            objects=dict(self.objects),
+            stamp=self.stamp,
+            metrics={path: torchmetrics_compat.state_of(own) for path, own in metrics.items() if own.update_called},
+        )
 
-    def load_states(self, states: Sequence[dict[str, Any]]) -> None:
-        """From the states of all ranks, at any world size: each is taken over by exactly one rank."""
-        own = states[self.world.rank :: self.world.size]
-        self.steps, self.epoch = (_combine(state[level] for state in own) for level in ("steps", "epoch"))
-        self.objects = {name: entry for state in states for name, entry in state["objects"].items()}
-        self.stamp = states[0]["stamp"]
+    def load_states(self, states: Sequence[RunningLogs]) -> None:
+        """Take over the `states` of all shares, saved at any world size. Each goes to exactly one share."""
+        own = states[self.world.mesh.data_rank :: self.world.mesh.data_size]
+        self.steps = _combine(_export(state.steps) for state in own)
+        self.epoch = _combine(_export(state.epoch) for state in own)
+        self.objects = {name: entry for state in states for name, entry in state.objects.items()}
+        self.stamp = states[0].stamp
         for path, metric in torchmetrics_compat.named_metrics(self.model).items():
-            if saved := [state["metrics"][path] for state in own if path in state["metrics"]]:
+            if saved := [state.metrics[path] for state in own if path in state.metrics]:
                 torchmetrics_compat.load_state(metric, torchmetrics_compat.merged(metric, saved))
             else:
                 metric.reset()
@@ -231,4 +269,5 @@ def _values(tallies: dict[str, Tally]) -> dict[str, Reduced]:
 
 
 def as_tensor(value: float) -> Tensor:
+    """A reduced `value` as `callback_metrics` holds it."""
     return torch.tensor(value, dtype=torch.float64)

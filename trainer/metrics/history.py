@@ -14,6 +14,8 @@ _STAGES = ("train", "val", "test")
 
 
 class Series(NamedTuple):
+    """What was logged under one name."""
+
     steps: list[int]
     values: list[float]
 
@@ -24,7 +26,7 @@ class History(Mapping[str, Series]):
     def __init__(self) -> None:
         self.series: dict[str, Series] = {}
         self.bounds: dict[str, float] = {}
-        """Of each constraint's value, by the name that it is logged under."""
+        """Each constraint's bound, by the name under which its value is logged."""
 
     def __getitem__(self, name: str) -> Series:
         return self.series[name]
@@ -39,6 +41,7 @@ class History(Mapping[str, Series]):
         return f"History({', '.join(f'{name}: {len(series.steps)} values' for name, series in self.items())})"
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
+        """Append the `values` that were logged at `step`."""
         for name, value in values.items():
             series = self.series.setdefault(name, Series([], []))
             series.steps.append(step)
@@ -51,7 +54,12 @@ class History(Mapping[str, Series]):
             del series.steps[kept:], series.values[kept:]
 
     def plot(self, *names: str, path: str | PathLike[str] | None = None) -> "Figure":
-        """Draw the named series, or all. One quantity's stages share a panel; a constraint's shows its bound."""
+        """Draw the series. One quantity's stages share a panel, and a constraint's panel shows its bound.
+
+        Args:
+            names: The series to draw; by default all.
+            path: A file to save the figure in.
+        """
         try:
             from matplotlib.figure import Figure
         except ImportError:
@@ -66,7 +74,9 @@ class History(Mapping[str, Series]):
             raise ConfigError("There is nothing to plot: no value has been logged yet.")
 
         class Shown(Figure):
-            def _repr_png_(self) -> bytes:  # a notebook shows it without pyplot
+            """A figure that a notebook shows without pyplot."""
+
+            def _repr_png_(self) -> bytes:
                 self.savefig(data := io.BytesIO(), format="png", dpi=90)
                 return data.getvalue()
 

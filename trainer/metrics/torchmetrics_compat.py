@@ -1,4 +1,4 @@
-"""The state of torchmetrics objects: saved, restored, and merged over ranks."""
+"""The state of torchmetrics objects: saved, restored, and merged over ranks. Contract tests pin the private names."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -7,10 +7,10 @@ from types import MethodType
 from typing import Any
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from instep.strategies import tree
 from instep.strategies.distributed.world import World
 
 __all__ = ["Metric"]
@@ -19,16 +19,19 @@ _worlds: dict[int, World] = {}
 
 
 def named_metrics(model: nn.Module) -> dict[str, Metric]:
+    """The metrics in `model`, by their paths."""
     return {name: module for name, module in model.named_modules() if isinstance(module, Metric)}
 
 
 def state_of(metric: Metric) -> dict[str, Any]:
+    """A copy of what `metric` has accumulated. Checkpoints hold it under these keys."""
     states = {name: list(s) if isinstance(s, list) else s.detach().clone() for name, s in metric.metric_state.items()}
     return {"states": states, "updates": metric._update_count}
 
 
 def load_state(metric: Metric, state: dict[str, Any]) -> None:
-    for name, value in move_data_to_device(state["states"], metric.device).items():
+    """Put a `state` from `state_of` or `merged` into `metric`."""
+    for name, value in tree.to_device(state["states"], metric.device).items():
         setattr(metric, name, list(value) if isinstance(value, list) else value.clone())
     metric._update_count, metric._computed = state["updates"], None
 
@@ -55,6 +58,7 @@ def batch_value(metric: Metric) -> Tensor | None:
 
 
 def compute(metric: Metric) -> Any:
+    """A collective: the value of `metric` over all ranks."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*was called before the ``update``")  # as on a rank with no samples
         return metric.compute()
@@ -65,8 +69,8 @@ def _sync_dist(metric: Metric, *args: Any, **kwargs: Any) -> None:
     if id(metric) not in _worlds:  # a copy
         return Metric._sync_dist(metric, *args, **kwargs)
     updates = metric._update_count
-    own = move_data_to_device(state_of(metric), torch.device("cpu"))
-    state = merged(metric, _worlds[id(metric)].gather(own))
+    own = tree.to_device(state_of(metric), torch.device("cpu"))
+    state = merged(metric, _worlds[id(metric)].gather_shares(own, "a metric's `compute`"))
     for name, value in state["states"].items():
         if isinstance(value, list) and value and callable(reduce := metric._reductions[name]):
             state["states"][name] = reduce(value)
@@ -76,6 +80,7 @@ def _sync_dist(metric: Metric, *args: Any, **kwargs: Any) -> None:
 
 @contextmanager
 def synchronised_over(model: nn.Module, world: World) -> Iterator[None]:
+    """In this context, the metrics in `model` merge their states over `world` when they compute."""
     metrics = [m for m in named_metrics(model).values() if type(m)._sync_dist is Metric._sync_dist]
     caching = [metric.compute_with_cache for metric in metrics]
     for metric in metrics:

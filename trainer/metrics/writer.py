@@ -12,6 +12,7 @@ from instep.core import lightning_compat
 from instep.strategies.errors import ConfigError
 
 from .aggregator import Reduced, as_tensor
+from .csv_compat import open_csv
 from .history import History
 
 _FLUSH_SECONDS = 5.0
@@ -27,6 +28,7 @@ class Results:
         self.history = History()
 
     def show(self, reduced: Mapping[str, Reduced]) -> None:
+        """Put `reduced` values into `callback_metrics` and the progress bar."""
         for name, (value, route) in reduced.items():
             self.callback[name] = as_tensor(value)
             if route.alias is not None:
@@ -36,15 +38,12 @@ class Results:
 
 
 class Writer:
-    """Only rank 0 touches the loggers, so each is opened once for the job."""
+    """Hands reduced values to the history in `results`, and to `loggers`. Only rank 0 is given any loggers."""
 
-    def __init__(self, results: Results, loggers: Sequence[Any], writes: bool) -> None:
-        self.results, self.loggers = results, list(loggers) if writes else []
-        self.tables = [
-            lightning_compat.open_csv(logger)
-            for logger in self.loggers
-            if lightning_compat.is_logger(logger, "CSVLogger")
-        ]
+    def __init__(self, results: Results, loggers: Sequence[Any]) -> None:
+        self.results = results
+        self.loggers = list(loggers)
+        self.tables = [open_csv(logger) for logger in self.loggers if lightning_compat.is_logger(logger, "CSVLogger")]
         self.flushed = time.monotonic()
 
     def start_afresh(self) -> None:
@@ -57,12 +56,12 @@ class Writer:
                 table.metrics_keys = []
 
     def mark(self) -> dict[str, int]:
-        """Flush, and return how far each table has come."""
+        """Flush, and return the count of rows in each `metrics.csv`, by its path."""
         self.flush()
         return {os.path.abspath(table.metrics_file_path): table.count() for table in self.tables}
 
     def rewind(self, marks: Mapping[str, int], step: int) -> None:
-        """Drop the rows after a checkpoint's mark, which the resumed run is about to write again."""
+        """Drop the rows after the `marks` of a checkpoint from `step`. The resumed run will write them again."""
         self.results.history.rewind(step)
         for table in self.tables:
             table.metrics.clear()
@@ -76,6 +75,7 @@ class Writer:
                 self.results.history.add(int(row["step"]), values)
 
     def log_hyperparameters(self, model: Any, datamodule: Any) -> None:
+        """Give the loggers the hyperparameters of `model` and `datamodule`, and the model's graph."""
         ours, theirs = (
             dict(o.hparams_initial) if lightning_compat.logs_hyperparameters(o) else {} for o in (model, datamodule)
         )
@@ -88,6 +88,7 @@ class Writer:
             logger.log_graph(model)
 
     def write(self, reduced: Mapping[str, Reduced], step: int, epoch: int | None) -> None:
+        """Log the `reduced` values under `step`, with a column for `epoch` unless that is None."""
         values = {name: value for name, (value, route) in reduced.items() if route.logger}
         if not values:
             return
@@ -100,10 +101,12 @@ class Writer:
             self.flush()
 
     def flush(self) -> None:
+        """Have the loggers write out what they hold."""
         self.flushed = time.monotonic()
         for logger in self.loggers:
             logger.save()
 
     def close(self, status: str) -> None:
+        """End the loggers' runs with `status`, "success" or "failed"."""
         for logger in self.loggers:
             logger.finalize(status)

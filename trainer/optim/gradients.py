@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from instep.core.settings import clip_algorithm
 from instep.strategies import torch_compat
 from instep.strategies.distributed.world import World
-from instep.strategies.errors import ConfigError, suggest
 
 _CHECKED = (torch.float16, torch.float32, torch.float64)
 
@@ -45,11 +45,15 @@ class Gradients:
         return groups.items()
 
     def scale(self, factor: float | Tensor) -> None:
+        """Multiply them by `factor`, in place."""
         for device, tensors in self._by_device():
             torch_compat.scale_all(tensors, factor.to(device) if isinstance(factor, Tensor) else factor)
 
     def nonfinite(self, home: torch.device) -> Tensor:
-        """A flag on `home`, the same on all ranks. Making it does not wait for the device."""
+        """A flag on the device `home`, above 0 for a NaN or an infinity. It does not wait for the device.
+
+        With shards it is a collective, so that all ranks get the same answer.
+        """
         flag = torch.zeros(1, dtype=torch.float32, device=home)
         for device, tensors in self._by_device():
             own = flag if device == home else torch.zeros_like(flag, device=device)
@@ -62,8 +66,14 @@ class Gradients:
             self.world.all_reduce(flag)
         return flag
 
-    def clip(self, limit: float, algorithm: str) -> None:
-        if algorithm == "value":
+    def clip(self, limit: float, algorithm: Any) -> None:
+        """Clip them to `limit`, by their joint norm or by value. With shards, the norm is a collective.
+
+        Args:
+            limit: The largest norm, or the largest absolute value.
+            algorithm: As the Trainer's `gradient_clip_algorithm`.
+        """
+        if clip_algorithm(algorithm) == "value":
             for tensor in self.whole + self.shards:
                 tensor.clamp_(-limit, limit)
         elif self.whole or self.shards:
@@ -75,13 +85,7 @@ class Gradients:
             self.scale((limit / (norm + 1e-6)).clamp(max=1.0))
 
 
-def clip_algorithm(given: Any) -> str:
-    name = str(getattr(given, "value", given) or "norm").lower()
-    if name not in ("norm", "value"):
-        raise ConfigError(f"gradient_clip_algorithm={given!r} is unknown.{suggest(given, ['norm', 'value'])}")
-    return name
-
-
 def names_of_nonfinite(named: Sequence[tuple[str, Tensor]]) -> list[str]:
+    """The names of the `named` parameters whose gradient holds a NaN or an infinity."""
     local = [(name, p.grad.to_local() if isinstance(p.grad, DTensor) else p.grad) for name, p in named]
     return [name for name, gradient in local if gradient is not None and not gradient.to_dense().isfinite().all()]

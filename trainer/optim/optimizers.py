@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -20,6 +20,7 @@ from instep.strategies.errors import ConfigError, suggest
 
 
 def parse(returned: Any, automatic: bool) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
+    """The optimisers and schedulers in what `configure_optimizers` `returned`. If `automatic`, we step the latter."""
     if returned is None:
         warnings.warn("`configure_optimizers` returned None, so this fit changes no weights.", stacklevel=1)
         return [], []
@@ -74,11 +75,22 @@ def _scheduler(given: Any, monitor: str | None, optimizers: list[Optimizer], aut
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether `optimizer` cannot step without a closure, as LBFGS cannot."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 
 
 class Optimizers:
+    """A fit's optimisers and schedulers.
+
+    Args:
+        returned: By `configure_optimizers`.
+        automatic: Whether the module uses automatic optimisation.
+        strategy: Gathers and shards the optimisers' state.
+        fuse: Whether to choose the fused Adam kernel where that is safe.
+        sparse: The parameters that get sparse gradients.
+    """
+
     def __init__(self, returned: Any, automatic: bool, strategy: Strategy, fuse: bool, sparse: set[Tensor]) -> None:
         self.all, self.schedulers = parse(returned, automatic)
         self.strategy = strategy
@@ -93,31 +105,37 @@ class Optimizers:
                     elif fuse and type(optimizer) in (Adam, AdamW) and _fusable(group, sparse):
                         self._choose(group, "fused", True)
 
+    def zero_grad(self, optimizer: Optimizer) -> None:
+        """`optimizer.zero_grad()`, without its profiling if it is torch's own."""
+        if type(optimizer).zero_grad is not Optimizer.zero_grad:
+            return optimizer.zero_grad()
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+        return None
+
     def _choose(self, group: dict[str, Any], option: str, value: bool) -> None:
         group[option] = value
         self.ours[id(group["params"])] = option, value
 
     def step(self, optimizer: Optimizer) -> None:
+        """`optimizer.step()`, by the shortest way."""
         ours = self.ours.get(id(optimizer.param_groups[0]["params"])) == ("fused", True)
         if not (ours and torch_compat.fused_adam_step(optimizer)):
             optimizer.step()
 
-    def state_dict(self) -> dict[str, Any]:
-        """Without our choice of kernel, which may not suit whoever loads it."""
+    def states(self) -> list[dict[str, Any]]:
+        """A collective: each optimiser's whole state, without our choice of kernel, which may not suit its reader."""
         states = [self.strategy.state_dict(optimizer) for optimizer in self.all]
         for optimizer, state in zip(self.all, states, strict=True):
             for group, saved in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
                 if id(group["params"]) in self.ours:
                     saved[self.ours[id(group["params"])][0]] = None
-        return {"optimizer_states": states, "lr_schedulers": [_state_of(c.scheduler) for c in self.schedulers]}
+        return states
 
-    def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        states, schedules = checkpoint["optimizer_states"], checkpoint["lr_schedulers"]
-        if (len(states), len(schedules)) != (len(self.all), len(self.schedulers)):
-            raise ConfigError(
-                f"The checkpoint has {len(states)} optimiser(s) and {len(schedules)} scheduler(s), but the model has "
-                f"{len(self.all)} and {len(self.schedulers)}. For its weights alone, use `load_from_checkpoint`."
-            )
+    def load_states(self, states: Sequence[dict[str, Any]]) -> None:
+        """Load each optimiser's entry of `states`."""
+        _check_count("optimiser", len(states), len(self.all))
         for optimizer, state in zip(self.all, states, strict=True):
             state = copy.deepcopy(state)  # an optimiser keeps the tensors that it is given
             sizes = [[len(group["params"]) for group in own] for own in (optimizer.param_groups, state["param_groups"])]
@@ -129,12 +147,29 @@ class Optimizers:
             for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
                 saved.update({option: group[option] for option in ("fused", "foreach") if option in group})
             self.strategy.load_state_dict(optimizer, state)
-        for config, state in zip(self.schedulers, schedules, strict=True):
+
+    def scheduler_states(self) -> list[dict[str, Any]]:
+        """Each scheduler's state."""
+        return [_state_of(config.scheduler) for config in self.schedulers]
+
+    def load_scheduler_states(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Load each scheduler's entry of `states`."""
+        _check_count("scheduler", len(states), len(self.schedulers))
+        for config, state in zip(self.schedulers, states, strict=True):
             _load_into(config.scheduler, state)
 
     def step_schedulers(
         self, interval: str, plateau: bool, count: int, metrics: Mapping[str, Tensor], hook: Any
     ) -> None:
+        """Step the schedulers that are due.
+
+        Args:
+            interval: "step" or "epoch".
+            plateau: Whether to step those that watch a metric, or the others. They step at different points.
+            count: The batches of this epoch, or the epochs, so far. A scheduler's `frequency` divides it.
+            metrics: Where the watched metrics are.
+            hook: The module's `lr_scheduler_step`.
+        """
         for config in self.schedulers:
             if config.interval != interval or config.reduce_on_plateau != plateau or count % config.frequency:
                 continue
@@ -147,6 +182,14 @@ class Optimizers:
                 warnings.warn(problem, stacklevel=1)
             else:
                 hook(config.scheduler, value)
+
+
+def _check_count(kind: str, saved: int, built: int) -> None:
+    if saved != built:
+        raise ConfigError(
+            f"The checkpoint has {saved} {kind}(s), but the model has {built}. "
+            "For its weights alone, use `load_from_checkpoint`."
+        )
 
 
 def _state_of(scheduler: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from instep.strategies.launch.job import Layout
 
 
 def choose(strategy: str | Strategy, accelerator: str, devices: DeviceSpec, nodes: int) -> tuple[Strategy, Layout]:
+    """Takes the Trainer's `strategy`, `accelerator`, `devices` and number of `nodes`. Refuses what does not add up."""
     kind, joined = device_type(accelerator), cluster.detect()
     if isinstance(strategy, str) and strategy.lower() == "auto":
         several = len(resolve_devices(kind, devices, cpu_default=1)) > 1 or (joined is not None and joined.size > 1)

@@ -8,6 +8,8 @@ LOADER_STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",
 
 @dataclass
 class Request:
+    """What one call asks for, beyond the Trainer's own settings."""
+
     command: str
     loaders: dict[str, Any] = field(default_factory=dict)
     """Those that were passed, by stage. The others come from the data module's or the model's hooks."""
@@ -24,3 +26,8 @@ class Request:
     output_dir: str | None = None
     seed: int | None = None
     """That of the job which began `output_dir`."""
+
+    def take_carried(self) -> dict[str, Any]:
+        """Hand over `carried`, so that this request does not keep its memory for the whole fit."""
+        carried, self.carried = self.carried, None
+        return carried or {}

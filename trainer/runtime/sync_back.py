@@ -1,118 +1,150 @@
-"""What a run in other processes gives back to the caller's own objects: state, loaded in place."""
+"""After a run in other processes, or on a copy of the model: load what it changed into the caller's own objects."""
 
-import dataclasses
 import pickle
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from datetime import date, timedelta
 from enum import Enum
+from functools import partial
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from instep.checkpoints import contents
+from instep.checkpoints.registry import Kind, State, StateRegistry
+from instep.checkpoints.weights import with_plain_names
 from instep.core import lightning_compat
-from instep.strategies.torch_compat import version_of
+from instep.lightning.facade import Facade
+from instep.strategies import tree
+from instep.strategies.distributed.world import World
+from instep.strategies.torch_compat import version_of, without_compile_prefix
 
-if TYPE_CHECKING:
-    from instep.trainer import Trainer
+from .state import add_objects
 
 _ATOMS = (type(None), int, float, complex, str, bytes, PurePath, Enum, np.generic, date, timedelta, torch.dtype)
 _BUILT_IN = {*vars(LightningModule()), *lightning_compat.MADE_ON_DEMAND}
 
 
-def _is_plain(value: Any, depth: int = 12) -> bool:
-    if isinstance(value, (*_ATOMS, Tensor, np.ndarray)):
-        return not isinstance(value, nn.Parameter) and type(value).__name__ != "DTensor"
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    elif isinstance(value, dict):
-        value = [*value.keys(), *value.values()]
-    return isinstance(value, list | tuple | set | deque) and depth > 0 and all(_is_plain(v, depth - 1) for v in value)
+def add_in_memory(registry: StateRegistry, trainer: Facade, with_weights: bool) -> None:
+    """Register in `registry` what only the caller gets from `trainer`. Call it before the run changes anything.
+
+    `with_weights` says that the weights go back too, and so which of them are trainable.
+    """
+    model, attributes = trainer.lightning_module, _Attributes(trainer)
+    for name in ("results", "should_stop", "final_counts"):
+        registry.add(name, Kind.RESULTS, partial(getattr, trainer, name), partial(setattr, trainer, name))
+    if with_weights:
+        registry.add("trainable", Kind.ATTRIBUTES, partial(_trainable, model), partial(_load_trainable, model))
+    registry.add("attributes", Kind.ATTRIBUTES, attributes.save, attributes.load)
+    registry.add("loggers", Kind.ATTRIBUTES, partial(_logger_states, trainer), partial(_load_loggers, trainer))
 
 
-def _owners(trainer: "Trainer") -> dict[str, Any]:
-    model: Any = trainer.lightning_module
-    modules = {f"model {name}": module for name, module in model.named_modules() if lightning_compat.is_module(module)}
-    callbacks = {f"callback {index}": callback for index, callback in enumerate(trainer.callbacks)}
-    return modules | callbacks
+def apply(trainer: Facade, state: State) -> None:
+    """In the caller: load the `state` that rank 0 sent into the objects of `trainer`, in place."""
+    registry = StateRegistry(World())
+    add_objects(registry, trainer, trainer.lightning_module.state_dict, "What the ranks trained", strict=True)
+    add_in_memory(registry, trainer, with_weights=True)
+    registry.load(state, Kind.POSITION, Kind.RESULTS)
+    if "weights" in state:
+        _give_same_structure(trainer, state["weights"])
+    registry.load(state, Kind.WEIGHTS, Kind.ATTRIBUTES, Kind.CALLBACKS, Kind.DATAMODULE)
 
 
-class Baseline:
-    """Remembers the tensors that came with the job, so that those which have not changed need not go back."""
+def _give_same_structure(trainer: Facade, weights: Mapping[str, Any]) -> None:
+    """Repeat on the caller's model what the set-up in the ranks did to theirs, so that `weights` fit it."""
+    model, stage = trainer.lightning_module, trainer.state.fn
+    if weights.keys() != with_plain_names(model.state_dict()).keys():  # hooks built layers
+        if trainer.datamodule is not None:
+            trainer.datamodule.setup(stage=stage)
+        model.setup(stage=stage)
+        model.configure_model()
+    if trainer.precision == "64-true":
+        model.double()
+    for name, buffer in model.named_buffers():
+        saved = weights.get(without_compile_prefix(name))
+        if saved is not None and not nn.parameter.is_lazy(buffer) and buffer.shape != saved.shape:
+            buffer.data = buffer.new_empty(saved.shape)
 
-    def __init__(self, trainer: "Trainer") -> None:
-        values = [value for owner in _owners(trainer).values() for value in vars(owner).values()]
+
+def _trainable(model: nn.Module) -> dict[str, bool]:
+    return {without_compile_prefix(name): parameter.requires_grad for name, parameter in model.named_parameters()}
+
+
+def _load_trainable(model: nn.Module, trainable: Mapping[str, bool]) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trainable[without_compile_prefix(name)])
+
+
+def _logger_states(trainer: Facade) -> list[dict[str, Any]]:
+    """Such as the version or run id that each chose, so that the next call logs to the same place."""
+
+    def state_of(logger: Any) -> dict[str, Any]:
+        with suppress(pickle.PicklingError, TypeError, AttributeError):
+            return {name: own for name, own in logger.__getstate__().items() if own is not None and _is_plain(own)}
+        return {}
+
+    return [state_of(logger) for logger in trainer.loggers]
+
+
+def _load_loggers(trainer: Facade, states: list[dict[str, Any]]) -> None:
+    for logger, state in zip(trainer.loggers, states, strict=True):
+        vars(logger).update(state)
+
+
+class _Attributes:
+    """The plain-data attributes of the LightningModules and callbacks of `trainer`.
+
+    It remembers the tensors that they hold at first, so that those which have not changed need not be sent.
+    """
+
+    def __init__(self, trainer: Facade) -> None:
+        self.trainer = trainer
+        values = [value for owner in self._owners().values() for value in vars(owner).values()]
         self.tensors = {id(value): (value, version_of(value)) for value in values if isinstance(value, Tensor)}
 
-    def _changed(self, value: Any) -> bool:
-        return id(value) not in self.tensors or self.tensors[id(value)][1] != version_of(value)
-
-    def collect(self, trainer: "Trainer", weights: dict[str, Any] | None) -> dict[str, Any]:
-        attributes = {
+    def save(self) -> dict[str, dict[str, Any]]:
+        """The attributes to send, by owner."""
+        return {
             key: {
                 name: value
                 for name, value in vars(owner).items()
                 if name not in _BUILT_IN and self._changed(value) and _is_plain(value)
             }
-            for key, owner in _owners(trainer).items()
-        }
-        return {
-            "weights": weights,
-            "trainable": {name: p.requires_grad for name, p in trainer.lightning_module.named_parameters()},
-            "attributes": attributes,
-            "callbacks": [callback.state_dict() for callback in trainer.callbacks],
-            "datamodule": trainer.datamodule.state_dict() if trainer.datamodule is not None else None,
-            "loggers": [_logger_state(logger) for logger in trainer.loggers],
-            "trainer": {
-                name: getattr(trainer, name) for name in ("progress", "results", "run_seed", "should_stop", "facts")
-            },
+            for key, owner in self._owners().items()
         }
 
+    def load(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
+        """Assign the `saved` attributes."""
+        for key, owner in self._owners().items():
+            for name, value in saved.get(key, {}).items():
+                _assign(vars(owner), name, value)
 
-def _logger_state(logger: Any) -> dict[str, Any]:
-    """Such as the version or run id that it chose, so that the next call logs to the same place."""
-    with suppress(pickle.PicklingError, TypeError, AttributeError):
-        return {name: value for name, value in logger.__getstate__().items() if value is not None and _is_plain(value)}
-    return {}
+    def _owners(self) -> dict[str, Any]:
+        modules = self.trainer.lightning_module.named_modules()
+        owners = {f"model {name}": module for name, module in modules if lightning_compat.is_module(module)}
+        return owners | {f"callback {index}": callback for index, callback in enumerate(self.trainer.callbacks)}
 
-
-def apply(trainer: "Trainer", state: Mapping[str, Any], stage: str) -> None:
-    model: Any = trainer.lightning_module
-    vars(trainer).update(state["trainer"])
-    if state["weights"] is not None:
-        if state["weights"].keys() != model.state_dict().keys():  # hooks built layers
-            if trainer.datamodule is not None:
-                trainer.datamodule.setup(stage=stage)
-            model.setup(stage=stage)
-            model.configure_model()
-        if trainer.precision == "64-true":
-            model.double()
-        _resize_buffers(model, state["weights"])
-        contents.load_weights(model, state["weights"], strict=True, source="What the ranks trained")
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(state["trainable"][name])
-    for key, owner in _owners(trainer).items():
-        for name, value in state["attributes"].get(key, {}).items():
-            _assign(vars(owner), name, value)
-    for callback, own in zip(trainer.callbacks, state["callbacks"], strict=True):
-        if own:
-            callback.load_state_dict(own)
-    if state["datamodule"] and trainer.datamodule is not None:
-        trainer.datamodule.load_state_dict(state["datamodule"])
-    for logger, own in zip(trainer.loggers, state["loggers"], strict=True):
-        vars(logger).update(own)
+    def _changed(self, value: Any) -> bool:
+        return id(value) not in self.tensors or self.tensors[id(value)][1] != version_of(value)
 
 
-def _resize_buffers(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    for name, buffer in model.named_buffers():
-        if name in weights and not nn.parameter.is_lazy(buffer) and buffer.shape != weights[name].shape:
-            buffer.data = buffer.new_empty(weights[name].shape)
+def _is_plain(value: Any, depth: int = 12) -> bool:
+    """Whether `value` is data that holds no reference to code or to a part of the run. `depth` stops at cycles."""
+    if isinstance(value, (*_ATOMS, Tensor, np.ndarray)):
+        return not isinstance(value, nn.Parameter) and type(value).__name__ != "DTensor"
+    if (
+        not depth
+        or isinstance(value, type)
+        or not (isinstance(value, dict | list | tuple | set | deque) or is_dataclass(value))
+    ):
+        return False
+    parts = tree.children(list(value) if isinstance(value, set) else value) or {}
+    return all(_is_plain(part, depth - 1) for part in (*parts, *parts.values()))
 
 
 def _assign(attributes: dict[str, Any], name: str, value: Any) -> None:

@@ -1,18 +1,18 @@
-"""The checks of callbacks, models and data at the start: what instep cannot serve is refused by name."""
+"""Checks of callbacks, models and data before any rank starts. What instep cannot serve is refused by name."""
 
 import inspect
 import warnings
 from typing import Any
 
-from instep.callbacks.run_checkpoint import RunCheckpoint
 from instep.core import lightning_compat
 from instep.core.settings import Settings
-from instep.data.loaders import flatten
-from instep.module import RUN_METHODS, Module
+from instep.data.distribute import flatten
+from instep.module import Module
 from instep.step.statistics.sync_batchnorm import batch_norms
 from instep.strategies.base import Strategy
 from instep.strategies.errors import ConfigError
 
+from .attach import RUN_METHODS
 from .request import LOADER_STAGES
 
 _CALLBACKS = {
@@ -38,19 +38,8 @@ _GONE = {
 STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
-def arrange_callbacks(current: list[Any], added: list[Any], spare: RunCheckpoint, checkpointing: bool) -> list[Any]:
-    """An added callback replaces current ones of its class. Those that save come last, to see the others' state."""
-    kept = [own for own in current if own is not spare and not any(isinstance(new, type(own)) for new in added)]
-    savers = [own for own in (*kept, *added) if lightning_compat.is_callback(own, "Checkpoint")]
-    if savers and not checkpointing:
-        raise ConfigError(f"enable_checkpointing=False, but `callbacks` holds a {type(savers[0]).__name__}. Drop one.")
-    if checkpointing and not any(isinstance(saver, RunCheckpoint) for saver in savers):
-        spare.every_epoch = not savers  # beside the user's own, it only guards against losing work
-        savers.append(spare)
-    return [own for own in (*kept, *added) if own not in savers] + savers
-
-
 def check_callbacks(callbacks: list[Any], strategy: Strategy, ranks: int) -> None:
+    """Refuse `callbacks` that cannot work under `strategy` on this many `ranks`."""
     keys = []
     for callback in callbacks:
         name = type(callback).__name__
@@ -70,6 +59,7 @@ def check_callbacks(callbacks: list[Any], strategy: Strategy, ranks: int) -> Non
 
 
 def check_model(model: Any, command: str, settings: Settings, strategy: Strategy) -> None:
+    """Refuse a `model` that lacks what `command` needs, or that cannot work with `settings` and `strategy`."""
     name, step = type(model).__name__, STEPS[command]
     needed = {"fit": [step, "configure_optimizers"], "predict": []}.get(command, [step])
     for hook in needed:
@@ -126,27 +116,13 @@ def _check_micro_batches(model: Any, command: str, settings: Settings, strategy:
 
 
 def check_data(command: str, passed: dict[str, Any], model: Any, datamodule: Any, settings: Settings) -> None:
+    """Check the loaders that were `passed`, and that `command` gets data from them, `datamodule` or `model`."""
     for stage, loader in passed.items():
         if getattr(settings, f"limit_{stage}_batches"):
             flatten(loader, stage)
     needed = LOADER_STAGES[command][0]
     hook = f"{needed}_dataloader"
-    if needed not in passed and not (
-        lightning_compat.override(datamodule, hook) or lightning_compat.override(model, hook)
-    ):
+    if needed not in passed and not lightning_compat.data_hook(datamodule, model, hook):
         raise ConfigError(f"`{command}` has no data. Pass a loader or a data module, or define `{hook}` in the model.")
     if "val" in passed and not lightning_compat.override(model, "validation_step"):
         warnings.warn("A validation loader was passed, but the model has no `validation_step`.", stacklevel=5)
-
-
-def check_loader_index(model: Any, callbacks: list[Any], stage: str, step: str, loaders: int) -> None:
-    """With several loaders, the step and its hooks get `dataloader_idx` as a further argument."""
-    hooks = [(model, step)] + [(o, f"on_{stage}_batch_{end}") for o in (model, *callbacks) for end in ("start", "end")]
-    for owner, name in hooks:
-        if hook := lightning_compat.override(owner, name):
-            parameters = inspect.signature(hook).parameters
-            index, where = parameters.get("dataloader_idx"), f"`{type(owner).__name__}.{name}`"
-            if loaders > 1 and index is None and not any(p.kind == p.VAR_POSITIONAL for p in parameters.values()):
-                raise ConfigError(f"There are {loaders} loaders, so {where} needs the argument `dataloader_idx=0`.")
-            if loaders == 1 and index is not None and index.default is index.empty:
-                raise ConfigError(f"There is one loader, so `dataloader_idx` of {where} needs the default 0.")

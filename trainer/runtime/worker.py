@@ -1,21 +1,25 @@
-"""One run, from a rank's point of view: set up, loop, tear down, and say what came of it."""
+"""One run, from a rank's point of view: build, loop, tear down, and say what came of it."""
 
 import copy
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from instep.callbacks import summaries
-from instep.checkpoints import contents, selection
+from instep.checkpoints import selection
+from instep.checkpoints.registry import END_OF_FIT, SYNC_BACK, Kind, State, StateRegistry
 from instep.core import lightning_compat
+from instep.core.context import StepContext
+from instep.core.hooks import Hooks
 from instep.core.rng import generators_kept
-from instep.loops.evaluate import Evaluation
-from instep.loops.fit import FitLoop, Stopped
-from instep.loops.predict import Prediction
+from instep.lightning.facade import Facade
+from instep.loops.control import Stopped
+from instep.loops.reporter import Reporter
+from instep.metrics.logs import Logs
 from instep.optim.optimizers import Optimizers
 from instep.strategies import torch_compat
 from instep.strategies.distributed.world import World
@@ -23,162 +27,10 @@ from instep.strategies.errors import Interrupted
 from instep.strategies.launch.job import RankContext
 from instep.strategies.watchdog.heartbeat import Phase
 
-from . import sync_back
-from .request import Request
-from .session import Session
+from . import build, sync_back
+from .request import LOADER_STAGES, Request
 
-if TYPE_CHECKING:
-    from instep.trainer import Trainer
-
-
-@dataclass
-class Outcome:
-    value: Any = None
-    signal: int = 0
-    """The signal that stopped a fit early."""
-    training: dict[str, Any] | None = None
-    """What a later fit goes on from."""
-    optimizers: Optimizers | None = None
-    """Where they act on the caller's own model."""
-    state: dict[str, Any] | None = None
-    """For the caller's objects, where the run did not work on them directly."""
-
-
-class Job:
-    def __init__(self, trainer: "Trainer", request: Request) -> None:
-        # In this order, so that what cannot be pickled is named by its shortest path.
-        self.model, self.datamodule, self.loaders = trainer.lightning_module, trainer.datamodule, request.loaders
-        self.trainer, self.request = trainer, request
-
-    def __call__(self, site: RankContext) -> Outcome:
-        trainer, command = self.trainer, self.request.command
-        on_copy = site.in_caller and trainer.strategy.alters_model
-        with ExitStack() as cleanup:
-            cleanup.enter_context(self._installed(site, copy.deepcopy(self.model) if on_copy else self.model))
-            baseline = sync_back.Baseline(trainer) if on_copy or not site.in_caller else None
-            session = trainer.session = Session(trainer, self.request, site)
-            outcome = self._run(session, cleanup)
-            if command == "fit":
-                outcome.training = contents.training_state(session)
-                outcome.optimizers = session.optimizers if baseline is None else None
-            if baseline is not None:
-                changed = command == "fit" or self.request.ckpt_path is not None
-                weights = trainer.strategy.state_dict(session.model) if changed else None
-                outcome.state = baseline.collect(trainer, weights)
-        if not site.in_caller and site.world.rank:
-            return Outcome(outcome.value if command == "predict" else None)
-        return outcome
-
-    @contextmanager
-    def _installed(self, site: RankContext, model: Any) -> Iterator[None]:
-        """Tie the trainer to this rank, and leave the caller's process as it was."""
-        trainer, strategy, heartbeat = self.trainer, self.trainer.strategy, site.world.heartbeat
-        homes = {parameter.device for parameter in model.parameters()}
-        before = dict(vars(strategy))
-        strategy.world, strategy.devices, trainer.default_root_dir = site.world, site.devices, site.folder
-        trainer.lightning_module, model.trainer = model, trainer
-        if trainer.datamodule is not None:
-            trainer.datamodule.trainer = trainer
-        if site.world.joined:
-            trainer.run_seed = site.world.broadcast(trainer.run_seed)
-            trainer.open_default_logger()
-        selection.settle_folders(trainer)
-        rank, phases = lightning_compat.set_rank(site.world.rank), list[int]()
-        try:
-            with (
-                generators_kept(site.devices),
-                _algorithms(trainer.deterministic, trainer.benchmark),
-                torch.enable_grad(),
-                torch_compat.while_compiling(
-                    lambda: phases.append(heartbeat.enter(Phase.COMPILING)), lambda: heartbeat.enter(phases.pop())
-                ),
-            ):
-                yield
-        finally:
-            lightning_compat.set_rank(rank)
-            vars(strategy).clear()
-            vars(strategy).update(before, world=World())
-            trainer.session, trainer.lightning_module = None, self.model
-            if site.in_caller and model is self.model and len(homes) == 1:
-                model.to(*homes)
-
-    def _run(self, session: Session, cleanup: ExitStack) -> Outcome:
-        outcome, command = Outcome(), self.request.command
-        try:
-            session.prepare(cleanup)
-            session.reporter.say(summaries.opening(session))
-            if session.placement is not None:
-                session.reporter.say(session.placement)
-            session.writer.log_hyperparameters(session.model, self.trainer.datamodule)
-            if command == "fit":
-                outcome.signal = self._fit(session)
-            elif command == "predict":
-                outcome.value = self._predict(session)
-            else:
-                outcome.value = self._evaluate(session)
-            self.trainer.facts |= {name: getattr(self.trainer, name) for name in _FACTS[command]}
-            session.tear_down()
-        except BaseException as error:
-            session.reporter.close_bar()
-            if not isinstance(error, Interrupted):
-                for hook in session.hooks.of_callbacks("on_exception"):
-                    hook(error)
-                if self.trainer.datamodule is not None:
-                    self.trainer.datamodule.on_exception(error)
-            session.writer.close("failed")
-            raise
-        session.writer.close("failed" if outcome.signal else "success")
-        return outcome
-
-    def _fit(self, session: Session) -> int:
-        trainer, request, say = self.trainer, self.request, session.reporter.say
-        if request.carried is not None:  # as after a checkpoint, which is what tells some callbacks to go on
-            contents.restore_callbacks(trainer, request.carried)
-        session.hooks.call("on_fit_start")
-        if trainer.enable_model_summary:
-            say(summaries.model_summary(session.model))
-        if saved := session.checkpoint or request.carried:
-            contents.restore_training(session, saved, from_file=saved is session.checkpoint)
-            source = request.ckpt_path or "this Trainer's last fit"
-            say(f"going on from {source}, at epoch {session.progress.epoch} and step {session.progress.step}")
-        elif request.fresh:
-            session.writer.start_afresh()
-        trainer.history.bounds = session.multipliers.bounds()
-        first_step = session.progress.step
-        try:
-            FitLoop(session).run()
-        except Stopped as stopped:
-            return stopped.signal
-        finally:
-            session.reporter.close_bar()
-        if session.progress.step == first_step and not request.fresh:
-            say("The run had already reached max_epochs or max_steps. Raise the limit to train further.")
-        session.hooks.call("on_fit_end")
-        metrics = trainer.results.callback
-        table = summaries.metrics_table(
-            {name: float(value) for name, value in metrics.items() if not _is_detail(name, metrics)}
-        )
-        report = summaries.time_report(session.world.gather(summaries.seconds_spent(session.world.heartbeat)))
-        ending = [f"finished at step {session.progress.step}", table, *session.multipliers.verdicts(metrics), *report]
-        say("\n".join(filter(None, [*ending, f"run folder: {trainer.default_root_dir}"])))
-        return 0
-
-    def _evaluate(self, session: Session) -> list[dict[str, float]]:
-        results = Evaluation(session, "test" if self.request.command == "test" else "validation").run()
-        if self.request.verbose and any(results):
-            session.reporter.say(summaries.metrics_table({name: v for own in results for name, v in own.items()}))
-        return results
-
-    def _predict(self, session: Session) -> list[list[dict[int, Any]]]:
-        """The outputs of the ranks that this result speaks for."""
-        prediction = Prediction(session)
-        prediction.run()
-        if self.request.output_dir is not None:
-            session.reporter.say(f"predictions: {self.request.output_dir}")
-        return session.world.gather(prediction.outputs) if session.world.joined else [prediction.outputs]
-
-
-_FACTS = {
+_COUNTS = {
     "fit": ("estimated_stepping_batches", "num_training_batches", "num_val_batches"),
     "validate": ("num_val_batches",),
     "test": ("num_test_batches",),
@@ -186,9 +38,188 @@ _FACTS = {
 }
 
 
-def _is_detail(name: str, metrics: dict[str, Any]) -> bool:
-    """The forks of a value that is also there under its bare name."""
-    return name.endswith(("_step", "_epoch")) and name.rpartition("_")[0] in metrics
+@dataclass
+class Outcome:
+    """What one rank returns to the Trainer."""
+
+    value: Any = None
+    """The metrics of an evaluation, or the outputs of a prediction."""
+    signal: int = 0
+    """The signal that stopped a fit early."""
+    end_of_fit: State | None = None
+    """What a later fit goes on from."""
+    optimizers: Optimizers | None = None
+    """The fit's own, if they act on the caller's model."""
+    for_caller: State | None = None
+    """For the caller's objects, if the run did not work on them directly."""
+
+
+class Job:
+    """The work that a strategy launches on each rank: the `request` of `trainer`. It is pickled to get there."""
+
+    def __init__(self, trainer: Facade, request: Request) -> None:
+        # In this order, so that what cannot be pickled is named by its shortest path.
+        self.model = trainer.lightning_module
+        self.datamodule = trainer.datamodule
+        self.loaders = request.loaders
+        self.trainer = trainer
+        self.request = request
+
+    def __call__(self, rank: RankContext) -> Outcome:
+        """Do the work in the process that `rank` describes."""
+        trainer, request = self.trainer, self.request
+        on_copy = rank.in_caller and trainer.strategy.alters_model
+        syncs_back = on_copy or not rank.in_caller
+        new_weights = request.command == "fit" or request.ckpt_path is not None
+        with ExitStack() as cleanup:
+            cleanup.enter_context(self._installed(rank, copy.deepcopy(self.model) if on_copy else self.model))
+            registry = StateRegistry(rank.world)
+            if syncs_back:
+                sync_back.add_in_memory(registry, trainer, with_weights=new_weights)
+            outcome = self._run(rank, registry, cleanup)
+            if request.command == "fit":
+                outcome.end_of_fit = registry.save(*END_OF_FIT)
+                outcome.optimizers = None if syncs_back or not trainer.active_run else trainer.active_run.optimizers
+            if syncs_back:
+                outcome.for_caller = registry.save(*(k for k in SYNC_BACK if new_weights or k is not Kind.WEIGHTS))
+        if not rank.in_caller and rank.world.rank:  # rank 0 speaks for all, but for their predictions
+            return Outcome(outcome.value if request.command == "predict" else None)
+        return outcome
+
+    def _run(self, rank: RankContext, registry: StateRegistry, cleanup: ExitStack) -> Outcome:
+        trainer, request, world = self.trainer, self.request, rank.world
+        module = trainer.lightning_module
+        logs = Logs(StepContext(len(trainer.strategy.replica_devices)), world, module, trainer.results, trainer.loggers)
+        hooks = Hooks(trainer, module, trainer.callbacks, world.heartbeat, after=logs.collect)
+        reporter = Reporter(None if world.rank or trainer.silent else rank.emit, trainer.enable_progress_bar)
+        try:
+            parts = build.build(trainer, request, rank, registry, hooks, logs, reporter, cleanup)
+            self._announce(parts)
+            logs.writer.log_hyperparameters(module, trainer.datamodule)
+            outcome = {"fit": self._fit, "predict": self._predict}.get(request.command, self._evaluate)(parts)
+            self._keep_counts(parts)
+            if trainer.datamodule is not None:
+                trainer.datamodule.teardown(stage=trainer.state.fn)
+            for hook in hooks.of("teardown"):
+                hook(stage=trainer.state.fn)
+        except BaseException as error:
+            reporter.close_bar()
+            if not isinstance(error, Interrupted):
+                for hook in hooks.of_callbacks("on_exception"):
+                    hook(error)
+                if trainer.datamodule is not None:
+                    trainer.datamodule.on_exception(error)
+            logs.writer.close("failed")
+            raise
+        logs.writer.close("failed" if outcome.signal else "success")
+        return outcome
+
+    def _announce(self, parts: build.Parts) -> None:
+        command = self.request.command
+        devices = [device for own in parts.rank.world.gather(parts.rank.devices, "start-up") for device in own]
+        loaders = parts.loaders.open(LOADER_STAGES[command][0])
+        batch_size = loaders[0].source.batch_size if loaders else None
+        trainer = self.trainer
+        parts.reporter.say(
+            summaries.opening(command, trainer, trainer.strategy, devices, batch_size, parts.seeder.seed)
+        )
+        if parts.placement is not None:
+            parts.reporter.say(parts.placement)
+
+    def _fit(self, parts: build.Parts) -> Outcome:
+        trainer, request, resume, say = self.trainer, self.request, parts.resume, parts.reporter.say
+        progress, world = trainer.progress, parts.rank.world
+        if request.ckpt_path is None:  # a second fit: loading their own state is what tells some callbacks to go on
+            resume.registry.load(resume.state, Kind.CALLBACKS)
+        if (checkpoint := trainer.run_checkpoint) is not None:
+            checkpoint.branches = request.branches
+            resume.state.get("callbacks", {}).pop(checkpoint.state_key, None)  # no hook changes it: load it only once
+        parts.hooks.call("on_fit_start")
+        if trainer.enable_model_summary:
+            say(summaries.model_summary(parts.model.module))
+        if resume.state:
+            resume.restore()
+            say(f"going on from {resume.source}, at epoch {progress.epoch} and step {progress.step}")
+        elif request.fresh:
+            parts.logs.writer.start_afresh()
+        trainer.history.bounds = parts.multipliers.bounds()
+        first_step = progress.step
+        try:
+            build.fit_loop(trainer, request, parts).run()
+        except Stopped as stopped:
+            return Outcome(signal=stopped.signal)
+        finally:
+            parts.reporter.close_bar()
+        if progress.step == first_step and not request.fresh:
+            say("The run had already reached max_epochs or max_steps. Raise the limit to train further.")
+        parts.hooks.call("on_fit_end")
+        metrics = trainer.results.callback
+        seconds = world.gather(summaries.seconds_spent(world.heartbeat), "the end of the fit")
+        say(summaries.ending(progress.step, metrics, parts.multipliers.verdicts(metrics), seconds, parts.rank.folder))
+        return Outcome()
+
+    def _evaluate(self, parts: build.Parts) -> Outcome:
+        stage = "test" if self.request.command == "test" else "validation"
+        results = build.evaluation_loop(self.trainer, parts, stage).run()
+        if self.request.verbose and any(results):
+            parts.reporter.say(summaries.metrics_table({name: v for own in results for name, v in own.items()}))
+        return Outcome(results)
+
+    def _predict(self, parts: build.Parts) -> Outcome:
+        """The value has the outputs of each rank that this result speaks for: all, if each rank is its own caller."""
+        loop, world = build.prediction_loop(self.trainer, self.request, parts), parts.rank.world
+        loop.run()
+        if loop.folder is not None:
+            loop.folder.finish()
+            parts.reporter.say(f"predictions: {self.request.output_dir}")
+        return Outcome(world.gather_shares(loop.outputs, "the end of a prediction") if world.joined else [loop.outputs])
+
+    def _keep_counts(self, parts: build.Parts) -> None:
+        """A collective: keep the counts that need the loaders, so that they can be read after the run."""
+        for stage in LOADER_STAGES[self.request.command]:
+            parts.loaders.open(stage)
+        self.trainer.final_counts |= {name: getattr(self.trainer, name) for name in _COUNTS[self.request.command]}
+
+    @contextmanager
+    def _installed(self, rank: RankContext, model: Any) -> Iterator[None]:
+        """Tie the trainer to this rank and to `model`, and afterwards leave the caller's process as it was."""
+        trainer, strategy, world = self.trainer, self.trainer.strategy, rank.world
+        homes = {parameter.device for parameter in model.parameters()}
+        before = dict(vars(strategy))
+        strategy.world = world
+        strategy.devices = rank.devices
+        world.mesh = strategy.build_mesh()
+        trainer.default_root_dir = rank.folder
+        trainer.lightning_module = model
+        trainer.status.in_last_batch = False
+        model.trainer = trainer
+        if trainer.datamodule is not None:
+            trainer.datamodule.trainer = trainer
+        if world.joined:
+            trainer.run_seed = world.broadcast(trainer.run_seed, tag="start-up")
+            trainer.open_default_logger()
+        selection.give_default_folder(trainer)
+        lightnings_rank = lightning_compat.set_rank(world.rank)
+        phases: list[int] = [Phase.STARTUP]
+        try:
+            with (
+                generators_kept(rank.devices),
+                _algorithms(trainer.deterministic, trainer.benchmark),
+                torch.enable_grad(),
+                torch_compat.while_compiling(
+                    lambda: phases.append(world.heartbeat.enter(Phase.COMPILING)),
+                    lambda: world.heartbeat.enter(phases.pop()),
+                ),
+            ):
+                yield
+        finally:
+            lightning_compat.set_rank(lightnings_rank)
+            vars(strategy).clear()
+            vars(strategy).update(before, world=World())
+            trainer.active_run = None
+            trainer.lightning_module = self.model
+            if rank.in_caller and model is self.model and len(homes) == 1:
+                model.to(*homes)
 
 
 @contextmanager

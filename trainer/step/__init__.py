@@ -1,1 +1,1 @@
-"""What one step is made of: its passes through the model, the statistics between them, and the update."""
+"""One update, from a window of batches to a step of the optimisers. Start with `train_step.py`."""

@@ -1,41 +1,151 @@
-"""Saying where a NaN or an infinity came from."""
+"""Finding a NaN or an infinity in an update, and saying where it came from."""
 
-from collections.abc import Sequence
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
+import torch
 from torch import Tensor, nn
 
+from instep.core.progress import Progress
 from instep.data.share import Share
-from instep.optim.gradients import names_of_nonfinite
+from instep.optim.gradients import Gradients, names_of_nonfinite
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import NonFiniteError
+
+from .accumulator import FLAGS, IRREGULAR, LOSS, WEIGHT, ControlValues, GradientAccumulator, on_host
 
 _MOST_SHOWN = 64
 
 
-class Evidence:
+class UpdateRecord:
+    """What an error must say about an update: its `step`, and this rank's `shares` and `losses`."""
+
     def __init__(self, step: int, shares: Sequence[Share], losses: Sequence[tuple[Tensor, float]]) -> None:
-        self.step, self.losses = step, losses
+        self.step = step
+        self.losses = losses
         self.batches = [(share.index, share.samples) for share in shares if share.size]
 
-    def samples(self) -> str:
+    def error(self, world: World, model: nn.Module | None, bad_loss: bool, own_gradients: bool) -> NonFiniteError:
+        """A collective: the error that names the ranks and samples at fault.
+
+        Args:
+            world: All its ranks must call this.
+            model: Holds the gradients, if they are still there.
+            bad_loss: Whether the loss is not finite, and not only a gradient.
+            own_gradients: Whether `model` holds this rank's own gradients, and not the average.
+        """
+        names = [] if model is None or bad_loss else names_of_nonfinite(list(model.named_parameters()))
+        at_fault = any(not loss.isfinite().all() for loss, _ in self.losses) if bad_loss else own_gradients and names
+        reports = world.gather((bool(at_fault), self._samples(), names), "the report of a non-finite update")
+        ranks = [rank for rank, report in enumerate(reports) if report[0]] or range(world.size)
+        where = "; ".join(f"rank {rank} ({reports[rank][1]})" for rank in ranks)
+        names = next((report[2] for report in reports if report[2]), [])
+        what = "loss" if bad_loss else f"gradient of `{names[0]}`" if names else "gradient"
+        return NonFiniteError(
+            f"The {what} is not finite at step {self.step}, on {where}. No checkpoint holds this update. "
+            "Look at those samples, lower the learning rate, or set on_nonfinite='skip' to drop such steps."
+        )
+
+    def _samples(self) -> str:
         indices = [index for _, samples in self.batches for index in samples or ()]
         batches = f"batch {', '.join(str(index) for index, _ in self.batches)}"
         more = f" and {len(indices) - _MOST_SHOWN} more" * (len(indices) > _MOST_SHOWN)
         return f"{batches}, samples {indices[:_MOST_SHOWN]}{more}" if indices else batches
 
 
-def nonfinite_error(
-    evidence: Evidence, world: World, model: nn.Module | None, bad_loss: bool, local: bool
-) -> Exception:
-    """A collective. `local` says that `model` holds this rank's own gradients, and not the average."""
-    names = [] if model is None or bad_loss else names_of_nonfinite(list(model.named_parameters()))
-    guilty = any(not loss.isfinite().all() for loss, _ in evidence.losses) if bad_loss else local and bool(names)
-    reports = world.gather((guilty, evidence.samples(), names))
-    ranks = [rank for rank, report in enumerate(reports) if report[0]] or range(world.size)
-    where = "; ".join(f"rank {rank} ({reports[rank][1]})" for rank in ranks)
-    names = next((report[2] for report in reports if report[2]), [])
-    what = "loss" if bad_loss else f"gradient of `{names[0]}`" if names else "gradient"
-    return NonFiniteError(
-        f"The {what} is not finite at step {evidence.step}, on {where}. No checkpoint holds this update. "
-        "Look at those samples, lower the learning rate, or set on_nonfinite='skip' to drop such steps."
-    )
+class FiniteCheck:
+    """Reads an update's control values and checks its gradients before the optimisers step. All ranks decide alike.
+
+    Args:
+        accumulator: Holds the update.
+        progress: For the step in messages.
+        skips: Whether to drop a non-finite update with a warning, and not raise.
+        recompute: Computes the update's gradients again.
+    """
+
+    def __init__(
+        self, accumulator: GradientAccumulator, progress: Progress, skips: bool, recompute: Callable[[], object]
+    ) -> None:
+        self.accumulator = accumulator
+        self.model = accumulator.model
+        self.world = accumulator.world
+        self.progress = progress
+        self.skips = skips
+        self.recompute = recompute
+        self.flags: Sequence[float] = ()
+        """The loop's flags as last read: above 0 where any rank raised one."""
+
+    def read(self, control: ControlValues) -> float | Tensor | None:
+        """Take the flags from `control`. Returns the gradients' factor, or None if no rank had a loss with weight."""
+        values = on_host(control)
+        self.flags = values[FLAGS:]
+        return self.accumulator.factor(values) if values[WEIGHT] else None
+
+    def check_finite(self, gradients: Gradients, control: ControlValues) -> bool:
+        """Whether to apply the update. It raises if `gradients` or the loss in `control` are beyond rescue."""
+        bad_loss = not math.isfinite(control[LOSS])
+        bad_gradient = bool(gradients.nonfinite(self.model.device))
+        scaler = self.model.precision.scaler
+        if scaler is not None and not bad_loss:
+            scaler.update(overflow=bad_gradient)
+            if bad_gradient and not scaler.exhausted:
+                return False
+        if not (bad_loss or bad_gradient):
+            return True
+        if not self.skips:
+            raise self._error(bad_loss)
+        warnings.warn(
+            f"Skipping an update whose loss or gradient is not finite, at step {self.progress.step}.", stacklevel=1
+        )
+        return False
+
+    def catch_up(self) -> None:
+        """Finish any check that is still open. Nothing is saved or evaluated before this."""
+
+    def _record(self) -> UpdateRecord:
+        return UpdateRecord(self.progress.step, self.accumulator.window.shares, self.accumulator.losses)
+
+    def _error(self, bad_loss: bool) -> NonFiniteError:
+        record, own_gradients = self._record(), self.world.size == 1
+        if not bad_loss and not own_gradients:  # the average has spread it to every rank: see whose it was
+            self.accumulator.local_only = True
+            own_gradients = self.model.strategy.recompute_own_gradients(self.recompute)
+        return record.error(self.world, self.model.module, bad_loss, own_gradients)
+
+
+class LateFiniteCheck(FiniteCheck):
+    """The same check for an accelerator, read one update late, so that the host never waits for the device."""
+
+    _open: tuple[Tensor, torch.Event, UpdateRecord] | None = None
+    """The last update's result on its way to the host, and the event of its arrival."""
+
+    def read(self, control: ControlValues) -> float | Tensor | None:
+        self.catch_up()
+        if not self.accumulator.window.weight and not (values := on_host(control))[WEIGHT]:
+            self.flags = [max(pair) for pair in zip_longest(self.flags, values[FLAGS:], fillvalue=0.0)]
+            return None
+        if isinstance(control, Tensor):
+            return torch.where(control[IRREGULAR] > 0, control[WEIGHT].reciprocal(), 1.0)
+        self.flags = control[FLAGS:]
+        return self.accumulator.factor(control)
+
+    def check_finite(self, gradients: Gradients, control: ControlValues) -> bool:
+        watched = control[LOSS:] if isinstance(control, Tensor) else control[LOSS].reshape(1)
+        values = torch.cat([gradients.nonfinite(watched.device).to(watched.dtype), watched])
+        copy = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
+        copy.copy_(values, non_blocking=values.is_cuda)
+        arrived = torch.Event(values.device)
+        arrived.record(torch.accelerator.current_stream(values.device))
+        self._open = copy, arrived, self._record()
+        return True
+
+    def catch_up(self) -> None:
+        self.flags = ()
+        if self._open is not None:
+            (values, arrived, record), self._open = self._open, None
+            arrived.synchronize()
+            bad_gradient, loss, *self.flags = values.tolist()
+            if bad_gradient or not math.isfinite(loss):
+                raise record.error(self.world, None, not math.isfinite(loss), own_gradients=self.world.size == 1)

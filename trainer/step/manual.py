@@ -4,76 +4,91 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from instep.constraints.multipliers import Multipliers
 from instep.core import lightning_compat
+from instep.core.hooks import Hooks
+from instep.core.progress import Progress
 from instep.core.rng import Key
+from instep.core.settings import Settings
 from instep.data.share import Share
 from instep.optim.gradients import Gradients
-from instep.optim.optimizers import needs_closure
+from instep.optim.optimizers import Optimizers, needs_closure
 from instep.strategies import gradients as averaging
 from instep.strategies.errors import ConfigError
 
-from .finite_check import Evidence, nonfinite_error
+from .finite_check import UpdateRecord
+from .interface import BatchHooks, Update
 from .window import Window
 
-if TYPE_CHECKING:
-    from instep.runtime.session import Session
 
+@dataclass(kw_only=True, eq=False)
+class ManualStep:
+    """Runs a `training_step` that calls backward and steps the optimisers itself. The fields are `TrainStep`'s.
 
-class Manual:
-    """Every rank must make the same calls, so one with no samples runs a stand-in, of no weight.
-
-    The model is not wrapped in DDP, whose reducer expects one backward after each forward. Averaging a
-    gradient that is already the same on all ranks changes nothing, so users may accumulate as they like.
+    The model is not wrapped in DDP, whose reducer expects one backward after each forward. Averaging a gradient that
+    is already the same on all ranks changes nothing, so users may accumulate as they like. Every rank must make the
+    same calls, so one with no samples runs a dummy batch.
     """
 
-    lightning_module: Any
+    window: Window
+    optimizers: Optimizers
+    multipliers: Multipliers
+    hooks: Hooks
+    settings: Settings
+    progress: Progress
+    own_flags: Callable[[], Sequence[bool]]
 
-    def __init__(self, session: "Session", flags: Callable[[], list[bool]]) -> None:
-        self.session, self.world, self.flags, self.scaler = session, session.world, flags, session.precision.scaler
-        self.lightning_module = session.model
-        self.window = Window(session.runner, "training_step", session.aggregator)
-        self.window.lockstep = True
-        self.optimizers = [lightning_compat.hooked_optimizer(optimizer, self) for optimizer in session.optimizers.all]
-        self.agreed: Sequence[float] = ()
-        self.fraction = 1.0
-        self.unaveraged = self.in_backward = self.stepped = self.overflow = self.bad_loss = False
-        self.losses: list[tuple[Tensor, float]] = []
+    def __post_init__(self) -> None:
+        self.model = self.window.model
+        self.world = self.window.world
+        self.lightning_module = self.model.module  # Lightning's optimiser wrapper looks for it here
+        self.wrapped_optimizers = [lightning_compat.hooked_optimizer(own, self) for own in self.optimizers.all]
+        """What `self.optimizers()` gives the user. Their `step` comes to `optimizer_step`."""
+        self._fraction = 1.0
+        """This share's samples over those of an average share."""
+        self._losses: list[tuple[Tensor, float]] = []
+        self._flags: Sequence[float] | None = None
+        self._unaveraged = self._in_backward = self._stepped = self._overflow = self._bad_loss = False
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Notice a plain `loss.backward()`, and a step of the bare optimiser."""
+    def run(self, shares: Sequence[Share], key: Key, batch_hooks: BatchHooks) -> Update:
+        """However many optimisers step in it, that is one update. The arguments are those of `Step.run`."""
+        window, scaler = self.window, self.model.precision.scaler
+        window.begin(shares, key)
+        self._fraction = shares[0].size * self.world.mesh.data_size / sum(shares[0].sizes)
+        self._stepped = self._overflow = False
+        self._flags = None
+        self._losses = []
+        done, outputs = 0, None
+        while done < len(shares) and batch_hooks.begin_batch(shares[done]):
+            with self._watching():
+                for micro_batch in window.micro_batches(done):
+                    window.forward(micro_batch)
+                self.average_plain_backward()
+            outputs = self._outputs()
+            done += 1
+            if done < len(shares):
+                batch_hooks.end_batch(shares[done - 1], outputs)
+        if not done:
+            return Update(applied=False, batches=0)
+        if scaler is not None and self._losses:
+            scaler.update(self._overflow)
+        self.multipliers.observe(window.means, window.aggregator, "train", window.samples)
+        if self._stepped and not self._overflow:
+            self.multipliers.step()
+        return Update(self._stepped, done, outputs, self._flags)
 
-        def reached(_: Tensor) -> None:
-            self.unaveraged |= not self.in_backward
+    def catch_up(self) -> None:
+        """Every check is read at once, so there is nothing to do."""
 
-        def stepping(*_: Any) -> None:
-            self.average_plain_backward()
-            self.stepped = True
-
-        with ExitStack() as stack:
-            for parameter in self.session.model.parameters():
-                if parameter.requires_grad:
-                    stack.callback(parameter.register_post_accumulate_grad_hook(reached).remove)
-            for optimizer in self.session.optimizers.all:
-                stack.callback(optimizer.register_step_pre_hook(stepping).remove)
-            yield
-
-    def begin(self, shares: Sequence[Share], key: Key) -> None:
-        self.window.begin(shares, key)
-        self.fraction = shares[0].size * self.world.size / sum(shares[0].sizes)
-        self.stepped = self.overflow = False
-        self.agreed, self.losses = (), []
-
-    def run(self, number: int, wants_outputs: bool) -> dict[str, Any] | None:
-        with self.watching():
-            passes = self.window.run(number)
-            self.average_plain_backward()
+    def _outputs(self) -> dict[str, Any]:
+        passes = self.window.take_passes()
         output = passes[0].outputs[0] if passes else None
         if isinstance(output, Tensor):
             return {"loss": output.detach()}
@@ -81,90 +96,95 @@ class Manual:
             raise ConfigError(f"`training_step` returned a {type(output).__name__}. Return a tensor, a dict or None.")
         return dict(output or {})
 
-    def finish(self) -> bool:
-        """However many optimisers stepped, that is one update."""
-        session, window = self.session, self.window
-        if not self.agreed:
-            self.agreed = [any(column) for column in zip(*self.world.gather(self.flags()), strict=True)]
-        if self.scaler is not None and self.losses:
-            self.scaler.update(self.overflow)
-        if session.multipliers.constraints:
-            session.multipliers.observe(window.means, session.aggregator, "train", sum(window.shares[0].sizes))
-            if self.stepped and not self.overflow:
-                session.multipliers.step()
-        return self.stepped
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Notice a plain `loss.backward()`, and a step of the bare optimiser."""
 
-    def catch_up(self) -> None:
-        """Nothing is read late here."""
+        def reached(_: Tensor) -> None:
+            self._unaveraged |= not self._in_backward
+
+        def stepping(*_: Any) -> None:
+            self.average_plain_backward()
+            self._stepped = True
+
+        with ExitStack() as stack:
+            for parameter in self.model.module.parameters():
+                if parameter.requires_grad:
+                    stack.callback(parameter.register_post_accumulate_grad_hook(reached).remove)
+            for optimizer in self.optimizers.all:
+                stack.callback(optimizer.register_step_pre_hook(stepping).remove)
+            yield
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        session, collectives = self.session, self.window.collectives
+        """A collective, for `manual_backward`: the backward of `loss`, and then the average over the ranks.
+
+        `args` and `kwargs` go to the module's `backward`.
+        """
         self.average_plain_backward()
-        session.hooks.call("on_before_backward", loss)
-        self.losses.append((loss.detach(), self.fraction))
-        scale = session.precision.scale
-        held = Gradients(session.optimizers.all, self.world)
+        self.hooks.call("on_before_backward", loss)
+        self._losses.append((loss.detach(), self._fraction))
+        scale = self.model.precision.scale
+        held = Gradients(self.optimizers.all, self.world)
         if scale != 1:  # gradients stay unscaled between calls, so that the user can read and clip them
             held.scale(scale)
-        self.in_backward = True
-        with torch.autocast(session.precision.device_type, enabled=False):
-            session.model.backward(loss * (self.fraction * scale), *args, **kwargs)
-        self.in_backward, collectives.token = False, None
+        self._in_backward = True
+        with torch.autocast(self.model.precision.device_type, enabled=False):
+            self.model.module.backward(loss * (self._fraction * scale), *args, **kwargs)
+        self._in_backward = False
+        self.window.collectives.token = None
         if scale != 1:
-            Gradients(session.optimizers.all, self.world).scale(1 / scale)
-        self._average(loss.detach().sum() * self.fraction if self.fraction else loss.new_zeros(()))
-        session.hooks.call("on_after_backward")
+            Gradients(self.optimizers.all, self.world).scale(1 / scale)
+        self._average(loss.detach().sum() * self._fraction if self._fraction else loss.new_zeros(()))
+        self.hooks.call("on_after_backward")
 
     def average_plain_backward(self) -> None:
-        if self.unaveraged and self.world.size > 1:
+        """A collective, if the step has called `loss.backward()` itself: average the gradients that it left."""
+        if self._unaveraged and self.world.size > 1:
             if self.window.collectives.differentiable:
                 raise ConfigError("After `global_mean` or a constraint, use `self.manual_backward(loss)`.")
-            Gradients(self.session.optimizers.all, self.world).scale(self.fraction)
+            Gradients(self.optimizers.all, self.world).scale(self._fraction)
             self._average(None)
-        self.unaveraged = False
+        self._unaveraged = False
 
     def _average(self, loss: Tensor | None) -> None:
-        home = self.session.runner.devices[0]
-        control = torch.tensor([0.0, *self.flags()], dtype=torch.float64).to(home)
+        home = self.model.device
+        control = torch.tensor([0.0, *self.own_flags()], dtype=torch.float64).to(home)
         control[0] = 0.0 if loss is None else loss
-        mean, *self.agreed = averaging.average(self.world, self.session.model, control).tolist()
-        self.bad_loss |= not math.isfinite(mean)
+        mean, *self._flags = averaging.average(self.world, self.model.module, control).tolist()
+        self._bad_loss |= not math.isfinite(mean)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        """Lightning's optimiser wrapper calls this."""
+        """Run `closure`, and step `optimizer` with `kwargs` if its gradients are finite."""
         if not needs_closure(optimizer):
             result = closure()
-            if self._ready(optimizer):
+            if self._check_finite(optimizer):
                 optimizer.step(**kwargs)
             return result
 
         def evaluate() -> Any:
             loss = closure()
-            if not self._ready(optimizer):
+            if not self._check_finite(optimizer):
                 raise ConfigError("A closure optimiser cannot skip a step whose gradient is not finite.")
             if self.world.size == 1 or loss is None:
                 return loss
-            return torch.tensor(
-                sum(self.world.gather(float(loss.detach()) * self.fraction)) / self.world.size, dtype=torch.float64
-            )
+            losses = self.world.gather_shares(float(loss.detach()) * self._fraction, "an optimiser's closure")
+            return torch.tensor(sum(losses) / len(losses), dtype=torch.float64)
 
         return optimizer.step(evaluate, **kwargs)
 
-    def _ready(self, optimizer: Optimizer) -> bool:
-        session = self.session
+    def _check_finite(self, optimizer: Optimizer) -> bool:
         self.average_plain_backward()
-        bad_loss, self.bad_loss = self.bad_loss, False
-        if not bad_loss and not Gradients([optimizer], self.world).nonfinite(session.runner.devices[0]):
-            session.hooks.call("on_before_optimizer_step", optimizer)
+        bad_loss, self._bad_loss = self._bad_loss, False
+        if not bad_loss and not Gradients([optimizer], self.world).nonfinite(self.model.device):
+            self.hooks.call("on_before_optimizer_step", optimizer)
             return True
-        self.overflow = True
-        if bad_loss or self.scaler is None or self.scaler.exhausted:
-            if session.trainer.on_nonfinite == "error":
-                evidence = Evidence(session.progress.step, self.window.shares, self.losses)
-                raise nonfinite_error(evidence, self.world, session.model, bad_loss, self.world.size == 1)
-            warnings.warn(
-                f"Skipping an optimiser step that is not finite, at step {session.progress.step}.", stacklevel=1
-            )
+        self._overflow = True
+        scaler = self.model.precision.scaler
+        if bad_loss or scaler is None or scaler.exhausted:
+            if self.settings.on_nonfinite == "error":
+                record = UpdateRecord(self.progress.step, self.window.shares, self._losses)
+                raise record.error(self.world, self.model.module, bad_loss, self.world.size == 1)
+            warnings.warn(f"Skipping an optimiser step that is not finite, at step {self.progress.step}.", stacklevel=1)
         return False

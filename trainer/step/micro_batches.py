@@ -1,137 +1,109 @@
-"""One pass: a piece of a share goes through the wrapped model, on all of this rank's replicas."""
+"""Cutting a rank's share into micro-batches that fit in memory, and a micro-batch among a process's replicas."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
-from torch import nn
 
-from instep.core.context import StepContext
-from instep.core.precision import Precision
-from instep.core.rng import Key, seed_all
-from instep.data.batches import Splitter
 from instep.data.share import Rows, Share
-from instep.strategies.base import Strategy
-from instep.strategies.errors import ConfigError
-from instep.strategies.watchdog.heartbeat import Phase
+from instep.data.transfer import Transfer
+from instep.strategies import tree
+from instep.strategies.schedule import Schedule
 
 
 @dataclass(slots=True)
 class MicroBatch:
+    """The samples of one forward pass."""
+
     batch: Any
     rows: Rows
+    """How many samples `batch` holds. Empty if there is no batch: the pass then runs none of the user's code."""
+    start: int
+    """The place of its first sample among all those of the update, in the order that one process would see."""
+    number: int
+    """Which of the window's batches it comes from."""
+    position: int = 0
+    """Among that batch's micro-batches on this rank."""
+    last: bool = True
+    """Whether it is the last of those."""
     dummy: bool = False
-    """Runs only to keep this rank in step. It has no weight and leaves no trace."""
+    """A dummy batch runs only to keep this rank in step. It has no weight and leaves no trace."""
 
 
-class Runner:
-    def __init__(
-        self,
-        model: nn.Module,
-        wrapped: nn.Module,
-        strategy: Strategy,
-        precision: Precision,
-        context: StepContext,
-        transfer: Callable[[Any, int, int], Any],
-        micro_batch_size: int | str | None,
-    ) -> None:
-        self.model, self.wrapped, self.strategy, self.world = model, wrapped, strategy, strategy.world
-        self.precision, self.context, self.transfer = precision, context, transfer
-        self.devices = strategy.replica_devices
-        self.retries = micro_batch_size == "auto"
-        self.micro = micro_batch_size if isinstance(micro_batch_size, int) else None
-        self.splitter = Splitter()
-        self.key: Key = ()
-        """Of the latest pass's noise."""
-        self.homes = [(name, p, p.device) for name, p in model.named_parameters() if self.devices[0].type != "cpu"]
-        self._takes_index: dict[str, bool] = {}
+class MicroBatcher:
+    """Cuts shares into micro-batches.
 
-    def prepare(self, share: Share, loader: int) -> Any:
-        """The share's batch, through the transfer hooks and on the device."""
-        if not share.on_device:
-            share.batch = self.transfer(self.precision.convert_batch(share.batch), loader, share.index)
-            share.on_device = True
-        return share.batch
+    Args:
+        transfer: Puts a share's batch on the first device.
+        devices: Where each of this rank's replicas takes its input.
+        setting: The Trainer's `micro_batch_size`.
+    """
 
-    def for_hooks(self, share: Share, loader: int) -> Any:
-        """Hooks may hold collectives, so they run on every rank: with no samples, on a batch of no rows."""
-        batch = self.prepare(share, loader)
-        return batch if share.size else self.splitter.emptied(batch, share.rows)
+    def __init__(self, transfer: Transfer, devices: Sequence[torch.device], setting: int | str | None) -> None:
+        self.transfer = transfer
+        self.devices = devices
+        self.automatic = setting == "auto"
+        self.size = setting if isinstance(setting, int) else None
+        """The most samples that one replica takes in a pass. None for no limit."""
 
-    def piece_count(self, samples: int) -> int:
-        return 1 if self.micro is None else max(1, -(-samples // (self.micro * len(self.devices))))
+    def count(self, samples: int) -> int:
+        """How many passes a share of `samples` takes."""
+        return 1 if self.size is None else max(1, -(-samples // (self.size * len(self.devices))))
 
-    def pieces(self, share: Share, loader: int, lockstep: bool) -> list[MicroBatch]:
-        """With `lockstep`, stand-ins give every rank as many pieces as the one with the most."""
-        if not share.size and not lockstep:
+    def cut(self, share: Share, loader_index: int, number: int, start: int, schedule: Schedule) -> list[MicroBatch]:
+        """A share's micro-batches. There is always at least one, if need be with no batch.
+
+        Args:
+            share: What to cut.
+            loader_index: Of the loader that it came from, for the transfer hooks.
+            number: The share's place in its window.
+            start: The place of its first sample in the update.
+            schedule: Says whether to add dummy batches.
+        """
+        most = self.count(max(share.sizes))
+        if not share.size and not schedule.pass_count(0, most):
+            return [MicroBatch(None, (), start, number)]
+        batch = self.transfer.batch_of(share, loader_index)
+        parts = self.transfer.splitter.split(batch, share.rows, self.count(share.rows[0]))
+        own = len(parts) if share.size else 0
+        count = schedule.pass_count(own, most)
+        micro_batches = []
+        for position in range(count):
+            dummy = position >= own
+            batch, rows = parts[0 if dummy else position]
+            micro_batches.append(MicroBatch(batch, rows, start, number, position, position == count - 1, dummy))
+            start += 0 if dummy else rows[0]
+        return micro_batches
+
+    def spread(self, micro_batch: MicroBatch) -> list[MicroBatch]:
+        """A part of `micro_batch` for each replica that gets samples, on that replica's device."""
+        if not micro_batch.rows:
             return []
-        split = self.splitter.split(self.prepare(share, loader), share.rows, self.piece_count(share.rows[0]))
-        pieces = [MicroBatch(batch, rows) for batch, rows in split] if share.size else []
-        missing = self.piece_count(max(share.sizes)) - len(pieces) if lockstep else 0
-        return pieces + [MicroBatch(*split[0], dummy=True)] * missing
-
-    def spread(self, piece: MicroBatch) -> list[tuple[Any, int]]:
-        """A batch and its size for each replica that gets samples."""
         if len(self.devices) == 1:
-            return [(piece.batch, piece.rows[0])]
-        parts = self.splitter.split(piece.batch, piece.rows, len(self.devices))
-        return [
-            (move_data_to_device(b, device), rows[0]) for (b, rows), device in zip(parts, self.devices, strict=False)
-        ]
-
-    def arguments(self, step: str, batch: Any, index: int, extra: tuple[int, ...]) -> tuple[Any, ...]:
-        if step not in self._takes_index:
-            parameters = list(inspect.signature(getattr(self.model, step)).parameters.values())
-            named = [p for p in parameters if p.name != "dataloader_idx" and p.kind != p.VAR_KEYWORD]
-            self._takes_index[step] = len(named) > 1 or any(p.kind == p.VAR_POSITIONAL for p in named)
-        return (batch, index, *extra) if self._takes_index[step] else (batch, *extra)
-
-    def forward(self, step: str, calls: Sequence[tuple[Any, ...]], key: Key) -> list[Any]:
-        self.world.heartbeat.enter(Phase.FORWARD)
-        seed_all(key, self.strategy.devices)
-        self.key = key
-        self.context.in_step = True
-        try:
-            with self.strategy.no_sync(self.wrapped), self.precision.default_dtype():
-                outputs: list[Any] = self.wrapped(step, calls)
-        except ValueError as error:
-            if "more than 1 value per channel" in str(error):
-                error.add_note("This replica's share is one sample. Set sync_batchnorm=True, or drop_last=True.")
-            raise
-        finally:
-            self.context.in_step = False
-            self._check_homes()
-        return outputs
-
-    def _check_homes(self) -> None:
-        for name, parameter, home in self.homes:
-            if parameter.device != home:
-                owner, devices = name.rpartition(".")[0] or name, self.strategy.devices
-                index = devices.index(parameter.device) if parameter.device in devices else 1
-                raise ConfigError(
-                    f"`{name}` moved from {home} to {parameter.device} during forward. Place it once, with "
-                    f"strategy=model_parallel_ddp and `device_map={{'{owner}': {index}}}`."
-                )
+            return [micro_batch]
+        split = self.transfer.splitter.split(micro_batch.batch, micro_batch.rows, len(self.devices))
+        parts, start = [], micro_batch.start
+        for (batch, rows), device in zip(split, self.devices, strict=False):
+            parts.append(replace(micro_batch, batch=tree.to_device(batch, device), rows=rows, start=start))
+            start += rows[0]
+        return parts
 
     def halve(self, shares: Sequence[Share], error: BaseException, whole: bool = False) -> None:
-        """Halve the micro-batch after running out of memory. With `whole`, a share is one replica's."""
+        """Halve `size`, or raise if it is one sample already.
+
+        Args:
+            shares: Those that did not fit.
+            error: The out-of-memory error.
+            whole: Whether a share goes to one replica, as in prediction, and not to all of them.
+        """
         share = max(shares, key=lambda share: max(share.sizes))
         each = -(-max(share.sizes) // (1 if whole else len(self.devices)))
-        now = min(self.micro or each, each)
+        now = min(self.size or each, each)
         if now == 1:
             raise torch.OutOfMemoryError(
                 f"One sample does not fit in memory: global batch {sum(share.sizes)} = "
                 f"{len(share.sizes) * len(self.devices)} replica(s) × {each}, cut down to micro-batches of 1. Try "
                 "precision='bf16-mixed', strategy=fsdp or model_parallel_ddp, or activation checkpointing."
             ) from error
-        self.micro = -(-now // 2)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    allocator = isinstance(error, RuntimeError) and (
-        "can't allocate memory" in str(error) or "out of memory" in str(error)
-    )
-    return allocator or isinstance(error, torch.OutOfMemoryError | MemoryError)
+        self.size = -(-now // 2)

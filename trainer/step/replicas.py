@@ -10,11 +10,12 @@ from instep.constraints import multipliers
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError, DivergenceError
 
+_TAG = "the comparison of the replicas"
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def make_equal(model: nn.Module, world: World) -> None:
-    """Compare names and shapes, then give every rank the weights of rank 0."""
+    """A collective: compare the names and shapes in `model`, then give every rank the weights of rank 0."""
     if world.size == 1:
         return
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
@@ -28,7 +29,7 @@ def make_equal(model: nn.Module, world: World) -> None:
         name: f"{tuple(t.shape)} {t.dtype}{frozen[t.requires_grad or not isinstance(t, nn.Parameter)]}"
         for name, t in tensors.items()
     }
-    everyone = world.gather(own)
+    everyone = world.gather(own, _TAG)
     for rank, theirs in enumerate(everyone):
         for name in chain(everyone[0], theirs):
             if theirs.get(name) != everyone[0].get(name):
@@ -46,11 +47,12 @@ def _checksum(tensor: Tensor) -> Tensor:
 
 
 def compare(model: nn.Module, world: World, step: int) -> None:
+    """A collective: raise DivergenceError if the weights of `model` differ between ranks, naming `step`."""
     if world.size == 1:
         return
     tensors: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if not isinstance(p, DTensor)}
     tensors |= {f"{name}.multiplier": constraint.multiplier for name, constraint in multipliers.find(model).items()}
-    everyone = world.gather({name: int(_checksum(tensor)) for name, tensor in tensors.items()})
+    everyone = world.gather({name: int(_checksum(tensor)) for name, tensor in tensors.items()}, _TAG)
     for rank, theirs in enumerate(everyone):
         for name in everyone[0]:
             if theirs.get(name) != everyone[0][name]:

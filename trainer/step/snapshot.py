@@ -8,7 +8,7 @@ from instep.strategies.torch_compat import own_buffers
 
 
 class Snapshot:
-    """Buffers, metrics, and the numbers and lists that the user's modules keep as attributes."""
+    """A copy of what a step may change in `model`: buffers, metrics, and attributes that are numbers or lists."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
@@ -28,6 +28,7 @@ class Snapshot:
         ]
 
     def restore(self) -> None:
+        """Put it all back."""
         for table, name, buffer, saved in self.buffers:
             table[name] = buffer
             buffer.data.copy_(saved)  # through `data`, so that graphs which hold the buffer stay valid

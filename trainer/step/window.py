@@ -1,201 +1,183 @@
-"""A window: the batches whose samples make one update, or the one batch of an evaluation step."""
+"""The forward passes of a window: the batches that make one update, or the one batch of an evaluation step."""
 
-import gc
-import traceback
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from instep.core.rng import Key
-from instep.data.batches import merge
 from instep.data.share import Share
 from instep.metrics.aggregator import Aggregator
+from instep.strategies.distributed.host_channel import Message
 from instep.strategies.errors import ConfigError
+from instep.strategies.schedule import Schedule
 
-from .micro_batches import MicroBatch, Runner, is_out_of_memory
+from .micro_batches import MicroBatch, MicroBatcher
+from .outputs import Pass
+from .placed_model import PlacedModel
 from .snapshot import Snapshot
 from .statistics.batch_statistics import BatchStatistics
-from .statistics.collectives import OUT_OF_MEMORY, SAME_CALLS, Message, RetryInPieces
-from .statistics.two_pass import TwoPass
+from .statistics.collectives import FIRST_PASS, SAME_CALLS
 
 
-@dataclass(slots=True)
-class Pass:
-    outputs: list[Any]
-    sizes: list[int]
-    dummy: bool = False
-    weights: Sequence[float] = ()
-    weight: float = 0.0
-    loss: Tensor | None = None
-
-
+@dataclass(kw_only=True, eq=False)
 class Window:
-    """Runs each share through the model, in as many passes as it takes. `Update` adds the backward."""
+    """Runs each of a window's batches through one of the model's steps, a micro-batch at a time.
 
-    def __init__(self, runner: Runner, step: str, aggregator: Aggregator, loader: int | None = None) -> None:
-        self.runner, self.step, self.aggregator, self.world = runner, step, aggregator, runner.world
-        self.loader, self.extra = loader or 0, () if loader is None else (loader,)
-        self.statistics = BatchStatistics(runner.world)
+        window.begin(shares, key)
+        for micro_batch in window.micro_batches(number):
+            window.forward(micro_batch)
+
+    Around those calls it keeps the ranks' batch statistics in step, and records what the step logged.
+    """
+
+    model: PlacedModel
+    step: str
+    """The name of the model's method."""
+    batcher: MicroBatcher
+    schedule: Schedule
+    aggregator: Aggregator
+    loader_index: int | None = None
+    """Passed to the step, if there are several loaders."""
+    reads_losses: bool = False
+    """True under automatic optimisation, where the step returns a loss for us to weigh."""
+    always_meets: bool = False
+    """Whether the ranks exchange a message after every batch, even before any has used a batch statistic."""
+
+    def __post_init__(self) -> None:
+        self.world = self.model.strategy.world
+        self.statistics = BatchStatistics(self.world)
         self.collectives = self.statistics.collectives
-        self.lockstep = runner.strategy.lockstep
-        self.shares: Sequence[Share] = ()
-        self.key: Key = ()
-        self.fresh, self.muted = True, False
+        self._passes: list[Pass] = []
+        self._first_batch = True
+        self._muted = False
 
     def begin(self, shares: Sequence[Share], key: Key) -> None:
-        runner = self.runner
-        self.shares, self.key = shares, key
-        self.in_pieces = runner.micro is not None and any(runner.piece_count(max(s.sizes)) > 1 for s in shares)
-        several = self.in_pieces or len(shares) > 1
-        self.coupled = several or self.world.size > 1 or len(runner.devices) > 1
-        self.statistics.begin_window(several)
-        runner.context.means.clear()
+        """Start a window, in which this rank has `shares`. All noise in its passes depends on `key`."""
+        batcher = self.batcher
+        self.shares = shares
+        self.key = key
+        self.samples = sum([sum(share.sizes) for share in shares])
+        """Of the whole window, on all ranks."""
         self.weight = 0.0
+        """Of this rank's passes so far."""
+        self._in_micro_batches = batcher.size is not None and any(batcher.count(max(s.sizes)) > 1 for s in shares)
+        several_passes = self._in_micro_batches or len(shares) > 1
+        self._sees_a_part = several_passes or self.world.size > 1 or len(batcher.devices) > 1
+        self.statistics.begin_window(several_passes)
+        self.model.context.means.clear()
+
+    def rewind(self) -> None:
+        """Start the same window again."""
+        self.begin(self.shares, self.key)
 
     @property
     def means(self) -> list[tuple[str, Tensor]]:
         """The global means that the window's constraints took."""
-        return self.statistics.means if self.coupled else self.runner.context.means
+        return self.statistics.means if self._sees_a_part else self.model.context.means
 
-    def run(self, number: int) -> list[Pass]:
-        """Run the window's next share. With micro_batch_size='auto', all ranks start again if one runs out."""
-        if not self.runner.retries:
-            return self._run(number)
-        snapshot, redo = Snapshot(self.runner.model), False
-        while True:
-            try:
-                if redo:
-                    self.restart(number)
-                return self._run(number)
-            except Exception as error:
-                if is_out_of_memory(error):
-                    with suppress(RetryInPieces):
-                        self.collectives.round(Message(OUT_OF_MEMORY))
-                elif not isinstance(error, RetryInPieces):
-                    raise
-                self.runner.halve(self.shares, error)
-                traceback.clear_frames(error.__traceback__)
-            redo = True
-            snapshot.restore()
-            self.aggregator.discard()
-            self.world.resynchronise()
-            gc.collect()
-            warnings.warn(f"Out of memory: going on with micro-batches of {self.runner.micro}.", stacklevel=1)
+    def micro_batches(self, number: int) -> Iterator[MicroBatch]:
+        """The micro-batches of the window's batch `number`. Call `forward` on each before asking for the next."""
+        context, statistics = self.model.context, self.statistics
+        context.statistics = statistics if self._sees_a_part else None
+        self._passes = []
+        if number == 0 and statistics.several_passes and statistics.expects_means:
+            self._first_pass(0)
+        uneven = 0 in self.shares[number].sizes
+        self.collectives.begin(expected=self._first_batch or self.always_meets or self.batcher.automatic or uneven)
+        self._first_batch = False
+        for micro_batch in self._cut(number):
+            snapshot = Snapshot(self.model.module) if micro_batch.dummy else None
+            yield micro_batch
+            if snapshot is not None:
+                snapshot.restore()
+        context.statistics = None
+        if self.batcher.automatic:  # nothing is recorded until no rank can still run out of memory
+            self.collectives.end_backward(always=True)
+        for result in () if self._muted else self._passes:
+            self.aggregator.record(result.logs, result.sizes)
 
-    def restart(self, count: int) -> None:
-        """Begin again, and run the first `count` shares without logging or counting them a second time."""
-        self.begin(self.shares, self.key)
-        with self.muting():
-            for number in range(count):
-                self._run(number)
+    def forward(self, micro_batch: MicroBatch) -> Pass:
+        """Run the step on `micro_batch`, on all of this rank's replicas."""
+        model, statistics = self.model, self.statistics
+        index = self.shares[micro_batch.number].index
+        snapshot = Snapshot(model.module) if statistics.may_need_two_passes and not self.weight else None
+        parts = self.batcher.spread(micro_batch)
+        result = Pass(micro_batch, [part.rows[0] for part in parts], [])
+        model.context.rows = [range(part.start, part.start + part.rows[0]) for part in parts]
+        if self._sees_a_part:
+            statistics.begin_pass(micro_batch, result.sizes, self._in_micro_batches)
+
+        calls = [model.arguments(self.step, part.batch, index, self.loader_index) for part in parts]
+        with model.in_step((*self.key, index, self.world.mesh.data_rank, micro_batch.position)):
+            result.outputs = model.strategy.run_forward(model.wrapped, self.step, calls)
+
+        result.logs = self.aggregator.take()
+        if self.reads_losses:
+            result.read_loss(model.device)
+        if self._sees_a_part:
+            statistics.end_pass(result.weights)
+        if statistics.needs_two_passes:  # it took a mean that other passes have a part in, so it cannot count
+            del result
+            self._switch_to_two_passes(snapshot, micro_batch.number)
+            return self.forward(micro_batch)
+        if not statistics.in_first_pass:
+            self._keep(result)
+        return result
+
+    def take_passes(self) -> list[Pass]:
+        """Hand over the passes of the latest batch that had samples."""
+        passes, self._passes = self._passes, []
+        return passes
+
+    def discard(self) -> None:
+        """Drop all that the current batch's passes hold, and free their memory."""
+        for result in self.take_passes():
+            result.outputs, result.loss = [], None
+        self.aggregator.discard()
 
     @contextmanager
-    def muting(self) -> Iterator[None]:
-        snapshot, was_muted, self.muted = Snapshot(self.runner.model), self.muted, True
+    def muted(self) -> Iterator[None]:
+        """A context for passes that are run again: they log nothing, and their side effects are undone."""
+        snapshot, was_muted = Snapshot(self.model.module), self._muted
+        self._muted = True
         try:
             yield
         finally:
-            self.muted = was_muted
+            self._muted = was_muted
             snapshot.restore()
 
-    def _run(self, number: int) -> list[Pass]:
-        share, statistics = self.shares[number], self.statistics
-        self.runner.context.statistics = statistics if self.coupled else None
-        if number == 0 and statistics.several_passes and statistics.expects_means:
-            self._rehearse(0)
-        self._open(share)
-        pieces = self.runner.pieces(share, self.loader, self.lockstep)
-        passes, logs = [], []
-        for position, piece in enumerate(pieces or [None]):
-            snapshot = Snapshot(self.runner.model) if piece and piece.dummy else None
-            result = self._try_forward(number, position, piece)
-            logs.append((self.aggregator.take(), result))
-            last = position >= len(pieces) - 1
-            self.settle(result, number, last)
-            if snapshot is not None:
-                snapshot.restore()
-            elif piece is not None:
-                passes.append(result)
-        self.runner.context.statistics = None
-        if self.runner.retries:
-            self.collectives.end_backward(always=True)  # nothing is counted until every rank is through
-        for queues, result in logs:
-            if not self.muted and not result.dummy:
-                self.aggregator.record(queues, result.sizes)
-        return passes
+    def _cut(self, number: int) -> list[MicroBatch]:
+        share = self.shares[number]
+        earlier = sum([sum(own.sizes) for own in self.shares[:number]]) if number else 0
+        start = earlier + sum(share.sizes[: self.world.mesh.data_rank])
+        return self.batcher.cut(share, self.loader_index or 0, number, start, self.schedule)
 
-    def _open(self, share: Share) -> None:
-        self.collectives.begin(self.fresh or self.runner.retries or self.lockstep or 0 in share.sizes)
-        self.fresh = False
-
-    def settle(self, result: Pass, number: int, last: bool) -> None:
-        """What follows a forward. `last` is true for a share's last piece."""
-        if last:
-            self.end_forward(number, has_loss=False)
-
-    def end_forward(self, number: int, has_loss: bool) -> None:
-        self.collectives.end_forward(has_loss, lambda: self._rehearse(number))
-
-    def weigh(self, result: Pass) -> None:
-        """Read the loss and its weight from a pass's outputs."""
-
-    def _try_forward(self, number: int, position: int, piece: MicroBatch | None) -> Pass:
-        """The first mean in a window of several passes turns the pass into a false start."""
-        statistics = self.statistics
-        tentative = statistics.several_passes and statistics.rehearsal is None and not self.weight
-        snapshot = Snapshot(self.runner.model) if tentative else None
-        result = self._forward(number, position, piece)
-        if statistics.needs_rehearsal:
-            if snapshot is None:
-                raise ConfigError(f"A pass took a mean that the update's earlier passes did not. {SAME_CALLS}")
-            del result
-            snapshot.restore()
-            self.aggregator.discard()
-            self.collectives.round(Message("rehearse"))
-            self._rehearse(number)
-            result = self._forward(number, position, piece)
+    def _keep(self, result: Pass) -> None:
+        micro_batch = result.micro_batch
         self.weight += result.weight
-        return result
+        if micro_batch.rows and not micro_batch.dummy:
+            self._passes.append(result)
+        if micro_batch.last:
+            self.collectives.end_forward(any(result.weights), lambda: self._first_pass(micro_batch.number))
 
-    def _forward(self, number: int, position: int, piece: MicroBatch | None) -> Pass:
-        runner, index = self.runner, self.shares[number].index
-        parts = [] if piece is None else runner.spread(piece)
-        result = Pass([], [size for _, size in parts], piece is not None and piece.dummy)
-        if self.coupled:
-            self.statistics.begin_pass((number, position), result.sizes, result.dummy, self.in_pieces)
-        calls = [runner.arguments(self.step, batch, index, self.extra) for batch, _ in parts]
-        result.outputs = runner.forward(self.step, calls, (*self.key, index, self.world.rank, position))
-        self.weigh(result)
-        if self.coupled:
-            with_loss = [replica for replica, weight in enumerate(result.weights) if weight]
-            self.statistics.end_pass(result.weight, with_loss)
-        return result
+    def _switch_to_two_passes(self, snapshot: Snapshot | None, number: int) -> None:
+        if snapshot is None:
+            raise ConfigError(f"A pass took a mean that the update's earlier passes did not. {SAME_CALLS}")
+        snapshot.restore()
+        self.collectives.round(Message(FIRST_PASS))  # calls in the ranks that have no samples
+        self._first_pass(number)
 
-    def _rehearse(self, start: int) -> None:
-        statistics = self.statistics
+    def _first_pass(self, start: int) -> None:
+        """Run the window from its batch `start` without gradients, to collect the sums of its means. See `TwoPass`."""
         if self.weight:
             raise ConfigError(f"Another rank took a mean that this update's earlier passes did not. {SAME_CALLS}")
-        statistics.rehearsal, statistics.rehearsing = TwoPass(self.collectives), True
-        with self.muting(), torch.no_grad():
+        with self.statistics.first_pass(), self.muted(), torch.no_grad():
             for number in range(start, len(self.shares)):
                 self.collectives.begin(expected=True)
-                pieces = self.runner.pieces(self.shares[number], self.loader, self.lockstep)
-                for position, piece in enumerate(pieces or [None]):
-                    self._forward(number, position, piece)
-                    self.aggregator.discard()
+                for micro_batch in self._cut(number):
+                    self.forward(micro_batch)
                 self.collectives.end_forward(has_loss=False)
-        statistics.conclude_rehearsal()
         self.collectives.begin(expected=True)
-
-
-def merged_output(passes: Sequence[Pass]) -> Any:
-    """What the step would have returned for the whole share."""
-    outputs = [output for result in passes for output in result.outputs]
-    sizes = [size for result in passes for size in result.sizes]
-    weights = [weight for result in passes for weight in result.weights]
-    return merge(outputs, sizes, weights or None)

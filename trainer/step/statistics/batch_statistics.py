@@ -1,19 +1,21 @@
 """Sums and gathers over samples that one replica does not hold: other replicas', ranks' and passes'."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from instep.core.context import mean_of
+from instep.core.global_mean import mean_of
+from instep.step.micro_batches import MicroBatch
 from instep.strategies.distributed.thread_group import this_thread
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 
 from .collectives import GATHER, SAME_CALLS, SUM, StepCollectives
-from .two_pass import Take, TwoPass
+from .two_pass import PassCalls, TwoPass
 
 _BATCH_NORM = "synchronised BatchNorm"
 
@@ -24,47 +26,79 @@ def _between_graphs(method: Any) -> Any:
 
 
 class BatchStatistics:
-    """The replicas of a process meet first. One of them then speaks for all, to the other ranks or passes."""
+    """What `global_mean`, `all_gather` and synchronised BatchNorm call in a step that sees only some of the samples.
+
+    The replica threads of a process combine their tensors first. One of them then combines the result with the other
+    ranks of `world` (`StepCollectives`), or with the update's other passes (`TwoPass`).
+    """
 
     def __init__(self, world: World) -> None:
         self.collectives = StepCollectives(world, self._record)
         self.expects_means = False
-        """Whether the last update of several passes took a mean, so that the next is rehearsed at once."""
+        """Whether the last update of several passes took a mean. The next then starts with its first pass."""
         self.begin_window(several_passes=False)
-        self.begin_pass(None, [], dummy=False, in_pieces=False)
 
     def begin_window(self, several_passes: bool) -> None:
+        """Start an update, which takes `several_passes` under accumulation or micro-batches."""
         self.several_passes = several_passes
-        self.rehearsal: TwoPass | None = None
-        self.rehearsing = False
+        self.two_pass: TwoPass | None = None
+        self.in_first_pass = False
+        self.needs_two_passes = False
+        """Set by a pass that took a mean before the other passes' sums were known."""
         self.means: list[tuple[str, Tensor]] = []
+        """The constraints' means, by name."""
 
-    def begin_pass(self, key: Hashable, sizes: Sequence[int], dummy: bool, in_pieces: bool) -> None:
-        self.key, self.sizes, self.dummy, self.in_pieces = key, sizes, dummy, in_pieces
-        self.take, self.needs_rehearsal = Take(), False
-        self.meetings, self.attendance = 0, Counter[int]()
+    @property
+    def may_need_two_passes(self) -> bool:
+        """Whether a mean in the next pass would set `needs_two_passes`."""
+        return self.several_passes and self.two_pass is None
 
-    def end_pass(self, weight: float, with_loss: Sequence[int]) -> None:
-        """`with_loss` are the replicas that returned one."""
-        absent = [index for index in with_loss if self.attendance[index] < self.meetings]
-        replaying = self.rehearsal is not None and not self.rehearsing
-        if absent or (replaying and self.rehearsal and weight and self.take.labels != self.rehearsal.labels):
+    def begin_pass(self, micro_batch: MicroBatch, sizes: Sequence[int], in_micro_batches: bool) -> None:
+        """Start the pass of `micro_batch`, whose replicas have `sizes`. If `in_micro_batches`, batches are cut."""
+        self._key = micro_batch.number, micro_batch.position
+        self._dummy = micro_batch.dummy
+        self._sizes = sizes
+        self._in_micro_batches = in_micro_batches
+        self._calls = PassCalls()
+        self._thread_meetings = 0
+        self._thread_attendance = Counter[int]()
+
+    def end_pass(self, weights: Sequence[float]) -> None:
+        """Check that each replica whose loss has one of these `weights` above 0 made every call."""
+        calls, two_pass = self._calls, self.two_pass
+        calls.weight = sum(weights)
+        absent = [
+            i for i, weight in enumerate(weights) if weight and self._thread_attendance[i] < self._thread_meetings
+        ]
+        if absent or (two_pass and not self.in_first_pass and calls.weight and calls.labels != two_pass.labels):
             who = f"Replica {absent[0]}" if absent else "A pass"
             raise ConfigError(f"{who} returned a loss without the calls that the others made. {SAME_CALLS}")
-        self.take.weight = weight
-        if self.rehearsal is not None and not self.dummy:
-            if replaying:
-                self.rehearsal.replayed.append(self.take)
+        if two_pass is not None and not self._dummy:
+            if self.in_first_pass:
+                two_pass.first[self._key] = calls
             else:
-                self.rehearsal.rehearsed[self.key] = self.take
+                two_pass.second.append(calls)
 
-    def conclude_rehearsal(self) -> None:
-        assert self.rehearsal is not None
-        self.rehearsing = False
-        self.rehearsal.conclude()
-        self.expects_means = bool(self.rehearsal.labels)
-        for label, total in zip(self.rehearsal.labels, self.rehearsal.totals, strict=True):
+    @contextmanager
+    def first_pass(self) -> Iterator[None]:
+        """Collect the sums of the passes in this context. Its end is a collective that adds them up."""
+        self.two_pass = two_pass = TwoPass(self.collectives)
+        self.in_first_pass = True
+        self.needs_two_passes = False
+        yield
+        self.in_first_pass = False
+        two_pass.add_up()
+        self.expects_means = bool(two_pass.labels)
+        for label, total in zip(two_pass.labels, two_pass.totals, strict=True):
             self._record(label, total)
+
+    def check_backward_without_weight(self) -> None:
+        """Refuse to run the last pass's backward now, if it has no weight and must wait for the other passes'."""
+        if self.two_pass is not None and self._calls.vectors:
+            raise ConfigError(
+                "A share of no weight gave values to `global_mean` in an update of several passes. With synchronised "
+                "BatchNorm, `all_gather` or FSDP blocks that cannot be exact. Run the update in one pass."
+            )
 
     def _record(self, label: str, total: Tensor) -> None:
         if label and label != _BATCH_NORM:
@@ -72,44 +106,48 @@ class BatchStatistics:
 
     @_between_graphs
     def samples(self) -> Tensor:
-        return torch.tensor(float(self.sizes[this_thread.index]))
+        """How many samples the calling replica has in this pass."""
+        return torch.tensor(float(self._sizes[this_thread.index]))
 
     @_between_graphs
     def total(self, vector: Tensor, label: str) -> Tensor:
-        """The sum over the whole update."""
-        return self._meet(SUM, label, vector, self._window_total)
+        """The sum of `vector` over the whole update. `label` is a constraint's name, or empty."""
+        return self._across_threads(SUM, label, vector, self._window_total)
 
     @_between_graphs
     def batch_total(self, vector: Tensor) -> Tensor:
-        """The sum over the global batch."""
-        return self._meet(SUM, _BATCH_NORM, vector, self._batch_call)
+        """The sum of `vector` over the global batch."""
+        return self._across_threads(SUM, _BATCH_NORM, vector, self._batch_call)
 
     @_between_graphs
     def gather(self, rows: Tensor) -> Tensor:
-        """The rows of the whole global batch, in its order."""
-        return self._meet(GATHER, "", rows, self._batch_call)
+        """The `rows` of the whole global batch, in its order."""
+        return self._across_threads(GATHER, "", rows, self._batch_call)
 
-    def _meet(self, tag: str, label: str, tensor: Tensor, speak: Callable[[str, str, Tensor], Tensor]) -> Tensor:
-        if self.dummy:
+    def _across_threads(
+        self, tag: str, label: str, tensor: Tensor, beyond: Callable[[str, str, Tensor], Tensor]
+    ) -> Tensor:
+        """Combine the replica threads' tensors, and have `beyond` combine that with other ranks' or passes'."""
+        if self._dummy:
             tensor = tensor[:0] if tag == GATHER else torch.zeros_like(tensor)
         if this_thread.group is None:
-            return speak(tag, label, tensor)
+            return beyond(tag, label, tensor)
 
-        def settle(offers: dict[int, Any]) -> dict[int, Any]:
+        def combine(offers: dict[int, Any]) -> dict[int, Any]:
             if len({(*offer[:2], offer[2].shape[tag == GATHER :]) for offer in offers.values()}) > 1:
                 raise ConfigError(f"The replicas made different calls within a step. {SAME_CALLS}")
-            self.meetings += 1
-            self.attendance.update(offers.keys())
+            self._thread_meetings += 1
+            self._thread_attendance.update(offers.keys())
             parts = [offer[2] for offer in offers.values()]
             moved = [part.to(parts[0].device) for part in parts]
-            result = speak(tag, label, torch.cat(moved) if tag == GATHER else sum(moved[1:], moved[0]))
+            result = beyond(tag, label, torch.cat(moved) if tag == GATHER else sum(moved[1:], moved[0]))
             return {index: result.to(part.device) for index, part in zip(offers, parts, strict=True)}
 
-        result: Tensor = this_thread.group.meet(this_thread.index, (tag, label, tensor), settle)
+        result: Tensor = this_thread.group.meet(this_thread.index, (tag, label, tensor), combine)
         return result
 
     def _batch_call(self, tag: str, label: str, tensor: Tensor) -> Tensor:
-        if self.in_pieces:
+        if self._in_micro_batches:
             raise ConfigError(
                 f"`{label or 'all_gather'}` needs a whole batch at once, and micro_batch_size cuts it into pieces. "
                 "Remove micro_batch_size, and use more devices or a smaller batch."
@@ -119,9 +157,9 @@ class BatchStatistics:
     def _window_total(self, tag: str, label: str, vector: Tensor) -> Tensor:
         if not self.several_passes:
             return self.collectives.call(tag, label, vector)
-        if self.rehearsal is not None and not self.rehearsing:
-            return self.rehearsal.replay(self.key, self.take, vector, label, self.dummy)
-        self.needs_rehearsal = self.rehearsal is None
-        self.take.labels.append(label)
-        self.take.vectors.append(vector.detach())
-        return vector  # provisional: this pass's result is thrown away
+        if self.two_pass is not None and not self.in_first_pass:
+            return self.two_pass.total(self._key, self._calls, vector, label, self._dummy)
+        self.needs_two_passes = self.two_pass is None
+        self._calls.labels.append(label)
+        self._calls.vectors.append(vector.detach())
+        return vector  # a placeholder: this pass's result is thrown away

@@ -13,12 +13,16 @@ from instep.strategies.torch_compat import BatchNorm
 
 
 def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
+    """The BatchNorm layers of `model`, by name."""
     return {name: module for name, module in model.named_modules() if isinstance(module, BatchNorm)}
 
 
 @contextmanager
 def synchronised(model: nn.Module, context: StepContext) -> Iterator[None]:
-    """The layers keep their class, so checkpoints and the caller's model show no trace of this."""
+    """For this context, have the BatchNorm layers of `model` take their statistics through `context`.
+
+    The layers keep their class, so checkpoints and the caller's model show no trace of this.
+    """
     layers = batch_norms(model).values()
     for layer in layers:
         vars(layer).update({CONTEXT: context, "forward": MethodType(forward, layer)})
@@ -30,6 +34,7 @@ def synchronised(model: nn.Module, context: StepContext) -> Iterator[None]:
 
 
 def forward(self: Any, x: Tensor) -> Tensor:
+    """A BatchNorm layer's forward, with the statistics of the global batch."""
     context = vars(self).get(CONTEXT)
     if context is None or context.statistics is None or not (self.training or self.running_mean is None):
         return type(self).forward(self, x)  # type: ignore[no-any-return]

@@ -1,9 +1,9 @@
 """Exact means over an update that takes several passes (accumulation, micro-batches).
 
-No single pass can know such a mean. So all passes are first rehearsed, without gradients and with the
-same noise, to collect the sums; the real passes then replay the totals. That is exact for a loss term
-that is a function of the means, because its slope is then the same in every pass. Both the sums and
-the slopes are checked, so anything else is refused.
+No single pass can know such a mean. So each micro-batch is run twice, with the same noise. The first pass, without
+gradients, collects the sums. The second gets their totals. That is exact for a loss term that is a function of the
+means, because its slope is then the same in every micro-batch. Both the sums and the slopes are checked, so anything
+else is refused.
 """
 
 import weakref
@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from instep.strategies.distributed.host_channel import Message
 from instep.strategies.errors import ConfigError
 
-from .collectives import SAME_CALLS, Message, StepCollectives
+from .collectives import SAME_CALLS, StepCollectives
 
 _WAY_OUT = (
     "That cannot be exact in several passes. "
@@ -25,8 +26,8 @@ _WAY_OUT = (
 
 
 @dataclass
-class Take:
-    """One pass's calls."""
+class PassCalls:
+    """The means that one pass took: their labels and local sums, the loss's slope in each, and its weight."""
 
     labels: list[str] = field(default_factory=list)
     vectors: list[Tensor] = field(default_factory=list)
@@ -40,19 +41,24 @@ def _close(a: Tensor, b: Tensor, scale: Tensor) -> bool:
 
 
 class TwoPass:
+    """The sums of one update's first pass, which `collectives` adds up over the ranks for the second."""
+
     def __init__(self, collectives: StepCollectives) -> None:
         self.collectives = collectives
-        self.rehearsed: dict[Hashable, Take] = {}
-        self.replayed: list[Take] = []
+        self.first: dict[Hashable, PassCalls] = {}
+        self.second: list[PassCalls] = []
         self.labels: list[str] = []
         self.totals: list[Tensor] = []
         self.weight = 0.0
 
-    def conclude(self) -> None:
-        """Add up what all passes of all ranks have collected."""
-        takes = [take for take in self.rehearsed.values() if take.labels or take.weight]
-        own = [(take.labels, [vector.detach().cpu().numpy() for vector in take.vectors], take.weight) for take in takes]
-        everyone = [take for reply in self.collectives.round(Message("sums", content=own)) for take in reply.content]
+    def add_up(self) -> None:
+        """A collective: add up the sums that the first pass collected, on all ranks."""
+        passes = [calls for calls in self.first.values() if calls.labels or calls.weight]
+        own = [
+            (calls.labels, [vector.detach().cpu().numpy() for vector in calls.vectors], calls.weight)
+            for calls in passes
+        ]
+        everyone = [calls for reply in self._exchange("the sums of a first pass", own) for calls in reply]
         if len({(tuple(labels), tuple(v.shape for v in vectors)) for labels, vectors, _ in everyone}) > 1:
             raise ConfigError(f"The passes of one update made different calls. {SAME_CALLS}")
         if everyone:
@@ -60,12 +66,21 @@ class TwoPass:
             self.totals = [torch.from_numpy(sum(column)) for column in zip(*(t[1] for t in everyone), strict=True)]
             self.weight = sum(weight for _, _, weight in everyone)
 
-    def replay(self, key: Hashable, take: Take, vector: Tensor, label: str, dummy: bool) -> Tensor:
-        number, earlier = len(take.labels), self.rehearsed.get(key, Take())
+    def total(self, key: Hashable, calls: PassCalls, vector: Tensor, label: str, dummy: bool) -> Tensor:
+        """In the second pass: the whole update's sum, through which gradients flow to this pass's part.
+
+        Args:
+            key: Tells which micro-batch this is.
+            calls: This pass's calls so far. The new one is added.
+            vector: This pass's part of the sum.
+            label: A constraint's name, or empty.
+            dummy: Whether this is a dummy batch, which has no part in the sum.
+        """
+        number, earlier = len(calls.labels), self.first.get(key, PassCalls())
         if self.labels[number : number + 1] != [label] or not (dummy or number < len(earlier.vectors)):
             raise ConfigError(f"A step made other calls when it was run again. {SAME_CALLS}")
         total = self.totals[number].to(vector)
-        take.labels.append(label)
+        calls.labels.append(label)
         if dummy:
             return total
         if not _close(vector.detach()[:-1], earlier.vectors[number][:-1], total[:-1]):
@@ -73,16 +88,14 @@ class TwoPass:
                 f"The values given to `{label or 'global_mean'}` changed when the pass was run again: they depend on "
                 f"another `global_mean`, or on noise that does not repeat. {_WAY_OUT}"
             )
-        take.vectors.append(vector)
-        return _Replayed.apply(vector, total, take, number, self.weight)  # type: ignore[no-any-return,no-untyped-call]
+        calls.vectors.append(vector)
+        return _KnownTotal.apply(vector, total, calls, number, self.weight)  # type: ignore[no-any-return,no-untyped-call]
 
     def finish_backward(self) -> None:
-        """Check the slopes, and send them through the passes that had values but no loss to start from."""
-        weighted = [take for take in self.replayed if take.weight]
-        own = [{number: slope.cpu().numpy() for number, slope in take.slopes.items()} for take in weighted]
-        everyone = [
-            slopes for reply in self.collectives.round(Message("slopes", content=own)) for slopes in reply.content
-        ]
+        """A collective: check the slopes, and send them through the passes that had values but no loss."""
+        weighted = [calls for calls in self.second if calls.weight]
+        own = [{number: slope.cpu().numpy() for number, slope in calls.slopes.items()} for calls in weighted]
+        everyone = [slopes for reply in self._exchange("the end of a second pass", own) for slopes in reply]
         agreed: dict[int, Tensor] = {}
         for number in sorted({number for slopes in everyone for number in slopes}):
             zero = torch.zeros_like(self.totals[number])
@@ -93,22 +106,28 @@ class TwoPass:
                     f"The result of `{self.labels[number] or 'global_mean'}` is mixed back into per-sample values, or "
                     f"scaled differently in different passes. {_WAY_OUT}"
                 )
-        for take in self.replayed:
-            numbers = [n for n in agreed if not take.weight and n < len(take.vectors) and take.vectors[n].requires_grad]
+        for calls in self.second:
+            numbers = [
+                n for n in agreed if not calls.weight and n < len(calls.vectors) and calls.vectors[n].requires_grad
+            ]
             if numbers:
-                vectors = [take.vectors[number] for number in numbers]
-                torch.autograd.backward(vectors, [(agreed[n] * self.weight).to(take.vectors[n]) for n in numbers])
+                vectors = [calls.vectors[number] for number in numbers]
+                torch.autograd.backward(vectors, [(agreed[n] * self.weight).to(calls.vectors[n]) for n in numbers])
+
+    def _exchange(self, tag: str, own: list[Any]) -> list[Any]:
+        replies = self.collectives.round(Message(tag, content=own))
+        return [reply.content for reply in self.collectives.world.mesh.one_per_share(replies)]
 
 
-class _Replayed(torch.autograd.Function):
+class _KnownTotal(torch.autograd.Function):
     """A pass's loss carries only its own weight, but its values move the mean in the loss of every pass."""
 
     @staticmethod
-    def forward(ctx: Any, vector: Tensor, total: Tensor, take: Take, number: int, weight: float) -> Tensor:
-        ctx.slopes, ctx.take, ctx.number, ctx.weight = take.slopes, weakref.ref(take), number, weight
+    def forward(ctx: Any, vector: Tensor, total: Tensor, calls: PassCalls, number: int, weight: float) -> Tensor:
+        ctx.slopes, ctx.calls, ctx.number, ctx.weight = calls.slopes, weakref.ref(calls), number, weight
         return total.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        ctx.slopes[ctx.number] = slope = gradients[0] / ctx.take().weight
+        ctx.slopes[ctx.number] = slope = gradients[0] / ctx.calls().weight
         return slope * ctx.weight, None, None, None, None

@@ -1,0 +1,81 @@
+"""Which forward and backward passes a rank runs, when the ranks' shares of a batch are uneven."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from . import tree
+from .bundle import Arguments
+from .distributed.world import World
+from .errors import ConfigError
+
+_PREDICTION = "the next batch of a prediction"
+
+
+class Schedule:
+    """Each rank runs the passes that it has samples for, and no others."""
+
+    def pass_count(self, own: int, most: int) -> int:
+        """How many passes a rank runs that has `own` micro-batches, where the busiest has `most`.
+
+        Those beyond its own are dummy batches, which have no weight and leave no trace.
+        """
+        return own
+
+    def agree_on_backward(self, loss: Tensor | None, counts: bool, unsafe_if_nan: bool) -> bool:
+        """Whether a pass takes part in a backward. It may be a collective, so call it after every training pass.
+
+        Args:
+            loss: What the pass returned, if anything.
+            counts: Whether the loss has any weight.
+            unsafe_if_nan: Whether a NaN in this backward would reach other ranks, through a batch statistic.
+        """
+        return counts
+
+    def before_prediction(self, call: Arguments) -> None:
+        """Call this with the arguments of each forward pass of a prediction. It may be a collective."""
+
+    def dummy_predictions(self) -> Iterator[Arguments]:
+        """The arguments of the passes that a rank must still run when its own batches are done."""
+        return iter(())
+
+
+class Lockstep(Schedule):
+    """Every rank runs the same number of passes, because each pass holds collectives."""
+
+    def __init__(self, world: World, device: torch.device) -> None:
+        self.world = world
+        self.device = device
+        self._dummy_call: Arguments | None = None
+
+    def pass_count(self, own: int, most: int) -> int:
+        return most
+
+    def agree_on_backward(self, loss: Tensor | None, counts: bool, unsafe_if_nan: bool) -> bool:
+        spreads_nan = unsafe_if_nan and loss is not None and not counts and not loss.isfinite()
+        lacking, spreading = zip(*self.world.gather((loss is None, spreads_nan), "the backward"), strict=True)
+        if len(set(lacking)) > 1 or any(spreading):
+            raise ConfigError(
+                "Under FSDP with blocks every rank must run the backward, but some returned None, or a loss of 0/0 "
+                "that is part of a batch statistic. Return a finite loss with {'weight': 0}, set `FSDP(blocks=[])`, "
+                "or use strategy=ddp."
+            )
+        return True
+
+    def before_prediction(self, call: Arguments) -> None:
+        self._any_rank_predicts(call)
+
+    def dummy_predictions(self) -> Iterator[Arguments]:
+        while self._any_rank_predicts(None):
+            assert self._dummy_call is not None
+            yield self._dummy_call
+
+    def _any_rank_predicts(self, call: Arguments | None) -> bool:
+        """A collective. A rank keeps its last `call` to repeat, or borrows another rank's if it never had one."""
+        self._dummy_call = call or self._dummy_call
+        busy, lacking = zip(*self.world.gather((call is not None, self._dummy_call is None), _PREDICTION), strict=True)
+        if any(busy) and any(lacking):
+            borrowed = self.world.broadcast(tree.to_device(call, torch.device("cpu")), busy.index(True), _PREDICTION)
+            self._dummy_call = self._dummy_call or tree.to_device(borrowed, self.device)
+        return any(busy)

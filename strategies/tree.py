@@ -1,0 +1,95 @@
+"""The one walker of nested values, such as batches, outputs and saved state.
+
+Mappings, sequences and dataclasses are containers. Everything else is a leaf.
+"""
+
+import copy
+import dataclasses
+from collections import UserString
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_NEVER_OPENED = (Tensor, str, UserString, bytes, bytearray, memoryview, range)
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """A container's parts by key, index or field name. None for a leaf."""
+    if isinstance(node, _NEVER_OPENED):
+        return None
+    if isinstance(node, Mapping):
+        return dict(node)
+    if isinstance(node, Sequence):
+        return dict(enumerate(node))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
+def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
+    """A container of the same type as `like` that holds `parts`, which have the keys of `children(like)`."""
+    if type(like) is dict:
+        return parts
+    if isinstance(like, Sequence):
+        kind: Any = type(like)
+        return kind(*parts.values()) if hasattr(like, "_fields") else kind(list(parts.values()))
+    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
+        with suppress(TypeError):
+            return type(like)(parts)  # type: ignore[call-arg]
+        return parts
+    result = copy.copy(like)
+    for name, value in list(getattr(result, "__dict__", {}).items()):
+        if isinstance(getattr(type(like), name, None), cached_property):
+            del vars(result)[name]  # it was computed from the old parts
+        elif isinstance(like, Mapping) and isinstance(value, dict) and value is vars(like).get(name):
+            vars(result)[name] = copy.copy(value)  # the mapping may keep its items there
+    for key, part in parts.items():
+        if isinstance(result, MutableMapping):
+            result[key] = part
+        else:
+            object.__setattr__(result, key, part)
+    return result
+
+
+def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    """The leaves in order. `is_leaf` names containers that are not to be opened."""
+    parts = None if is_leaf is not None and is_leaf(node) else children(node)
+    if parts is None:
+        yield node
+    else:
+        for part in parts.values():
+            yield from leaves(part, is_leaf)
+
+
+def map_where(matches: Callable[[Any], bool], function: Callable[[Any], Any], node: Any) -> Any:
+    """A copy of `node` in which each value that `matches` is replaced by `function(value)`, and is not opened."""
+    if matches(node):
+        return function(node)
+    parts = children(node)
+    if parts is None:
+        return node
+    mapped = {key: map_where(matches, function, part) for key, part in parts.items()}
+    if not isinstance(node, dict | list | tuple) and all(mapped[key] is part for key, part in parts.items()):
+        return node  # a class of the user's is rebuilt only where that is needed
+    return rebuild(node, mapped)
+
+
+def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
+    """A copy of `node` in which each tensor is replaced by `function(tensor)`."""
+    return map_where(lambda value: isinstance(value, Tensor), function, node)
+
+
+def to_device(node: Any, device: torch.device) -> Any:
+    """Move all that has a `to` method, as Lightning moves a batch."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(device, non_blocking=device.type not in ("cpu", "mps"))  # those would be read too early
+        moved = value.to(device)
+        return value if moved is None else moved
+
+    return map_where(lambda value: callable(getattr(type(value), "to", None)), move, node)

@@ -1,0 +1,45 @@
+"""Ties any LightningModule, its constraints and the callbacks to a run, and unties them afterwards."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from instep.constraints.constraint import Constraint
+from instep.core import lightning_compat
+from instep.core.context import CONTEXT, StepContext
+from instep.module import Module
+
+RUN_METHODS = ("log", "all_gather", "optimizers", "manual_backward", "clip_gradients")
+"""What a plain LightningModule borrows from `Module` during a run."""
+
+
+@contextmanager
+def attached(model: nn.Module, callbacks: list[Any], context: StepContext) -> Iterator[None]:
+    """Give the modules in `model` the run's `context`, and `callbacks` a `log` method.
+
+    Methods are bound to the module and not to the trainer, so it can still be copied and pickled.
+    """
+    given: list[tuple[dict[str, Any], str]] = []
+
+    def give(owner: object, name: str, value: object) -> None:
+        vars(owner)[name] = value
+        given.append((vars(owner), name))
+
+    for module in model.modules():
+        if lightning_compat.is_module(module) or isinstance(module, Constraint):
+            give(module, CONTEXT, context)
+        if lightning_compat.is_module(module) and not isinstance(module, Module):
+            for name in RUN_METHODS:
+                give(module, name, MethodType(getattr(Module, name), module))
+    for callback in callbacks:
+        for name in ("log", "log_dict"):
+            if not hasattr(callback, name):
+                give(callback, name, getattr(model, name))
+    try:
+        yield
+    finally:
+        for attributes, name in given:
+            attributes.pop(name, None)

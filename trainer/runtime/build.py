@@ -1,0 +1,311 @@
+"""The order of set-up on one rank. `build` makes a run's parts, and hands each what it needs and no more."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from instep.checkpoints.predictions import Folder
+from instep.checkpoints.registry import Resume, StateRegistry
+from instep.constraints.multipliers import Multipliers
+from instep.core import lightning_compat
+from instep.core.hooks import Hooks
+from instep.core.precision import Precision
+from instep.core.rng import Seeder
+from instep.data.batches import digest
+from instep.data.loaders import Loaders
+from instep.data.transfer import Transfer
+from instep.lightning.facade import ActiveRun, Facade
+from instep.loops.control import Control
+from instep.loops.evaluate import EvaluationLoop
+from instep.loops.fit import FitLoop
+from instep.loops.predict import PredictionLoop
+from instep.loops.reporter import Reporter
+from instep.metrics import torchmetrics_compat
+from instep.metrics.logs import Logs
+from instep.optim.optimizers import Optimizers
+from instep.step import replicas
+from instep.step.manual import ManualStep
+from instep.step.micro_batches import MicroBatcher
+from instep.step.placed_model import PlacedModel
+from instep.step.statistics import sync_batchnorm
+from instep.step.train_step import TrainStep
+from instep.step.window import Window
+from instep.strategies.bundle import Bundle
+from instep.strategies.compiled import CompiledSteps
+from instep.strategies.errors import ConfigError
+from instep.strategies.gradients import sparse_parameters
+from instep.strategies.launch.job import RankContext
+from instep.strategies.schedule import Lockstep
+
+from . import checkpointing, state
+from .attach import attached
+from .request import Request
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """What `build` has made, for the functions below that put a loop together. No part refers back to it."""
+
+    model: PlacedModel
+    batcher: MicroBatcher
+    loaders: Loaders
+    multipliers: Multipliers
+    hooks: Hooks
+    logs: Logs
+    reporter: Reporter
+    seeder: Seeder
+    rank: RankContext
+    resume: Resume
+    saver: checkpointing.Saver
+    placement: str | None
+    """The strategy's plan, for the user."""
+    weights_fingerprint: str | None
+    """Only for a prediction folder."""
+
+
+def build(
+    trainer: Facade,
+    request: Request,
+    rank: RankContext,
+    registry: StateRegistry,
+    hooks: Hooks,
+    logs: Logs,
+    reporter: Reporter,
+    cleanup: ExitStack,
+) -> Parts:
+    """Set up, restore the weights, parallelise, and build the optimisers.
+
+    Args:
+        trainer: Holds the settings, the strategy and the user's objects.
+        request: The call that this run serves.
+        rank: This process's world and devices.
+        registry: Receives every stateful part.
+        hooks: The user's. Like `logs` and `reporter` it is made earlier, to be there if the set-up fails.
+        logs: The run's logging.
+        reporter: The run's output.
+        cleanup: Undoes what this does to the user's objects.
+    """
+    module, datamodule, strategy, world = trainer.lightning_module, trainer.datamodule, trainer.strategy, rank.world
+    fitting = request.command == "fit"
+
+    # 1. Find out where the run stands, and with that its seed.
+    state.add_objects(registry, trainer, lambda: strategy.state_dict(module), source=str(request.ckpt_path))
+    checkpoint = None if request.ckpt_path is None else checkpointing.read(trainer, request, registry)
+    _check_same_start(trainer)
+    seeder = Seeder(trainer.run_seed if request.seed is None else request.seed, rank.devices)
+
+    # 2. Run the user's set-up hooks. They may already ask the Trainer about the data.
+    precision = Precision(str(trainer.precision), rank.devices[0].type)
+    loaders = Loaders(
+        passed=request.loaders,
+        datamodule=datamodule,
+        model=module,
+        originals=trainer.attached_loaders,
+        settings=trainer,
+        progress=trainer.progress if fitting else None,
+        world=world,
+        seeder=seeder,
+        replicas=len(strategy.replica_devices),
+    )
+    cleanup.callback(loaders.close)
+    saver = checkpointing.Saver(trainer, registry, resumable=fitting)
+    trainer.active_run = active = ActiveRun(loaders, logs, precision, saver)
+    _prepare_data(trainer)
+    loaders.world_size_was_read = False  # `prepare_data` builds no loaders
+    seeder.reseed("setup")  # the same on all ranks, so that a random split agrees
+    _set_up(trainer, hooks, precision, replay_earlier_stages=not rank.in_caller)
+
+    # 3. Give every rank the same, whole weights.
+    precision.convert_model(module)
+    resume = Resume(registry, request.take_carried(), "this Trainer's last fit")
+    if checkpoint is not None:
+        resume = Resume(registry, checkpointing.restore_objects(trainer, checkpoint, registry), str(request.ckpt_path))
+    replicas.make_equal(module, world)
+    fingerprint = f"{digest(list(module.state_dict().values()), most=None):08x}" if request.output_dir else None
+
+    # 4. Tie the module to the run, and parallelise it: place, bundle, compile, wrap.
+    cleanup.enter_context(attached(module, trainer.callbacks, logs.context))
+    cleanup.enter_context(torchmetrics_compat.synchronised_over(module, world))
+    if trainer.sync_batchnorm:
+        cleanup.enter_context(sync_batchnorm.synchronised(module, logs.context))
+    placement = strategy.place(module)
+    bundle = Bundle(module, precision.autocast)
+    if strategy.compile is not None:
+        bundle.compiled = CompiledSteps(module, strategy.compile)
+    wrapped = strategy.wrap(bundle, training=fitting and module.automatic_optimization)
+    model = active.model = PlacedModel(module, wrapped, strategy, precision, logs.context)
+    multipliers = Multipliers(module)
+    transfer = Transfer(datamodule, module, model.device, precision, partial(_seed_transfer, trainer, seeder))
+    batcher = MicroBatcher(transfer, strategy.replica_devices, trainer.micro_batch_size)
+
+    # 5. Build the optimisers on the placed parameters. `resume` restores them, after `on_fit_start`.
+    if fitting:
+        returned, automatic = module.configure_optimizers(), module.automatic_optimization
+        active.optimizers = Optimizers(
+            returned, automatic, strategy, trainer.fuse_optimizers, sparse_parameters(module)
+        )
+        state.add_optimizers(registry, active.optimizers)
+        state.add_training(
+            registry,
+            model=module,
+            precision=precision,
+            loaders=loaders,
+            batcher=batcher,
+            multipliers=multipliers,
+            logs=logs,
+            progress=trainer.progress,
+            world=world,
+        )
+    return Parts(
+        model=model,
+        batcher=batcher,
+        loaders=loaders,
+        multipliers=multipliers,
+        hooks=hooks,
+        logs=logs,
+        reporter=reporter,
+        seeder=seeder,
+        rank=rank,
+        resume=resume,
+        saver=saver,
+        placement=placement,
+        weights_fingerprint=fingerprint,
+    )
+
+
+def fit_loop(trainer: Facade, request: Request, parts: Parts) -> FitLoop:
+    """The loop of the fit `request`, from `parts`. Call it after `on_fit_start`, which may still change `trainer`."""
+    active, world, checkpoint = trainer.active_run, parts.rank.world, trainer.run_checkpoint
+    assert active is not None and active.optimizers is not None
+    save: Callable[[], str] | None = None
+    if checkpoint is not None and not trainer.fast_dev_run:
+        save = partial(checkpoint.save, trainer)
+    control = Control(
+        settings=trainer,
+        status=trainer.status,
+        progress=trainer.progress,
+        world=world,
+        stop_request=parts.rank.stop,
+        logs=parts.logs,
+        reporter=parts.reporter,
+        save=save,
+        save_every_minutes=None if checkpoint is None else checkpoint.every_minutes,
+    )
+    automatic = parts.model.module.automatic_optimization
+    window = Window(
+        model=parts.model,
+        step="training_step",
+        batcher=parts.batcher,
+        # A manual step holds collectives of its own, in `manual_backward`, under any strategy.
+        schedule=trainer.strategy.build_schedule() if automatic else Lockstep(world, parts.model.device),
+        aggregator=parts.logs.training,
+        reads_losses=automatic,
+        always_meets=not automatic,
+    )
+    step = (TrainStep if automatic else ManualStep)(
+        window=window,
+        optimizers=active.optimizers,
+        multipliers=parts.multipliers,
+        hooks=parts.hooks,
+        settings=trainer,
+        progress=trainer.progress,
+        own_flags=control.own_flags,
+    )
+    active.manual = step if isinstance(step, ManualStep) else None
+    parts.saver.loop = FitLoop(
+        step=step,
+        validation=evaluation_loop(trainer, parts, "validation", in_fit=True),
+        control=control,
+        loaders=parts.loaders,
+        transfer=parts.batcher.transfer,
+        optimizers=active.optimizers,
+        hooks=parts.hooks,
+        logs=parts.logs,
+        reporter=parts.reporter,
+        settings=trainer,
+        status=trainer.status,
+        progress=trainer.progress,
+        seeder=parts.seeder,
+        world=world,
+        resume=parts.resume,
+        fresh=request.fresh,
+    )
+    return parts.saver.loop
+
+
+def evaluation_loop(trainer: Facade, parts: Parts, stage: str, in_fit: bool = False) -> EvaluationLoop:
+    """The loop of `stage`, "validation" or "test", for `trainer` from `parts`. It runs alone, or `in_fit`."""
+    return EvaluationLoop(stage=stage, in_fit=in_fit, **_evaluation_parts(trainer, parts))
+
+
+def prediction_loop(trainer: Facade, request: Request, parts: Parts) -> PredictionLoop:
+    """A collective: the loop of the prediction `request`, for `trainer` from `parts`, with its folder claimed."""
+    folder = None
+    if request.output_dir is not None:
+        identity = {
+            "model": parts.weights_fingerprint,
+            "precision": str(trainer.precision),
+            "data": [f"{loader.source.fingerprint()}-{loader.limit}" for loader in parts.loaders.open("predict")],
+        }
+        folder = Folder(request.output_dir, identity, parts.seeder.seed, parts.rank.world)
+    keeps = request.return_predictions
+    return PredictionLoop(
+        stage="predict", in_fit=False, folder=folder, keeps_outputs=keeps, **_evaluation_parts(trainer, parts)
+    )
+
+
+def _evaluation_parts(trainer: Facade, parts: Parts) -> dict[str, Any]:
+    return {
+        "model": parts.model,
+        "batcher": parts.batcher,
+        "loaders": parts.loaders,
+        "multipliers": parts.multipliers,
+        "hooks": parts.hooks,
+        "logs": parts.logs,
+        "reporter": parts.reporter,
+        "settings": trainer,
+        "status": trainer.status,
+        "progress": trainer.progress,
+        "seeder": parts.seeder,
+        "stop_request": parts.rank.stop,
+    }
+
+
+def _check_same_start(trainer: Facade) -> None:
+    world = trainer.strategy.world
+    if world.joined and len(steps := set(world.gather(trainer.progress.step, "start-up"))) > 1:
+        raise ConfigError(
+            f"The ranks would go on from different steps ({sorted(steps)}), so they see different checkpoints. "
+            "Put the run folder on a file system that all machines share."
+        )
+
+
+def _prepare_data(trainer: Facade) -> None:
+    world = trainer.strategy.world
+    for owner in (trainer.datamodule, trainer.lightning_module):
+        if lightning_compat.override(owner, "prepare_data"):
+            if (world.local_rank if owner.prepare_data_per_node else world.rank) == 0:
+                owner.prepare_data()
+            world.barrier()
+
+
+def _set_up(trainer: Facade, hooks: Hooks, precision: Precision, replay_earlier_stages: bool) -> None:
+    module, datamodule, stage = trainer.lightning_module, trainer.datamodule, trainer.state.fn
+    if datamodule is not None:
+        for earlier in trainer.data_stages if replay_earlier_stages else ():
+            if earlier != stage:  # one process would still hold what those set up
+                datamodule.setup(stage=earlier)
+        datamodule.setup(stage=stage)
+    for hook in hooks.of_callbacks("setup"):
+        hook(stage=stage)
+    module.setup(stage=stage)
+    with precision.default_dtype():
+        module.configure_model()
+    module.trainer = trainer  # also for the modules that those hooks made
+
+
+def _seed_transfer(trainer: Facade, seeder: Seeder, loader_index: int, batch_index: int) -> None:
+    stage, share = getattr(trainer.state.stage, "value", ""), trainer.strategy.world.mesh.data_rank
+    seeder.reseed(stage, trainer.progress.epoch, loader_index, batch_index, share)

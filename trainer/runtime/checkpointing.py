@@ -1,0 +1,78 @@
+"""Between a run's state and a checkpoint file, with the user's hooks on the way."""
+
+from typing import Any
+
+from instep.checkpoints import files, hyperparameters, lightning_counters, schema
+from instep.checkpoints.files import FilePath
+from instep.checkpoints.registry import CHECKPOINT, WEIGHTS_ONLY, Kind, State, StateRegistry
+from instep.lightning.facade import Facade
+from instep.loops.fit import FitLoop
+from instep.strategies.errors import ConfigError
+from instep.strategies.watchdog.heartbeat import Phase
+
+from .request import Request
+
+
+def read(trainer: Facade, request: Request, registry: StateRegistry) -> dict[str, Any]:
+    """Read the checkpoint that `request` names. For a fit, load the position of `trainer` through `registry`."""
+    assert request.ckpt_path is not None
+    checkpoint = files.read(request.ckpt_path, request.weights_only)
+    if request.command == "fit":
+        if not schema.holds(checkpoint, "optimizers"):
+            raise ConfigError(
+                f"{request.ckpt_path} holds weights only. To train on from them, use `load_from_checkpoint`."
+            )
+        state = schema.unpack(checkpoint, trainer.datamodule)
+        if "progress" not in state:  # Lightning wrote it
+            state["progress"] = lightning_counters.progress_of(checkpoint)
+        registry.load(state, Kind.POSITION)
+    return checkpoint
+
+
+def restore_objects(trainer: Facade, checkpoint: dict[str, Any], registry: StateRegistry) -> State:
+    """Load the model, data module and callbacks of `trainer` from `checkpoint`, through `registry`.
+
+    Each `on_load_checkpoint` may edit the checkpoint first. Returns the state as they have left it.
+    """
+    model = trainer.lightning_module
+    model.on_load_checkpoint(checkpoint)
+    registry.load(schema.unpack(checkpoint, trainer.datamodule), Kind.WEIGHTS, Kind.DATAMODULE)
+    for callback in trainer.callbacks if schema.holds(checkpoint, "callbacks") else ():
+        callback.on_load_checkpoint(trainer, model, checkpoint)
+    state = schema.unpack(checkpoint, trainer.datamodule)
+    registry.load(state, Kind.CALLBACKS)
+    return state
+
+
+def write(trainer: Facade, state: State, path: FilePath) -> None:
+    """Make a checkpoint of `state`, and pass it through the hooks of `trainer`. Rank 0 writes it to `path`."""
+    model, datamodule = trainer.lightning_module, trainer.datamodule
+    checkpoint = schema.pack(state, trainer.progress, datamodule)
+    checkpoint |= hyperparameters.entries(model) | hyperparameters.entries(datamodule)
+    for callback in trainer.callbacks if "callbacks" in state else ():
+        callback.on_save_checkpoint(trainer, model, checkpoint)
+    model.on_save_checkpoint(checkpoint)
+    if trainer.is_global_zero:
+        files.write(checkpoint, path)
+
+
+class Saver:
+    """What `save_checkpoint` does while `trainer` runs: it saves from `registry`. Only a fit is `resumable`."""
+
+    def __init__(self, trainer: Facade, registry: StateRegistry, resumable: bool) -> None:
+        self.trainer = trainer
+        self.registry = registry
+        self.resumable = resumable
+        self.loop: FitLoop | None = None
+        """Set once a fit's loop exists, which must hear of every save."""
+
+    def __call__(self, path: FilePath, weights_only: bool) -> None:
+        """A collective: write a checkpoint to `path`, with or without (`weights_only`) what a resume needs."""
+        world, whole = self.trainer.strategy.world, self.resumable and not weights_only
+        if self.loop is not None:
+            self.loop.prepare_to_save()
+        with world.heartbeat.during(Phase.CHECKPOINT):
+            write(self.trainer, self.registry.save(*(CHECKPOINT if whole else WEIGHTS_ONLY)), path)
+            world.barrier()
+        if self.loop is not None and whole:
+            self.loop.control.note_save()

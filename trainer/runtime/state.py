@@ -1,0 +1,162 @@
+"""Every stateful part of a run, with how it is saved and loaded. To make something new survive, add it here.
+
+A part that goes into checkpoints also needs its place in `checkpoints/schema.py`.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from instep.checkpoints.registry import Kind, StateRegistry
+from instep.checkpoints.weights import load_weights, with_plain_names
+from instep.constraints.multipliers import Multipliers
+from instep.core.lightning_compat import override
+from instep.core.precision import Precision
+from instep.core.progress import Progress
+from instep.data.batches import digest
+from instep.data.loaders import Loaders
+from instep.lightning.facade import Facade
+from instep.metrics.aggregator import as_tensor
+from instep.metrics.logs import Logs
+from instep.optim.optimizers import Optimizers
+from instep.step.micro_batches import MicroBatcher
+from instep.strategies.distributed.world import World
+from instep.strategies.errors import ConfigError
+
+
+def add_objects(
+    registry: StateRegistry,
+    trainer: Facade,
+    weights: Callable[[], Mapping[str, Any]],
+    source: str = "",
+    strict: bool = False,
+) -> None:
+    """Register what exists in the caller's process as well as in a run.
+
+    Args:
+        registry: Where to add the parts.
+        trainer: Holds the model, the data module, the callbacks and the counters.
+        weights: Gives the model's whole state dict.
+        source: Where loaded weights come from, for an error.
+        strict: Whether all their keys must match, whatever the model's `strict_loading` says.
+    """
+    model, datamodule, progress = trainer.lightning_module, trainer.datamodule, trainer.progress
+    add = registry.add
+    add("seed", Kind.POSITION, lambda: trainer.run_seed, partial(setattr, trainer, "run_seed"))
+    add("progress", Kind.POSITION, lambda: copy.copy(progress), lambda saved: vars(progress).update(vars(saved)))
+    add(
+        "weights",
+        Kind.WEIGHTS,
+        lambda: with_plain_names(weights()),
+        lambda saved: load_weights(model, saved, strict or model.strict_loading, source),
+    )
+    if datamodule is not None:
+        add("datamodule", Kind.DATAMODULE, datamodule.state_dict, lambda own: own and datamodule.load_state_dict(own))
+    add("callbacks", Kind.CALLBACKS, partial(_callback_states, trainer), partial(_load_callbacks, trainer))
+
+
+def add_optimizers(registry: StateRegistry, optimizers: Optimizers) -> None:
+    """Register `optimizers` and their schedulers in `registry`."""
+    registry.add("optimizers", Kind.TRAINING, optimizers.states, optimizers.load_states)
+    registry.add("schedulers", Kind.TRAINING, optimizers.scheduler_states, optimizers.load_scheduler_states)
+
+
+def add_training(
+    registry: StateRegistry,
+    *,
+    model: nn.Module,
+    precision: Precision,
+    loaders: Loaders,
+    batcher: MicroBatcher,
+    multipliers: Multipliers,
+    logs: Logs,
+    progress: Progress,
+    world: World,
+) -> None:
+    """Register in `registry` the rest of what a fit needs to go on. The other arguments are the fit's parts."""
+
+    def own_of(shares: Sequence[Any]) -> Any:
+        """At another world size no entry is this rank's own, so all take the first."""
+        return shares[world.mesh.data_rank if len(shares) == world.mesh.data_size else 0]
+
+    def load_micro_batch_size(size: int | None) -> None:
+        batcher.size = size if batcher.automatic else batcher.size
+
+    add, training, metrics = registry.add, Kind.TRAINING, logs.results.callback
+    if (scaler := precision.scaler) is not None:
+        add("loss_scale", training, scaler.state.copy, scaler.state.update)
+    add("global_batch", training, loaders.global_batch, lambda saved: _check_batch(saved, loaders, progress))
+    add("micro_batch_size", training, lambda: batcher.size if batcher.automatic else None, load_micro_batch_size)
+    add("constraint_rules", training, multipliers.state_dict, multipliers.load_state_dict)
+    add(
+        "callback_metrics",
+        training,
+        lambda: {name: float(value) for name, value in metrics.items()},
+        lambda saved: metrics.update({name: as_tensor(value) for name, value in saved.items()}),
+    )
+    add("running_logs", training, logs.training.state, logs.training.load_states, per_share=True)
+    add(
+        "stream",
+        training,
+        lambda: progress.stream_state,
+        lambda shares: setattr(progress, "stream_state", own_of(shares)),
+        per_share=True,
+    )
+    add(
+        "own_buffers",
+        training,
+        lambda: _buffers_unlike_rank_zeros(model, world),
+        lambda shares: _load_buffers(model, own_of(shares)),
+        per_share=True,
+    )
+    add("csv_rows", Kind.LOG_FILES, logs.writer.mark, lambda rows: logs.writer.rewind(rows, progress.step))
+
+
+def _keyed_callbacks(trainer: Facade) -> dict[str, Any]:
+    """By `state_key`. Callbacks appended to the list by hand may share one, and the earlier of them get a number."""
+    keyed, later = {}, Counter[str]()
+    for callback in reversed([own for own in trainer.callbacks if _has_state(own)]):
+        key = callback.state_key
+        keyed[f"{key} #{later[key]}" if later[key] else key] = callback
+        later[key] += 1
+    return dict(reversed(keyed.items()))
+
+
+def _callback_states(trainer: Facade) -> dict[str, Any]:
+    return {key: state for key, callback in _keyed_callbacks(trainer).items() if (state := callback.state_dict())}
+
+
+def _load_callbacks(trainer: Facade, states: Mapping[str, Any]) -> None:
+    for key, callback in _keyed_callbacks(trainer).items():
+        if states.get(key):
+            callback.load_state_dict(copy.deepcopy(states[key]))
+
+
+def _check_batch(saved: int | None, loaders: Loaders, progress: Progress) -> None:
+    if progress.batch and not progress.last_batch and saved is not None and loaders.global_batch() not in (None, saved):
+        raise ConfigError(
+            f"The run stopped in the middle of an epoch, at a global batch of {saved}. It is now "
+            f"{loaders.global_batch()}, so samples would be skipped or repeated. Go on with the same global batch."
+        )
+
+
+def _buffers_unlike_rank_zeros(model: nn.Module, world: World) -> dict[str, Tensor]:
+    """A collective. The weights hold rank 0's buffers, but unsynchronised BatchNorm gives each rank its own."""
+    buffers = dict(model.named_buffers()) if world.size > 1 else {}
+    digests = {name: digest(buffer, most=None) for name, buffer in buffers.items()}
+    firsts = world.broadcast(digests, tag="the saving of the state")
+    return {name: buffer for name, buffer in buffers.items() if digests[name] != firsts.get(name)}
+
+
+def _load_buffers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    for name, buffer in model.named_buffers():
+        if name in saved:
+            buffer.copy_(saved[name])
+
+
+def _has_state(callback: Any) -> bool:
+    return bool(override(callback, "state_dict") or override(callback, "load_state_dict"))

@@ -1,0 +1,72 @@
+"""The model as a strategy has placed and wrapped it, and what must hold around each call of its steps."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from instep.core.context import StepContext
+from instep.core.precision import Precision
+from instep.core.rng import Key, seed_all
+from instep.strategies.base import Strategy
+from instep.strategies.bundle import Arguments
+from instep.strategies.errors import ConfigError
+from instep.strategies.watchdog.heartbeat import Phase
+
+
+class PlacedModel:
+    """The user's `module`, ready to run: `strategy` calls its steps through `wrapped`, in `precision` and `context`."""
+
+    def __init__(
+        self, module: Any, wrapped: nn.Module, strategy: Strategy, precision: Precision, context: StepContext
+    ) -> None:
+        self.module = module
+        self.wrapped = wrapped
+        self.strategy = strategy
+        self.precision = precision
+        self.context = context
+        self.device = strategy.replica_devices[0]
+        """Where the first replica takes its input."""
+        self.last_key: Key = ()
+        """The RNG key of the last forward pass, kept so that `verify` can tell whether the pass drew any noise."""
+        self._homes = [(name, p, p.device) for name, p in module.named_parameters() if self.device.type != "cpu"]
+        self._takes_index: dict[str, bool] = {}
+
+    def arguments(self, step: str, batch: Any, index: int, loader_index: int | None) -> Arguments:
+        """The arguments of the method `step`: `batch`, its `index` if the method takes one, and any `loader_index`."""
+        if step not in self._takes_index:
+            parameters = list(inspect.signature(getattr(self.module, step)).parameters.values())
+            named = [p for p in parameters if p.name != "dataloader_idx" and p.kind != p.VAR_KEYWORD]
+            self._takes_index[step] = len(named) > 1 or any(p.kind == p.VAR_POSITIONAL for p in named)
+        arguments = (batch, index) if self._takes_index[step] else (batch,)
+        return arguments if loader_index is None else (*arguments, loader_index)
+
+    @contextmanager
+    def in_step(self, key: Key) -> Iterator[None]:
+        """The context of one forward pass. Its noise depends on `key` alone, so the pass can be repeated."""
+        self.strategy.world.heartbeat.enter(Phase.FORWARD)
+        seed_all(key, self.strategy.devices)
+        self.last_key = key
+        self.context.in_step = True
+        try:
+            with self.precision.default_dtype():
+                yield
+        except ValueError as error:
+            if "more than 1 value per channel" in str(error):
+                error.add_note("This replica's share is one sample. Set sync_batchnorm=True, or drop_last=True.")
+            raise
+        finally:
+            self.context.in_step = False
+            self._check_nothing_moved()
+
+    def _check_nothing_moved(self) -> None:
+        for name, parameter, home in self._homes:
+            if parameter.device != home:
+                owner, devices = name.rpartition(".")[0] or name, self.strategy.devices
+                index = devices.index(parameter.device) if parameter.device in devices else 1
+                raise ConfigError(
+                    f"`{name}` moved from {home} to {parameter.device} during forward. Place it once, with "
+                    f"strategy=model_parallel_ddp and `device_map={{'{owner}': {index}}}`."
+                )
