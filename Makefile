@@ -5,13 +5,20 @@ BIN := $(VENV)/bin
 SOURCES := $(shell find trainer strategies conf examples -type f \( -name '*.py' -o -name '*.yaml' \) | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/.installed-$(SOURCES)
 
-.PHONY: run test test-gpu test-oldest lint bench install clean
+# Tests start many Python processes, and each would compile every source file again.
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+.PHONY: run test test-quick test-gpu test-oldest lint bench install clean
 
 run: install
 	$(BIN)/instep fit strategy=ddp trainer.accelerator=cpu trainer.devices=2
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST)
+
+test-quick: install
+	$(PYTEST) tests/unit tests/released
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

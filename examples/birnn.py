@@ -40,6 +40,8 @@ class Sequences(LightningDataModule):
 
 
 class Direction(nn.Module):
+    """Reads a sequence one way: forwards, or if `backwards` from its end."""
+
     def __init__(self, symbols: int, hidden: int, layers: int, backwards: bool) -> None:
         super().__init__()
         self.embedding = nn.Embedding(symbols, hidden)
@@ -55,6 +57,8 @@ class Direction(nn.Module):
 
 
 class SplitBiRNN(Classifier):
+    """Tags each position from two directions, which can sit on different devices."""
+
     def __init__(
         self, symbols: int = 8, hidden: int = 32, layers: int = 2, optimizer: Any = None, scheduler: Any = None
     ) -> None:

@@ -59,6 +59,8 @@ def overlap(first: Tensor, second: Tensor) -> Tensor:
 
 
 class Detector(instep.Module):
+    """A small one-stage detector, which predicts a class and a box for each cell of a grid."""
+
     def __init__(self, width: int = 16, optimizer: Any = None, scheduler: Any = None) -> None:
         super().__init__()
         self.save_hyperparameters("width")

@@ -64,6 +64,8 @@ def _read(path: str) -> tuple[Any, Any]:
 
 
 class DigitClassifier(Classifier):
+    """An MLP over a digit's 64 pixels."""
+
     def __init__(self, hidden: int = 128, optimizer: Any = None, scheduler: Any = None) -> None:
         super().__init__(optimizer, scheduler)
         self.save_hyperparameters("hidden")

@@ -39,6 +39,8 @@ class Pictures(Dataset[tuple[Tensor, Tensor]]):
 
 
 class Shapes(LightningDataModule):
+    """Generated pictures of shapes with their boxes, for the detector."""
+
     def __init__(self, samples: int = 1024, batch_size: int = 32, num_workers: int = 0) -> None:
         super().__init__()
         self.samples, self.batch_size, self.num_workers = samples, batch_size, num_workers

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 
 class VAE(nn.Module):
+    """A VAE of the digits. It returns named terms for `instep.Constrained` to minimise or bound."""
+
     def __init__(self, hidden: int = 128, latent: int = 8) -> None:
         super().__init__()
         self.encoder = nn.Sequential(nn.Linear(64, hidden), nn.GELU(), nn.Linear(hidden, 2 * latent))

@@ -18,7 +18,13 @@ from .errors import ConfigError, suggest
 
 
 class DDP(Strategy):
-    """`backend` defaults to gloo on the CPU and NCCL on CUDA. Unused parameters need no option."""
+    """One process for each device, under one DistributedDataParallel. Unused parameters need no option.
+
+    Args:
+        backend: Of the process group. By default gloo on the CPU, and NCCL on CUDA.
+        bucket_cap_mb: The size of the buckets in which gradients are averaged, as in torch.
+        compile: True, or options of `torch.compile`, to compile each step.
+    """
 
     name = "ddp"
     multiprocess = True
@@ -57,7 +63,7 @@ class DDP(Strategy):
         return wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) else nullcontext()
 
     def synchronize(self, wrapped: nn.Module, backward: Callable[[], None], control: Tensor) -> Tensor:
-        if self._buckets is None or not self._buckets.still_fit():
+        if self._buckets is None or not self._buckets.still_valid():
             return super().synchronize(wrapped, backward, control)
         return self._buckets.average(backward, control)
 
@@ -78,9 +84,9 @@ class _Buckets:
         for parameter in self.parameters:
             weakref.finalize(self, parameter.register_post_accumulate_grad_hook(lambda p: reach(id(p))).remove)
         ddp.register_comm_hook(weakref.proxy(self), _Buckets._reduce)  # a cycle through C++ would never be freed
-        self._settle()
+        self._fix_layout()
 
-    def _settle(self) -> None:
+    def _fix_layout(self) -> None:
         """Fix the buckets for the whole run.
 
         DDP lays them out again after its first backward, in the order that it saw. The layout decides the
@@ -95,11 +101,12 @@ class _Buckets:
         with self.ddp.no_sync(), self.world.heartbeat.waiting:
             self.ddp("", ())
 
-    def still_fit(self) -> bool:
+    def still_valid(self) -> bool:
         """False once parameters have been frozen or thawed, which the reducer cannot follow."""
         return [p.requires_grad for p in self.all] == self.trainable
 
     def average(self, backward: Callable[[], None], control: Tensor) -> Tensor:
+        """`DDP.synchronize`: run `backward`, and return `control`, averaged along with the last bucket."""
         self.control, self.used = control, []
         self.reached.clear()
         self.ddp("", ())  # outside `no_sync`, this arms the reducer
@@ -137,6 +144,8 @@ class _Buckets:
 
 
 class _Touch(torch.autograd.Function):
+    """Reaches parameters in a backward without giving them a gradient, so that DDP's reducer stops waiting."""
+
     @staticmethod
     def forward(ctx: Any, *parameters: Tensor) -> Tensor:
         ctx.count = len(parameters)

@@ -15,10 +15,12 @@ DeviceSpec = int | str | Sequence[int]
 
 
 def core_count() -> int:
+    """The CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def device_type(accelerator: str) -> str:
+    """The torch device type for the Trainer's `accelerator`, such as "cuda" for "gpu"."""
     present = torch.accelerator.current_accelerator(check_available=True)
     name = str(accelerator).lower()
     if name == "cpu" or (name == "auto" and present is None):
@@ -35,7 +37,7 @@ def device_type(accelerator: str) -> str:
 
 
 def parse_devices(spec: DeviceSpec) -> int | list[int] | None:
-    """A count, a list of indices, or None for all of them."""
+    """From the Trainer's `devices`: a count, a list of indices, or None for all of them."""
     try:
         parsed: int | list[int]
         if str(spec) in ("auto", "-1"):

@@ -42,6 +42,8 @@ class DataParallel(Strategy):
 
 
 class _Replicas(nn.Module):
+    """Runs the bundle's step in a thread for each device, on a fresh replica of the model."""
+
     def __init__(self, bundle: Bundle, devices: list[torch.device]) -> None:
         super().__init__()
         self.bundle, self.devices = bundle, devices
@@ -78,7 +80,7 @@ class _Replicas(nn.Module):
 
 
 def _replicate(module: nn.Module, device: torch.device, made: dict[int, Any], lists: _Lists) -> nn.Module:
-    """`made` keeps shared modules and tied weights shared."""
+    """A copy of `module` on `device`, whose gradients flow back. `made` keeps shared modules and weights shared."""
     if isinstance(module, Metric | MetricCollection):
         return module
 

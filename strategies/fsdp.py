@@ -25,10 +25,13 @@ _STEP_WHOLE = "it needs whole parameters, and each rank holds a shard. Use strat
 
 
 class FSDP(Strategy):
-    """`blocks` are the submodules that are gathered one at a time, by name or class name.
+    """One process for each device, each with a shard of the parameters, gradients and optimiser state.
 
-    `"auto"` takes the members of each `ModuleList` and `Sequential` that have a million parameters or more.
-    Whatever is in no block is gathered once for each update.
+    Args:
+        blocks: The submodules that are gathered one at a time, by name or class name. "auto" takes the members of each
+            `ModuleList` and `Sequential` that have a million parameters or more. The rest is gathered once per update.
+        backend: As for `DDP`.
+        compile: As for `DDP`.
     """
 
     name = "fsdp"
@@ -139,7 +142,7 @@ def _add_handle(device: torch.device, bundle: nn.Module, arguments: Any, outputs
 
 
 class _Sharded(nn.Module):
-    """Blocks reduce their gradients in every backward. The rest stays whole until `finish_update`."""
+    """Wraps the sharded bundle. Blocks reduce their gradients in every backward, and the rest in `finish_update`."""
 
     def __init__(self, bundle: Bundle, blocks: dict[str, nn.Module], world: World, device: torch.device) -> None:
         super().__init__()
@@ -169,6 +172,7 @@ class _Sharded(nn.Module):
         self._hold(True)
 
     def _hold(self, holding: bool) -> None:
+        """While `holding`, the parameters in no block stay whole, and their gradients add up locally."""
         self.root.set_requires_gradient_sync(not holding, recurse=False)
         self.root.set_reshard_after_backward(not holding, recurse=False)
 
@@ -181,16 +185,18 @@ class _Sharded(nn.Module):
         return outputs
 
     def release(self) -> None:
+        """Free the whole parameters that are in no block."""
         self.root.reshard()
         self.gathered = False
 
     def _rest(self) -> dict[str, Tensor]:
+        """The trainable parameters that are in no block."""
         named = self.root.model.named_parameters()
         return {name: p for name, p in named if name in self.trainable and not name.startswith(self.block_prefixes)}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _announce(self, name: str, *_: Any) -> None:
-        """Ranks that ran different blocks would pair the wrong gathers, and hang."""
+        """A collective: check that all ranks are at the block `name`. Otherwise they would pair the wrong gathers."""
         places = self.world.exchange(Message("an FSDP block", name))
         if len({(place.tag, place.subject) for place in places}) > 1:
             where = ", ".join(f"rank {rank} reached `{own.subject or own.tag}`" for rank, own in enumerate(places))
@@ -223,6 +229,7 @@ class _Sharded(nn.Module):
         return gradient
 
     def finish_update(self, control: Tensor) -> Tensor:
+        """A collective: reduce the gradients that were held back. Returns `control`, averaged."""
         for name, shard in self.shards.items():
             if shard.requires_grad != (name in self.trainable):
                 raise ConfigError(f"`{name}` was frozen or thawed after sharding. Do that in `setup`, or use ddp.")

@@ -12,6 +12,7 @@ EXACT_DTYPES = (torch.float32, torch.float64)  # control values are too coarse i
 
 
 def sparse_parameters(module: nn.Module) -> set[Tensor]:
+    """The trainable parameters of `module` that get sparse gradients."""
     tables = (nn.Embedding, nn.EmbeddingBag)
     return {m.weight for m in module.modules() if isinstance(m, tables) and m.sparse and m.weight.requires_grad}
 
@@ -22,7 +23,13 @@ def with_usage(control: Tensor, used: Sequence[bool]) -> Tensor:
 
 
 def drop_unused(parameters: Sequence[Tensor], used: Sequence[bool], averaged: Tensor) -> Tensor:
-    """Give None back to the parameters that no rank used, as a plain loop would have it. Returns the control."""
+    """Give None back to the parameters that no rank used, as a plain loop would have it. Returns the control values.
+
+    Args:
+        parameters: Those that were averaged.
+        used: Whether each had a gradient on this rank.
+        averaged: The result of `with_usage`, averaged over the ranks.
+    """
     border = len(averaged) - len(parameters)
     control, usage = averaged[:border], averaged[border:]
     if not all(used):  # otherwise there is nothing to learn, and reading would wait for the device
@@ -33,6 +40,7 @@ def drop_unused(parameters: Sequence[Tensor], used: Sequence[bool], averaged: Te
 
 
 def average(world: World, module: nn.Module, control: Tensor) -> Tensor:
+    """A collective: average the gradients of `module`, and `control`, over `world`. Returns the latter."""
     if world.size == 1:
         return control
     parameters = [p for p in module.parameters() if p.requires_grad]

@@ -18,10 +18,16 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # never called themselves, so thei
 
 
 class ModelParallelDDP(DDP):
-    """`device_map` gives submodules, by name, an index into the rank's devices; the rest stay on the first.
+    """DDP in which each rank's model spans several devices.
 
-    `"auto"` balances them by size. A placed submodule takes its input from any device and returns its
-    output to its parent's, so `forward` needs no `.to()`.
+    A placed submodule takes its input from any device and returns its output to its parent's, so `forward` needs no
+    `.to()`.
+
+    Args:
+        devices_per_replica: How many devices each rank has.
+        device_map: Gives submodules, by name, an index into the rank's devices; the rest stay on the first. "auto"
+            balances them by size.
+        ddp: The arguments of `DDP`.
     """
 
     name = "model_parallel_ddp"

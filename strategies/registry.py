@@ -8,6 +8,7 @@ from .names import ALIASES, CLASSES
 
 
 def by_name(name: object) -> Strategy:
+    """A new strategy of the class that has this `name` or alias."""
     if not isinstance(name, str):
         raise ConfigError(
             f"strategy={type(name).__name__} is not one of instep's. Pass a name ({', '.join(CLASSES)}) "

@@ -18,6 +18,7 @@ _GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 
 def default_store() -> dist.Store:
+    """The store of the default process group."""
     return dist.distributed_c10d._get_default_store()
 
 
@@ -28,6 +29,7 @@ def no_buffer_broadcast() -> dict[str, Any]:
 
 
 def scale_all(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
+    """Multiply `tensors` by `factor` in place, in one kernel."""
     if tensors:
         torch._foreach_mul_(list(tensors), factor)
 
@@ -89,10 +91,12 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of buffers."""
     return module._buffers
 
 
 def own_children(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of submodules."""
     return module._modules
 
 
@@ -115,10 +119,12 @@ def storage_of(value: object) -> tuple[torch.UntypedStorage, torch.dtype] | None
 
 
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
+    """The reverse of `storage_of`."""
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 def dynamo() -> Any:
+    """`torch._dynamo`, imported on first use."""
     import torch._dynamo
 
     return torch._dynamo
@@ -131,6 +137,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 def without_compile_prefix(name: str) -> str:
+    """The `name` that a submodule or parameter would have if nothing were compiled."""
     return name.replace("_orig_mod.", "")
 
 

@@ -1,14 +1,30 @@
+import gc
+import logging
 import os
+import sys
 import time
+import warnings
 
 import psutil
 import pytest
 import torch
+from hydra.core.hydra_config import HydraConfig
 
 if os.environ.get("INSTEP_TEST_ACCELERATOR") == "sim":
     import simulated_device.register  # noqa: F401
 
+from instep import cli
 from instep.strategies.launch.fork_server import server
+
+# The suite starts many hundreds of ranks. Each would import these again, which takes seconds if it compiles.
+server.preload += ("pytest", "kit", "models", "sklearn.datasets", "torch._inductor.compile_fx", "networkx")
+TIERS = ["devices", "processes", "parity", "lightning", "released", "unit"]
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest tiers first, so that parallel workers finish together."""
+    items.sort(key=lambda item: next(number for number, tier in enumerate(TIERS) if tier in item.path.parts[-4:]))
+    gc.freeze()  # the collector would otherwise walk all of torch and Lightning again and again
 
 
 def _strays():
@@ -39,3 +55,30 @@ def isolated(tmp_path, monkeypatch):
     for stray in strays:
         stray.kill()
     assert not strays
+
+
+@pytest.fixture
+def main(monkeypatch, capsys):
+    """Calls the `instep` command in this process, which saves its imports. Returns what it printed."""
+
+    def call(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["instep", *arguments])
+        try:
+            cli.main()
+            code = 0
+        except SystemExit as ended:
+            code = ended.code or 0
+        finally:
+            HydraConfig.instance().cfg = None
+        captured = capsys.readouterr()
+        assert code == status, captured.err
+        return captured
+
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
+    yield call
+    root.handlers[:], root.level = handlers, level  # Hydra's would write to this test's closed streams
+    sys.modules.pop("mine", None)

@@ -14,10 +14,14 @@ from .optim.from_config import configure
 
 
 class Constrained(Module):
-    """`model(batch)` returns named terms, per sample or as means. One is minimised, and each constraint
-    bounds the term of its name.
+    """Minimises one of a model's named terms, under constraints on the others.
 
-    `optimizer` makes an optimiser from parameters; `scheduler` is as in `instep.optim.configure`.
+    Args:
+        model: Called with a batch, it returns a dict of terms, per sample or as means.
+        constraints: Each bounds the term of its name.
+        optimizer: Makes an optimiser from parameters.
+        scheduler: As in `instep.optim.configure`.
+        objective: The name of the term to minimise.
     """
 
     def __init__(

@@ -45,7 +45,7 @@ class SharedMemoryReduce:
 
     @classmethod
     def open(cls, rank: int, size: int, gather: Callable[[Any], list[Any]]) -> Self | None:
-        """A collective. None on every rank unless all can share memory; gloo then does the work."""
+        """A collective, through `gather`: this `rank`'s reduce, of `size`. None on all if any cannot share memory."""
         if not 1 < size <= MOST_RANKS:
             return None
         allowed = os.environ.get("INSTEP_SHARED_MEMORY") != "0"
@@ -64,6 +64,7 @@ class SharedMemoryReduce:
         return reduce if everywhere else None
 
     def sum(self, tensor: Tensor) -> None:
+        """A collective: sum the contiguous `tensor` over the ranks, in place."""
         flat, most = tensor.view(-1), SLOT_BYTES // tensor.element_size()
         for part in (flat,) if len(flat) <= most else flat.split(most):
             self.turn = 1 - self.turn

@@ -11,15 +11,18 @@ class Abandoned(Exception):
 
 
 class _ThreadPlace(threading.local):
+    """A thread's group and its index in it. Outside a replica's thread there is no group."""
+
     group: "ThreadGroup | None" = None
     index = 0
 
 
 this_thread = _ThreadPlace()
-"""The calling thread's place in a group, if it is a replica's thread."""
 
 
 class ThreadGroup:
+    """The `size` replica threads of one step. It lets them combine values, and run in a fixed order."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self._changed = threading.Condition()
@@ -31,6 +34,7 @@ class ThreadGroup:
 
     @contextmanager
     def member(self, index: int) -> Iterator[None]:
+        """The thread `index` runs its step in this context. If it fails, those that wait for it raise `Abandoned`."""
         this_thread.group, this_thread.index = self, index
         try:
             yield
@@ -44,20 +48,26 @@ class ThreadGroup:
                 self._changed.notify_all()
 
     def take_turn(self, index: int) -> None:
-        """From now on, run only while all lower replicas have finished or wait in `meet`."""
+        """From now on, the thread `index` runs only while all lower ones have finished or wait in `meet`."""
         with self._changed:
             self._in_turns.add(index)
             self._wait(lambda: all(lower in self._finished or lower in self._offers for lower in range(index)))
 
-    def meet(self, index: int, offer: Any, settle: Callable[[dict[int, Any]], dict[int, Any]]) -> Any:
-        """Wait for the replicas that are still running. One of them calls `settle`, which answers each offer."""
+    def meet(self, index: int, offer: Any, combine: Callable[[dict[int, Any]], dict[int, Any]]) -> Any:
+        """Wait for the threads that are still running, and combine a value with theirs.
+
+        Args:
+            index: The calling thread's.
+            offer: Its value.
+            combine: Called by one of the threads with all offers by index. Returns each thread's result.
+        """
         with self._changed:
             self._offers[index] = offer
             self._changed.notify_all()
             self._wait(lambda: index in self._answers or len(self._offers) + len(self._finished) == self.size)
             if index not in self._answers:
                 try:
-                    self._answers = settle(dict(sorted(self._offers.items())))
+                    self._answers = combine(dict(sorted(self._offers.items())))
                 except BaseException:
                     self._failed = True
                     raise

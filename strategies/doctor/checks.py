@@ -14,6 +14,8 @@ _GIB = 1 << 30
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check. Its `status` is ok, warning or unknown."""
+
     check: str
     status: str
     detail: str
@@ -21,6 +23,7 @@ class Finding:
 
 
 def output_of(*command: str) -> str | None:
+    """What `command` prints. None if it is missing or fails."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=20, errors="replace")
     except (OSError, subprocess.TimeoutExpired):
@@ -29,7 +32,7 @@ def output_of(*command: str) -> str | None:
 
 
 class Machine:
-    """`root` and `run` say where /sys, /proc and the tools are."""
+    """Checks the settings of a machine with `gpus` GPUs. It reads under `root`, and calls tools with `run`."""
 
     def __init__(self, gpus: int, root: Path = Path("/"), run: Callable[..., str | None] = output_of) -> None:
         self.gpus, self.root, self.run = gpus, root.absolute(), run
@@ -42,6 +45,7 @@ class Machine:
             return ""
 
     def findings(self) -> list[Finding]:
+        """The results of all checks."""
         return [self.iommu(), self.acs(), self.peer_to_peer(), self.shared_memory(), self.network()]
 
     def _hazard(self, check: str, detail: str, remedy: str) -> Finding:
@@ -53,6 +57,7 @@ class Machine:
         return Finding(check, WARN, detail, remedy)
 
     def iommu(self) -> Finding:
+        """Whether an IOMMU translates the devices' addresses, which can break peer-to-peer copies."""
         kinds = [self._read(path) for path in self.root.glob("sys/kernel/iommu_groups/*/type")]
         options = [word for word in self._read("proc/cmdline").split() if "iommu" in word]
         booted = f" (booted with {' '.join(options)})" if options else ""
@@ -64,6 +69,7 @@ class Machine:
         return self._hazard("IOMMU", detail, f"Boot with the kernel option iommu=pt, or else {off}.")
 
     def acs(self) -> Finding:
+        """Whether PCIe bridges redirect peer-to-peer traffic."""
         listing = self.run("lspci", "-vvv")
         if listing is None or ("ACSCtl" not in listing and "<access denied>" in listing):
             return Finding("ACS", UNKNOWN, "lspci is not installed" if listing is None else "only root can read it")
@@ -75,6 +81,7 @@ class Machine:
         return self._hazard("ACS", f"redirects peer-to-peer traffic on {len(on)} bridge(s)", remedy)
 
     def peer_to_peer(self) -> Finding:
+        """Whether the driver offers direct copies between all GPUs."""
         if self.gpus < 2:
             return Finding("peer to peer", OK, "not needed with fewer than two GPUs")
         table = self.run("nvidia-smi", "topo", "-p2p", "p")
@@ -88,6 +95,7 @@ class Machine:
         return Finding("peer to peer", WARN, f"not offered between GPUs {', '.join(lacking)}", remedy)
 
     def shared_memory(self) -> Finding:
+        """Whether there is enough shared and lockable memory."""
         try:
             size = shutil.disk_usage(self.root / "dev/shm").total
         except OSError:

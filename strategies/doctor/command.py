@@ -21,6 +21,7 @@ def examine(
     probe: Sequence[str] = PROBE,
     machine: Callable[[int], Machine] = Machine,
 ) -> dict[str, Any]:
+    """Run all checks and live tests on the chosen devices. Returns the report."""
     found = run_probes([["inventory", accelerator, devices]], max(timeout, 30), probe)[0]
     if found["outcome"] == "refused":
         raise ConfigError(found["error"])
@@ -72,6 +73,7 @@ def _verdict(tests: list[dict[str, Any]], works_without_p2p: bool, findings: lis
 
 
 def render(report: dict[str, Any]) -> str:
+    """The `report` as text."""
     lines = [", ".join(f"{name} {number}" for name, number in report["versions"].items() if number)]
     lines += [f"devices: {', '.join(report['devices']) or 'unknown'}", *(report["topology"] or "").splitlines(), ""]
     for check in report["checks"]:
@@ -84,6 +86,7 @@ def render(report: dict[str, Any]) -> str:
 
 
 def main(arguments: Sequence[str]) -> int:
+    """`instep doctor` with these `arguments`. Returns the exit status."""
     parser = argparse.ArgumentParser("instep doctor", description="Can this machine run a distributed job?")
     parser.add_argument("--accelerator", default="auto", help="as the Trainer's argument")
     parser.add_argument("--devices", default="auto", help="a count, or a list such as 1,5")

@@ -25,6 +25,7 @@ def _report(**content: Any) -> None:
 
 
 def inventory(accelerator: str, devices: str) -> None:
+    """Report the devices that `accelerator` and `devices` choose."""
     _report(begin="looking for devices")
     try:
         kind = device_type(accelerator)
@@ -56,12 +57,14 @@ def _copies(source: torch.device, target: torch.device) -> bool:
 
 
 def all_reduces(device: torch.device) -> bool:
+    """Whether an all-reduce on `device` gives the right values."""
     ranks, values = dist.get_world_size(), _pattern(device) * (dist.get_rank() + 1)
     dist.all_reduce(values)
     return torch.equal(values.cpu(), _pattern(torch.device("cpu")) * (ranks * (ranks + 1) // 2))
 
 
 def main() -> None:
+    """Run the task that the command line names, and print its results as lines of JSON."""
     die_with_parent()
     task, *arguments = sys.argv[1:]
     if task == "inventory":

@@ -9,6 +9,8 @@ from lightning.fabric.plugins.environments import SLURMEnvironment
 
 @dataclass(frozen=True)
 class Cluster:
+    """Where a process stands in a job that something else has started."""
+
     rank: int
     size: int
     local_rank: int
@@ -19,6 +21,7 @@ class Cluster:
 
 
 def detect() -> Cluster | None:
+    """This process's place among ranks that exist already. None if it is not one of them."""
     env = os.environ
     if dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()

@@ -41,7 +41,11 @@ def _settings() -> dict[str, str]:
 
 
 class _Client:
+    """The caller's handle on its fork server."""
+
     def __init__(self) -> None:
+        self.preload: tuple[str, ...] = _PRELOAD
+        """The modules that a new server imports, so that no rank has to."""
         self.lock = threading.RLock()
         self.process: subprocess.Popen[bytes] | None = None
         self.used = False
@@ -57,7 +61,8 @@ class _Client:
             self.requests, theirs = socket.socketpair()
             # The working folder stays off the path, so that a user's own files cannot shadow what is preloaded.
             path = [entry for entry in sys.path if entry]
-            code = f"import sys; sys.path += {path!r}; from {__name__} import serve; serve({theirs.fileno()})"
+            arguments = f"{theirs.fileno()}, {self.preload!r}"
+            code = f"import sys; sys.path += {path!r}; from {__name__} import serve; serve({arguments})"
             with theirs:
                 self.process = subprocess.Popen(
                     [sys.executable, "-P", "-c", code],
@@ -105,12 +110,13 @@ def warm_up() -> None:
         server.start()
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, preload: Sequence[str]) -> None:
+    """The server's life: import `preload`, then fork a rank for each request on the socket `descriptor`."""
     caller, requests = os.getppid(), socket.socket(fileno=descriptor)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     gc.disable()
-    for name in (*_PRELOAD, f"{__package__}.rank"):
+    for name in (*preload, f"{__package__}.rank"):
         if os.getppid() != caller:
             os._exit(0)
         importlib.import_module(name)

@@ -19,6 +19,8 @@ _IMPORTED_AT = time.time()
 
 
 class ProcessSettings:
+    """The caller's process-wide settings, read for a job of `ranks` ranks on devices of `device_type`."""
+
     def __init__(self, ranks: int, device_type: str) -> None:
         self.environment, self.folder = dict(os.environ), os.getcwd()
         self.path, self.argv = list(sys.path), list(sys.argv)
@@ -37,6 +39,7 @@ class ProcessSettings:
         self.device_module = torch.get_device_module(device_type).is_available.__module__
 
     def apply(self) -> None:
+        """In a rank: take them over."""
         os.environ.clear()
         os.environ.update(self.environment)
         os.chdir(self.folder)

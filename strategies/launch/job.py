@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Layout:
+    """Which processes a job has, and their devices."""
+
     ranks: list[list[torch.device]]
     """The devices of each rank on this machine."""
     cluster: Cluster | None = None
@@ -24,11 +26,14 @@ class Layout:
 
     @property
     def world_size(self) -> int:
+        """The processes on all machines."""
         return len(self.ranks) if self.cluster is None else self.cluster.size
 
 
 @dataclass(frozen=True)
 class Supervision:
+    """How a job is watched, and where it reports."""
+
     limits: Limits
     folder: str
     on_event: Callable[[Any], None]
@@ -39,12 +44,17 @@ class Supervision:
 
 @dataclass(frozen=True)
 class RankContext:
+    """What a job is given in each rank."""
+
     world: World
     devices: list[torch.device]
     folder: str
+    """The run folder, the same on all ranks."""
     emit: Callable[[Any], object]
+    """Sends an event to the caller's display."""
     stop: StopRequest
     in_caller: bool
+    """Whether this is the process that called the Trainer, and so works on the user's own objects."""
 
 
 Job = Callable[[RankContext], T]

@@ -33,6 +33,8 @@ from .transport import Packer, Payload, Unpacker
 
 @dataclass
 class RankSpec:
+    """What the supervisor sends a new rank: its place, its devices and the job."""
+
     rank: int
     size: int
     devices: list[torch.device]
@@ -66,6 +68,7 @@ class _SupervisorPipe:
 
 
 def main(messages: int, out: int, err: int, board: int, stacks: int, job_bulk: int, result_bulk: int) -> None:
+    """Run one rank, and end the process. The arguments are file descriptors from the supervisor."""
     for descriptor, target in ((out, 1), (err, 2)):
         os.dup2(descriptor, target)
         os.close(descriptor)

@@ -13,12 +13,15 @@ _PR_SET_PDEATHSIG = 1
 
 
 class StopRequest:
+    """Where a signal handler leaves its note for the loop."""
+
     signal = 0
     """The first stop signal that arrived, or 0."""
 
 
 @contextmanager
 def catching_stops(insistable: bool = True, on_first: Callable[[int], None] | None = None) -> Iterator[StopRequest]:
+    """Note SIGTERM and Ctrl-C, and tell `on_first` of the first. If `insistable`, a second Ctrl-C raises."""
     request, owner = StopRequest(), os.getpid()
 
     def handle(number: int, frame: object) -> None:
@@ -67,5 +70,6 @@ def obey_parent_only() -> None:
 
 
 def in_notebook() -> bool:
+    """Whether this process is a notebook's kernel."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return hasattr(shell, "kernel")

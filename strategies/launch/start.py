@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 
 def run(job: Job[T], layout: Layout, supervision: Supervision, backend: str | None, multiprocess: bool) -> list[T]:
+    """`Strategy.launch`, for a strategy with this `backend` and this value of `multiprocess`."""
     backend = backend or _default_backend(layout.ranks)
     if layout.cluster is not None:
         return [_join(job, layout.ranks[layout.cluster.local_rank], layout.cluster, supervision, backend)]

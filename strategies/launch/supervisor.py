@@ -36,6 +36,7 @@ _TICK = 0.1
 
 
 def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Supervision, backend: str | None) -> list[T]:
+    """Run `job` in a new rank for each entry of `devices`. With no `backend` they form no group."""
     server.start()
     with ExitStack() as stack:
         bulk = stack.enter_context(scratch_file()).fileno()
@@ -81,6 +82,8 @@ class _Relay:
 
 
 class _Rank:
+    """The supervisor's end of one rank: its files and pipes, and what it has reported."""
+
     def __init__(self, settings: ProcessSettings, spec: RankSpec, job_bulk: int) -> None:
         self.number = spec.rank
         self.files = [scratch_file(), tempfile.TemporaryFile("a+b"), scratch_file()]  # noqa: SIM115
@@ -138,6 +141,8 @@ class _Rank:
 
 
 class _Supervisor:
+    """Reads from all ranks until they have finished, one has failed, or the watchdog's time is up."""
+
     def __init__(self, supervision: Supervision, classes: list[type], accelerated: bool) -> None:
         self.supervision, self.classes, self.accelerated = supervision, classes, accelerated
         self.ranks: list[_Rank] = []

@@ -34,6 +34,8 @@ def scratch_file() -> IO[bytes]:
 
 @dataclass
 class Payload:
+    """A pickled value, whose large buffers lie at these places in a shared file."""
+
     data: bytes
     buffers: list[tuple[int, int]]
     devices: list[torch.device] = field(default_factory=list)
@@ -41,7 +43,7 @@ class Payload:
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """`shared` objects exist on both sides and travel as their position in that list."""
+    """Pickles a value, with its tensors and arrays in the file `bulk`. `shared` objects exist on both sides already."""
 
     def __init__(self, bulk: int, shared: Sequence[object] = ()) -> None:
         self.stream, self.bulk, self.end = io.BytesIO(), bulk, os.fstat(bulk).st_size
@@ -53,6 +55,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self.stream, protocol=5, buffer_callback=self._store_buffer)
 
     def pack(self, value: object) -> Payload:
+        """Pickle `value`, and after it the classes that travelled by value."""
         self.dump(value)
         self.dump(self.local_classes)
         return Payload(self.stream.getvalue(), self.buffers, sorted(self.devices, key=str))
@@ -160,6 +163,7 @@ class Unpacker(pickle.Unpickler):
         super().__init__(io.BytesIO(payload.data), buffers=[self._view(*span) for span in payload.buffers])
 
     def unpack(self) -> tuple[Any, list[type]]:
+        """The value, and the classes that travelled by value."""
         return self.load(), self.load()
 
     def _view(self, start: int, size: int) -> memoryview | bytearray:

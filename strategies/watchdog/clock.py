@@ -14,6 +14,8 @@ _EARLIEST_NOTICE = 30.0
 
 @dataclass(frozen=True)
 class Limits:
+    """How many seconds a job may stand still: in a part of a `step`, or in another `phase`. None for no limit."""
+
     step: float | None
     phase: float | None
     fatal: bool = True
@@ -33,6 +35,7 @@ class StallClock:
         self._noticed = False
 
     def tick(self, seen: Sequence[RankStatus]) -> None:
+        """Take in the ranks as they were just `seen`, and choose the limit that applies."""
         now = time.monotonic()
         passed, self._time = min(now - self._time, _LONGEST_TICK), now
         beats = [rank.beat for rank in seen]
@@ -52,6 +55,7 @@ class StallClock:
         self.limit_name = "hang_timeout" if in_step else "phase_timeout"
 
     def restart(self) -> None:
+        """Count from now."""
         self.quiet, self._noticed = 0.0, False
 
     def notice_due(self) -> bool:
@@ -64,4 +68,5 @@ class StallClock:
 
     @property
     def expired(self) -> bool:
+        """Whether the stall has become a hang."""
         return self.quiet >= self.limit

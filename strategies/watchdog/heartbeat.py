@@ -44,6 +44,7 @@ DUMP_SIGNAL = signal.SIGRTMIN + 4 if hasattr(signal, "SIGRTMIN") else signal.SIG
 
 
 def open_board(descriptor: int = -1) -> memoryview:
+    """The numbers that a watcher reads, mapped from the file `descriptor` or else from private memory."""
     if descriptor >= 0:
         os.ftruncate(descriptor, BOARD_BYTES)
     return memoryview(mmap.mmap(descriptor, BOARD_BYTES)).cast("q")
@@ -61,12 +62,12 @@ class Heartbeat:
         self.enter(Phase.STARTUP)
 
     def share(self, descriptor: int) -> None:
-        """Beat in this file from now on, where a watcher can see it."""
+        """Beat in the file `descriptor` from now on, where a watcher can see it."""
         self.board = open_board(descriptor)
         self.enter(self.phase)
 
     def enter(self, phase: int) -> int:
-        """Returns the phase that ends."""
+        """Beat, and switch to `phase`. Returns the phase that ends."""
         now, previous, board = perf_counter(), self.phase, self.board
         self.seconds[previous] += now - self.since
         self.phase, self.since = phase, now
@@ -80,6 +81,7 @@ class Heartbeat:
 
     @contextmanager
     def during(self, phase: int) -> Iterator[None]:
+        """Be in `phase` for this context."""
         previous = self.enter(phase)
         try:
             yield
@@ -88,6 +90,7 @@ class Heartbeat:
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
+        """A context in which no time limit runs."""
         self.board[UNWATCHED] += 1
         try:
             yield

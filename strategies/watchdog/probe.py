@@ -14,6 +14,8 @@ from .heartbeat import Phase
 
 @dataclass
 class RankStatus:
+    """What a watcher saw of one rank at one moment."""
+
     rank: int
     beat: int = 0
     phase: int = Phase.STARTUP
@@ -25,10 +27,13 @@ class RankStatus:
 
 
 class Probe:
+    """Looks at the process `pid` of `rank`, through the files of its heartbeat (`board`) and its `stacks`."""
+
     def __init__(self, rank: int, board: int, stacks: int, pid: int | None = None) -> None:
         self.rank, self.board, self.stacks, self.pid = rank, heartbeat.open_board(board), stacks, pid
 
     def look(self) -> RankStatus:
+        """The rank's status now. It does not disturb the rank."""
         board, status = self.board, _status(self.pid)
         return RankStatus(
             self.rank,

@@ -1,4 +1,4 @@
-"""From the ranks' last sightings to a message that says who is stuck, where, and what to try."""
+"""From the ranks' last status to a message that says who is stuck, where, and what to try."""
 
 import re
 import sysconfig
@@ -18,11 +18,13 @@ _DEBUGGERS = ("/bdb.py", "/pdb.py", "pydevd", "debugpy")
 
 
 def in_debugger(seen: Sequence[RankStatus]) -> bool:
+    """Whether any of the ranks that were `seen` sits in a debugger."""
     frames = [frame for rank in seen for frame in _FRAME.findall(rank.stack or "")[:12]]
     return any(mark in file for file, _, _ in frames for mark in _DEBUGGERS)
 
 
 def notice(seen: Sequence[RankStatus], clock: StallClock) -> str:
+    """The early warning of a stall, from the ranks that were `seen` and the `clock`."""
     behind = "; ".join(_doing(rank) for rank in _at_fault(seen))
     ending = "ends" if clock.limits.fatal else "is diagnosed"
     return (
@@ -33,18 +35,18 @@ def notice(seen: Sequence[RankStatus], clock: StallClock) -> str:
 
 def diagnose(seen: Sequence[RankStatus], clock: StallClock, folder: str, accelerated: bool) -> str:
     """The report of a hang. Also writes it, with every rank's stack, to a file in `folder`."""
-    guilty = _at_fault(seen)
+    at_fault = _at_fault(seen)
     lines = [f"No progress for {clock.quiet:.0f} s ({clock.limit_name}={clock.limit:g})."]
-    lines += [f"At fault: {_doing(rank)}{_place(rank)}." for rank in guilty]
+    lines += [f"At fault: {_doing(rank)}{_place(rank)}." for rank in at_fault]
     for rank in seen:
-        if rank not in guilty:
+        if rank not in at_fault:
             state = "waits for it in a collective of" if _waits(rank) else "is in"
             lines.append(
                 f"Rank {rank.rank} {state} {heartbeat.PHASE_NAMES[rank.phase]}, step {rank.step}{_place(rank)}."
             )
     if len(seen) < clock.ranks:
         lines.append(f"{clock.ranks - len(seen)} rank(s) cannot be seen from here: read their own output too.")
-    lines.append(_advice(guilty[0], seen, clock, accelerated))
+    lines.append(_advice(at_fault[0], seen, clock, accelerated))
     path = Path(folder, "hang.txt" if len(seen) == clock.ranks else f"hang-rank{seen[0].rank}.txt")
     stacks = "".join(f"\n\nRank {rank.rank}\n{rank.stack or 'gave no stack'}" for rank in seen)
     try:
@@ -102,20 +104,20 @@ def _before_ours(stack: str, file: str) -> bool:
     return stack.find(file) < stack.find("_worker_loop")
 
 
-def _advice(guilty: RankStatus, seen: Sequence[RankStatus], clock: StallClock, accelerated: bool) -> str:
-    if guilty.stopped:
+def _advice(at_fault: RankStatus, seen: Sequence[RankStatus], clock: StallClock, accelerated: bool) -> str:
+    if at_fault.stopped:
         return "Find out what sent it SIGSTOP: a debugger, job control or the scheduler."
-    if _waits(guilty) and accelerated and guilty.step == 0 and not _own_collective(guilty):
+    if _waits(at_fault) and accelerated and at_fault.step == 0 and not _own_collective(at_fault):
         return (
             "The first collective between the devices never finished. That points to the machine, such as an "
             "IOMMU or ACS breaking peer-to-peer copies, and not to your code. Run `instep doctor`."
         )
-    if _waits(guilty) and len(seen) == clock.ranks > 1:
+    if _waits(at_fault) and len(seen) == clock.ranks > 1:
         return (
             "Every rank waits in a collective, so their calls do not match. Make each collective (barrier, "
             "all_reduce, save_checkpoint, a metric's compute) on every rank, in the same order."
         )
     slow = f"If this is slow and not stuck, raise {clock.limit_name} or wrap it in `with trainer.unwatched():`."
-    if guilty.phase == Phase.DATA:
+    if at_fault.phase == Phase.DATA:
         return f"Look for a read that blocks, or a lock held across a fork; num_workers=0 narrows it down. {slow}"
     return slow

@@ -31,6 +31,8 @@ _TICK = 0.25
 
 @dataclass(frozen=True)
 class WatchTarget:
+    """The rank that a sidecar watches, and where it reports."""
+
     folder: str
     rank: int = 0
     ranks: int = 1
@@ -46,10 +48,10 @@ def watched(heartbeat: Heartbeat, limits: Limits, target: WatchTarget) -> Iterat
         board, stacks, verdict = (stack.enter_context(tempfile.TemporaryFile("a+b")).fileno() for _ in range(3))
         heartbeat.share(board)
         stack.enter_context(dumping_stacks(stacks))
-        orders = {"limits": asdict(limits), "target": asdict(target), "files": [board, stacks, verdict]}
+        arguments = {"limits": asdict(limits), "target": asdict(target), "files": [board, stacks, verdict]}
         code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import main; main()"
         watcher = subprocess.Popen(
-            [sys.executable, "-I", "-c", code, json.dumps(orders), str(os.getpid())],
+            [sys.executable, "-I", "-c", code, json.dumps(arguments), str(os.getpid())],
             stdin=subprocess.PIPE,
             pass_fds=(board, stacks, verdict),
         )
@@ -77,13 +79,18 @@ def watched(heartbeat: Heartbeat, limits: Limits, target: WatchTarget) -> Iterat
 
 
 def main() -> None:
+    """The watcher's process."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    orders = json.loads(sys.argv[1])
-    _Watcher(int(sys.argv[2]), Limits(**orders["limits"]), WatchTarget(**orders["target"]), *orders["files"]).run()
+    arguments = json.loads(sys.argv[1])
+    _Watcher(
+        int(sys.argv[2]), Limits(**arguments["limits"]), WatchTarget(**arguments["target"]), *arguments["files"]
+    ).run()
 
 
 class _Watcher:
+    """Looks at one rank four times a second, and reports or ends it when the job hangs."""
+
     def __init__(self, pid: int, limits: Limits, target: WatchTarget, board: int, stacks: int, verdict: int) -> None:
         self.pid, self.target, self.verdict = pid, target, verdict
         self.probe = Probe(target.rank, board, stacks, pid)

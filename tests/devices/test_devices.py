@@ -11,10 +11,8 @@ import torch
 import torchmetrics
 from kit import SIX, BySGD, assert_matches_plain, assert_same, loader, note, notes, pairs, plain
 from kit import trainer as cpu_trainer
+from models import Bounded, Normed, Poisoned, Tokens, by_hand, with_tokens
 from resumable import Resumable, fit
-from test_constraints import Bounded, by_hand
-from test_watchdog import Poisoned
-from test_weights import Normed, Tokens, with_tokens
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -3,6 +3,7 @@
 import copy
 import csv
 import inspect
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -219,13 +220,14 @@ def test_stock_callbacks_and_loggers_do_what_they_do_under_lightning(ranks):
     assert 0 < actual[2][2] < 19
 
 
+class Tuned(Scheduled):
+    backbone = property(lambda self: self.net[0])
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.net[2].parameters(), lr=0.03)
+
+
 def test_finetuning_thaws_a_backbone_as_under_lightning():
-    class Tuned(Regression):
-        backbone = property(lambda self: self.net[0])
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.net[2].parameters(), lr=0.03)
-
     start, tuning = Tuned(), partial(callbacks.BackboneFinetuning, unfreeze_backbone_at_epoch=1)
     for make, model in [(theirs, expected := copy.deepcopy(start)), (partial(trainer, 2), copy.deepcopy(start))]:
         make(max_epochs=3, callbacks=[tuning()]).fit(model, loader())
@@ -233,21 +235,65 @@ def test_finetuning_thaws_a_backbone_as_under_lightning():
     assert not torch.equal(model.net[0].weight, start.net[0].weight)
 
 
-def test_every_stock_callback_works_or_is_refused_by_name():
-    works = {
-        "Callback",
-        "Checkpoint",
-        "EarlyStopping",
-        "ModelCheckpoint",
-        "LearningRateMonitor",
-        "Timer",
-        "LambdaCallback",
-    }
-    works |= {"BaseFinetuning", "BackboneFinetuning", "WeightAveraging", "EMAWeightAveraging"}
-    for name in set(callbacks.__all__) - works:
+class Thawing(callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.backbone)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.backbone, optimizer)
+
+
+class Saving(callbacks.Checkpoint):
+    def on_train_epoch_end(self, own, module):
+        own.save_checkpoint(Path(own.default_root_dir, f"{own.current_epoch}.ckpt"))
+
+
+def halve(own, module):
+    module.net[2].bias.data /= 2
+
+
+WORKING = {
+    "Callback": type("Halving", (callbacks.Callback,), {"on_train_epoch_end": staticmethod(halve)}),
+    "LambdaCallback": lambda: callbacks.LambdaCallback(on_train_epoch_end=halve),
+    "Checkpoint": Saving,
+    "ModelCheckpoint": lambda: callbacks.ModelCheckpoint(filename="{epoch}", monitor="val/loss", mode="max"),
+    "EarlyStopping": lambda: callbacks.EarlyStopping("val/loss", min_delta=100, patience=1),
+    "Timer": lambda: callbacks.Timer(timedelta(microseconds=1), interval="epoch", verbose=False),
+    "LearningRateMonitor": lambda: callbacks.LearningRateMonitor(log_momentum=True),
+    "BaseFinetuning": Thawing,
+    "BackboneFinetuning": lambda: callbacks.BackboneFinetuning(unfreeze_backbone_at_epoch=1),
+    "WeightAveraging": lambda: callbacks.WeightAveraging(),
+    "EMAWeightAveraging": lambda: callbacks.EMAWeightAveraging(decay=0.5),
+}
+
+
+@pytest.mark.parametrize("name", sorted(callbacks.__all__))
+def test_every_stock_callback_works_or_is_refused_by_name(name):
+    if name not in WORKING:
         kind = type(name, (getattr(callbacks, name),), {})
         with pytest.raises(instep.ConfigError, match=f"The callback {name} is not supported. \\w+"):
             trainer(callbacks=[object.__new__(kind)])
+        return
+
+    def effects(make, folder, *chosen):
+        """The weights, and all else that a callback could change."""
+        saves = any(isinstance(own, callbacks.Checkpoint) for own in chosen)
+        options = {"logger": loggers.CSVLogger(folder), "enable_checkpointing": saves, "default_root_dir": folder}
+        own = make(max_epochs=3, log_every_n_steps=5, callbacks=list(chosen), **options)
+        own.fit(model := copy.deepcopy(start), loader(), loader())
+        saved = {path.name: torch.load(path)["global_step"] for path in Path(folder).rglob("*.ckpt")}
+        (table,) = Path(folder).rglob("metrics.csv")
+        return model.state_dict(), [own.global_step, saved, set(table.read_text().splitlines()[0].split(","))]
+
+    start = Tuned() if "Finetuning" in name else Scheduled()
+    weights, others = effects(theirs, "theirs", WORKING[name]())
+    plain_weights, plain_others = effects(theirs, "without")
+    assert others != plain_others or not all(torch.equal(weights[key], plain_weights[key]) for key in weights)
+    for ranks in (1, 2):
+        our_weights, our_others = effects(partial(trainer, ranks), f"ours{ranks}", WORKING[name]())
+        assert_same(our_weights, weights)
+        assert our_others == others
 
 
 def test_a_logger_is_opened_once_and_later_calls_log_to_the_same_place():

@@ -9,7 +9,7 @@ import cooper
 import pytest
 import torch
 from kit import SIX, BySGD, assert_matches_plain, assert_same, loader, note, notes, pairs, trainer
-from test_weights import Normed, Tokens, with_tokens
+from models import Bounded, Normed, Tokens, by_hand, with_tokens
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -125,38 +125,6 @@ def test_the_rules_agree_with_cooper(kind):
     constraint = Constraint("==" if damped else "<=", 1, lr=0.05, **options)
     ours = solve(Problem(parabola, lambda x, _: x.square(), constraint, 3.0, 0.01), 40)
     assert ours == (pytest.approx(x.item(), abs=1e-12), pytest.approx(theirs.own.multiplier.weight.tolist(), abs=1e-12))
-
-
-class Bounded(BySGD):
-    """Two constraints, one of them deep in the tree."""
-
-    def __init__(self):
-        super().__init__()
-        self.size = Constraint("<=", 0.001, lr=0.5, damping=2.0, init=0.3).double()
-        self.deep = nn.ModuleDict({"level": Constraint("==", 0.4, lr=0.2, rule=PI(nu=0.5)).double()})
-
-    def training_step(self, batch, batch_idx):
-        output = self(batch[0])
-        return (output - batch[1]).square().mean() + self.size(output.square()) + self.deep["level"](output.mean())
-
-    def validation_step(self, batch, batch_idx):
-        self.size(self(batch[0]).square())
-
-
-def by_hand(model, batches):
-    model = copy.deepcopy(model)
-    optimizer, size, level, average = model.configure_optimizers(), 0.3, 0.0, 0.0
-    for x, y in batches:
-        output = model(x)
-        g, h = output.square().mean() - 0.001, output.mean() - 0.4
-        optimizer.zero_grad()
-        ((output - y).square().mean() + (size + 2 * g).clamp_min(0).square() / 4 + level * h).backward()
-        optimizer.step()
-        size, level = max(size + 0.5 * g.item(), 0), level + 0.2 * (h.item() + 0.5 * (h.item() - average))
-        average = 0.5 * average + 0.5 * h.item()
-    model.size.multiplier.fill_(size)
-    model.deep["level"].multiplier.fill_(level)
-    return model
 
 
 @pytest.mark.parametrize("strategy", [*SIX, "fsdp_blocks"])

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from kit import SIX, BySGD, Regression, assert_matches_plain, assert_same, loader, note, notes, pairs, plain, trainer
+from models import GAN
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -206,38 +207,6 @@ def test_lbfgs(kind, strategy):
         optimizer.step(closure)
     trainer(strategy).fit(model, loader(21, 11))
     assert_same(model, expected)
-
-
-class GAN(instep.Module):
-    """The noise comes with the batch, so that runs can be compared."""
-
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-        self.generator = nn.Sequential(nn.Linear(1, 6), nn.Tanh(), nn.Linear(6, 4)).double()
-        self.critic = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1)).double()
-
-    def critic_loss(self, real, noise):
-        return (self.critic(self.generator(noise).detach()).exp().log1p() + (-self.critic(real)).exp().log1p()).mean()
-
-    def generator_loss(self, real, noise):
-        return (-self.critic(self.generator(noise))).exp().log1p().mean()
-
-    def training_step(self, batch, batch_idx):
-        generating, judging = self.optimizers()
-        self.toggle_optimizer(judging)
-        judging.zero_grad()
-        self.manual_backward(self.critic_loss(*batch))
-        self.clip_gradients(judging, 0.1)
-        judging.step()
-        self.untoggle_optimizer(judging)
-        generating.zero_grad()
-        self.generator_loss(*batch).backward()  # a plain backward works too
-        generating.step()
-        self.log("samples", float(len(batch[0])), on_step=False, on_epoch=True, reduce_fx="sum")
-
-    def configure_optimizers(self):
-        return [torch.optim.SGD(own.parameters(), 0.2, momentum=0.5) for own in (self.generator, self.critic)]
 
 
 @pytest.mark.parametrize("strategy", ["single", "ddp", "model_parallel_ddp", "compiled_ddp"])

@@ -1,14 +1,14 @@
 """A resumed run is the uninterrupted one, bit for bit."""
 
+import copy
 import os
 import signal
-import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
 from kit import (
+    SIX,
     BySGD,
     Regression,
     Stream,
@@ -18,10 +18,7 @@ from kit import (
     notes,
     pairs,
     plain,
-    started,
     trainer,
-    wait_for,
-    write,
 )
 from lightning.pytorch.callbacks import ModelCheckpoint
 from resumable import Resumable, fit
@@ -103,6 +100,23 @@ def test_every_checkpoint_of_a_model_checkpoint_resumes_exactly(options):
         run(model := Resumable(), ckpt_path=path)
         assert_same(model, expected, tolerance=0)
         assert Path("run/metrics.csv").read_text() == table, path
+
+
+def test_each_strategys_checkpoint_goes_on_under_each_other():
+    start = Regression()
+    expected = plain(start, loader(9, 5), epochs=2)
+    for saver in SIX:
+        trainer(saver, enable_checkpointing=True, default_root_dir=saver).fit(copy.deepcopy(start), loader(9, 5))
+        assert (
+            torch.load(f"{saver}/checkpoints/last.ckpt", weights_only=True)["state_dict"].keys()
+            == start.state_dict().keys()
+        )
+        for resumer in SIX:
+            if resumer != saver:
+                trainer(resumer, max_epochs=2).fit(
+                    model := Regression(), loader(9, 5), ckpt_path=f"{saver}/checkpoints/last.ckpt"
+                )
+                assert_same(model, expected)
 
 
 def test_raising_max_steps_finishes_the_epoch_that_was_cut_short():
@@ -235,38 +249,3 @@ def test_a_long_epoch_is_saved_by_time_and_max_restarts_relaunches_from_there(st
     assert_same(model, expected, tolerance=0)
     assert sorted(set(notes("starts"))) == [0, 4, 10]
     assert Path("parts/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
-
-
-def test_signals_to_the_caller_and_a_second_ctrl_c():
-    script = """
-        import time
-        from kit import *
-
-        class Slow(Regression):
-            def loss(self, batch):
-                note(self.name, 1)
-                time.sleep(self.pause)
-                return super().loss(batch)
-
-        for name, ranks, pause in [("term", 2, 0.05), ("int", 2, 0.05), ("stuck", 2, 600), ("own", 1, 600)]:
-            Slow.name, Slow.pause = name, pause
-            try:
-                data = DataLoader(Augmented(4000), 4, num_workers=1)
-                trainer(ranks, enable_checkpointing=True, default_root_dir=name).fit(Slow(), data)
-            except BaseException as error:
-                note("ends", [repr(error), time.time()])
-    """
-    with started("setsid", sys.executable, write("script.py", script)) as process:
-        sent = []
-        for name, numbers in {"term": [15], "int": [2], "stuck": [2, 2], "own": [2, 2]}.items():
-            wait_for(lambda name=name: notes(name))
-            for number in numbers:
-                time.sleep(0.3)
-                os.killpg(process.pid, number)  # as a terminal or a scheduler does
-            sent.append(time.time())
-        process.communicate(timeout=30)
-    errors, times = zip(*notes("ends"), strict=True)
-    assert errors == ("SystemExit(143)", "SystemExit(130)", "KeyboardInterrupt()", "KeyboardInterrupt()")
-    assert all(ended - second < 2 for ended, second in zip(times[2:], sent[2:], strict=True))
-    for name in ("term", "int"):
-        assert torch.load(f"{name}/checkpoints/last.ckpt")["global_step"] == len(notes(name)) // 2

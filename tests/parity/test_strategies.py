@@ -1,12 +1,8 @@
-"""Choosing strategies, the parity check, and plugins. What needs distinct devices is in test_devices.py."""
-
-import os
-import sys
+"""Choosing strategies, the parity check, and plugins. What needs distinct devices is in ../devices."""
 
 import pytest
-from kit import SIX, TESTS, run, trainer
+from kit import SIX, trainer
 from plugin.my_strategies import ParameterServer
-from simulated_device import compiler, library
 
 import instep
 from instep.strategies import DDP, CompiledDDP, Strategy
@@ -40,24 +36,3 @@ def test_auto_and_lightnings_names():
     assert type(trainer("auto", devices=1).strategy) is Strategy
     for name in ("auto", "DDP", "ddp_spawn", "ddp_notebook", "ddp_find_unused_parameters_true"):
         assert type(trainer(name).strategy) is DDP
-
-
-@pytest.mark.timeout(500)
-@pytest.mark.skipif(not compiler() and not os.environ.get("CI"), reason="the simulated device needs a C++ compiler")
-def test_placement_on_the_simulated_accelerator():
-    library()
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-m",
-        "gpu",
-        "-p",
-        "no:cacheprovider",
-        TESTS / "test_devices.py",
-    ]
-    out, _ = run(*command, seconds=480, INSTEP_TEST_ACCELERATOR="sim")
-    assert " passed" in out
-    assert "skipped" not in out

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 from kit import Regression, assert_same, loader, trainer
-from test_weights import Normed, Tokens, with_tokens
+from models import Normed, Tokens, with_tokens
 from torch import nn
 from torch.utils.data import default_collate
 

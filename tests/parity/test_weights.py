@@ -1,4 +1,4 @@
-"""A share counts by its samples, or by what it declares, across ranks, replicas, pieces and windows."""
+"""A share counts by its samples, or by what it declares, across ranks, replicas, micro-batches and windows."""
 
 import copy
 import random
@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from kit import SIX, BySGD, Regression, assert_matches_plain, assert_same, loader, note, notes, pairs, trainer
+from models import Normed, Tokens, with_tokens
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -14,21 +15,6 @@ import instep
 from instep.strategies.distributed.shared_memory import SharedMemoryReduce
 
 ALL = [*SIX, "fsdp_blocks"]
-
-
-def with_tokens(counts, batch):
-    x, y = pairs(len(counts)).tensors
-    mask = torch.arange(9) < torch.tensor(counts)[:, None]
-    return DataLoader(TensorDataset(x, y, mask), batch)
-
-
-class Tokens(BySGD):
-    def loss(self, batch):
-        per_token = self.errors(batch)[:, None] * torch.arange(1.0, 10, device=self.device)
-        return (per_token * batch[2]).sum() / batch[2].sum()
-
-    def training_step(self, batch, batch_idx):
-        return {"loss": self.loss(batch), "weight": batch[2].sum()}
 
 
 @pytest.mark.parametrize("strategy", ALL)
@@ -193,12 +179,6 @@ def test_one_sample_that_does_not_fit_gets_the_arithmetic_and_the_ways_out():
         trainer(2, micro_batch_size="auto").fit(model, loader(16, 8))
     with pytest.raises(instep.ConfigError, match="a pass holds collectives"):
         trainer("fsdp", micro_batch_size="auto").fit(model, loader())
-
-
-class Normed(BySGD):
-    def __init__(self):
-        super().__init__()
-        self.net = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 1)).double()
 
 
 @pytest.mark.parametrize("strategy", ALL[1:])

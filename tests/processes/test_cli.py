@@ -1,44 +1,19 @@
-"""The command line, and users' own Hydra projects. Most cases call `main` in this process, to save its imports."""
+"""Whole runs from the command line, and users' own Hydra projects."""
 
 import json
 import os
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import yaml
-from hydra.core.hydra_config import HydraConfig
 from kit import assert_same, notes, run, write
 
 import instep
-from instep import cli
 
 QUICK = ["trainer.accelerator=cpu", "trainer.max_epochs=1"]
-
-
-@pytest.fixture
-def main(monkeypatch, capsys):
-    def call(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["instep", *arguments])
-        try:
-            cli.main()
-            code = 0
-        except SystemExit as ended:
-            code = ended.code or 0
-        finally:
-            HydraConfig.instance().cfg = None
-        captured = capsys.readouterr()
-        assert code == status, captured.err
-        return captured
-
-    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
-    yield call
-    sys.modules.pop("mine", None)
 
 
 def weights(folder):
@@ -77,57 +52,6 @@ def test_a_time_stamped_run_has_one_folder_and_a_relative_path_resolves(main, ch
     assert "finished at step 1\n" in out
     assert sorted(os.listdir()) == ["my data é", "outputs"]
     assert [path.parent for path in Path().rglob("metrics.csv")] == [folder]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["train"], "Unknown command `train`"),
-        (["fit", "strategy=dpp"], "There is no strategy `dpp`. Did you mean `dp`?"),
-        (["fit", "experiment=digit"], "Did you mean `digits`?"),
-        (["fit", "trainer.max_epoch=3"], "no key `trainer.max_epoch`. Did you mean `trainer.max_epochs`?"),
-        (["fit", "devices=2"], "Did you mean `trainer.devices`?"),
-        (["fit", "stratgy=ddp"], "Did you mean `strategy`?"),
-        (["fit", "+trainer.max_epoch=3"], "Did you mean `max_epochs`?"),
-        (["fit", "trainer.devices=[1,"], "Cannot read the override"),
-        (["fit", "trainer.devices=999"], "CPU cores"),
-        (["fit", "+model.depth=3"], "unexpected keyword argument 'depth'"),
-        (["fit", "model._target_=nowhere.Model"], "No module named 'nowhere'"),
-        (["fit", "constraint=rate"], "takes no argument `constraints`"),
-        (["fit", "data.path=missing.npz"], "there is no file"),
-        (["fit", "ckpt_path=missing.ckpt"], "There is no checkpoint at"),
-        (["fit", "ckpt_path=last"], "a time-stamped one is always empty"),
-        (["fit", "seed=${nothing}"], "`seed`"),
-        (["fit", "strategy=ddp,dp"], "--multirun"),
-    ],
-)
-def test_bad_input_gets_one_short_message(main, arguments, message):
-    err = main(*arguments, status=2).err
-    assert message in err
-    assert err.startswith("instep: error:")
-    assert len(err.splitlines()) <= 4
-
-
-def test_configs_as_people_type_them():
-    def built(*overrides):
-        return instep.run(instep.compose(["trainer.accelerator=cpu", "trainer.max_steps=0", *overrides])).trainer
-
-    own = built(
-        "strategy=DP",
-        "trainer.devices=[1,5]",
-        "trainer.precision=bf16",
-        "trainer.gradient_clip_val=None",
-        "scheduler=None",
-    )
-    assert (own.strategy.name, own.num_devices, own.precision, own.gradient_clip_val) == ("dp", 2, "bf16-mixed", None)
-    own = built("trainer.precision=16", "optimizer.lr=1e-3", "logger=null", "trainer.default_root_dir=my runs/é (1)")
-    assert (own.precision, own.optimizers[0].defaults["lr"], own.loggers) == ("16-mixed", 0.001, [])
-    assert own.default_root_dir == os.path.abspath("my runs/é (1)")
-    assert instep.compose(["strategy=fsdp", "strategy.compile.mode=default"]).strategy.compile == {"mode": "default"}
-    assert instep.compose(["strategy=model_parallel_ddp", "strategy.device_map.net=1"]).strategy.device_map == {
-        "net": 1
-    }
-    assert instep.compose(["strategy=ddp_spawn"]).strategy == instep.compose(["strategy=DDP"]).strategy
 
 
 EXPERIMENT = """\
@@ -246,19 +170,6 @@ def test_sweeping_the_strategy_and_the_devices(main, project):
     for job in range(4):
         assert_same(weights(f"sweep/{job}"), weights("sweep/0"))
     assert len(notes("ranks")) == 5
-
-
-def test_hydras_own_flags_and_tab_completion(main, monkeypatch):
-    assert yaml.safe_load(main("fit", "--cfg", "job", "seed=7").out)["seed"] == 7
-    assert "experiment/digits" in main("fit", "--info", "defaults").out
-    assert "complete " in main("-sc", "install=bash").out
-    for line, expected in [
-        ("instep pre", "predict"),
-        ("instep fit strategy=fs", "strategy=fsdp"),
-        ("instep fit trainer.max_ep", "trainer.max_epochs="),
-    ]:
-        monkeypatch.setenv("COMP_LINE", line)
-        assert main("-sc", "query=bash").out.splitlines()[-1].split() == [expected]
 
 
 def test_the_exit_status_of_verify_is_its_verdict(main):

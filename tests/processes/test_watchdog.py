@@ -20,12 +20,12 @@ from kit import (
     assert_matches_plain,
     loader,
     notes,
-    pairs,
     started,
     trainer,
     wait_for,
     write,
 )
+from models import Poisoned
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -187,18 +187,6 @@ def test_a_first_collective_that_stalls_on_gpus_points_to_the_doctor():
     stall = clock.StallClock(clock.Limits(1, 1), ranks=2)
     assert "Run `instep doctor`" in report.diagnose(seen, stall, ".", accelerated=True)
     assert "doctor" not in report.diagnose(seen, stall, ".", accelerated=False)
-
-
-class Poisoned(BySGD):
-    """Sample 12 gives a NaN loss, or a finite loss with a NaN gradient."""
-
-    in_gradient = False
-
-    def training_step(self, batch, batch_idx):
-        loss, poisoned = self.loss(batch), bool((batch[1].cpu() == pairs(29)[12][1]).any())
-        if poisoned and self.in_gradient:
-            loss.register_hook(lambda gradient: gradient * torch.nan)
-        return loss + torch.nan if poisoned and not self.in_gradient else loss
 
 
 @pytest.mark.parametrize(("in_gradient", "what"), [(False, "loss"), (True, "gradient of `net.0.weight`")])

@@ -3,12 +3,9 @@
 import importlib
 import inspect
 import json
-import sys
-import warnings
 
 import pytest
 import released_programs
-from hydra.core.hydra_config import HydraConfig
 from kit import RELEASED, Regression, loader, trainer
 from omegaconf import OmegaConf
 from record_release import composed, parameters
@@ -76,20 +73,7 @@ def test_a_saved_config_runs_again_to_the_releases_metrics():
     assert (result.folder.name, result.trainer.world_size, result.model.objective) == ("run", 2, "rate")
 
 
-def test_the_released_commands_and_flags(monkeypatch, capsys):
-    def main(*arguments):
-        monkeypatch.setattr(sys, "argv", ["instep", *arguments])
-        try:
-            instep.cli.main()
-        except SystemExit as ended:
-            assert not ended.code
-        finally:
-            HydraConfig.instance().cfg = None
-        return capsys.readouterr().out
-
-    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+def test_the_released_commands_and_flags(main):
     common = ["trainer.accelerator=cpu", "trainer.default_root_dir=run", "trainer.max_steps=1", "logger=none"]
     for command, overrides, shown in [
         ("fit", ["seed=1", "metric=val/loss"], "finished at step 1"),
@@ -98,10 +82,10 @@ def test_the_released_commands_and_flags(monkeypatch, capsys):
         ("predict", ["output_dir=predicted"], "predicted"),
         ("verify", ["verify_steps=1", "strategy=dp"], "verdict: the same"),
     ]:
-        assert shown in main(command, *common, *overrides)
-    assert main("--version") == f"instep {instep.__version__}\n"
-    assert "usage: instep" in main("--help")
-    flags = main("doctor", "--help")
+        assert shown in main(command, *common, *overrides).out
+    assert main("--version").out == f"instep {instep.__version__}\n"
+    assert "usage: instep" in main("--help").out
+    flags = main("doctor", "--help").out
     assert all(flag in flags for flag in ("--accelerator", "--devices", "--timeout", "--json"))
 
 

@@ -29,6 +29,7 @@ examples:
 
 
 def usage() -> str:
+    """The text of `instep --help`."""
     folders = [entry for entry in resources.files("instep.conf").iterdir() if entry.is_dir() and entry.name[0] != "_"]
     groups = {own.name: sorted(file.name.removesuffix(".yaml") for file in own.iterdir()) for own in folders}
     return "\n".join(
@@ -43,6 +44,7 @@ def usage() -> str:
 
 
 def main() -> None:
+    """Run the command in `sys.argv`."""
     command, arguments = (sys.argv[1] if len(sys.argv) > 1 else "--help"), sys.argv[2:]
     if command in ("-sc", "--shell-completion"):
         command, arguments = "fit", sys.argv[1:]

@@ -18,6 +18,7 @@ from hydra.errors import InstantiationException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from instep.strategies import tree
 from instep.strategies.errors import ConfigError, suggest
 
 from . import overrides as typed
@@ -29,6 +30,8 @@ _PATH_KEYS = ("path", "dir", "root", "file", "folder")
 
 @dataclass
 class Run:
+    """What `run` built, and how it ended."""
+
     trainer: Any
     model: Any
     folder: Path
@@ -38,7 +41,12 @@ class Run:
 
 
 def compose(overrides: Iterable[str] = (), config_dir: str | os.PathLike[str] | None = None) -> DictConfig:
-    """The config that the command line would make of these overrides. `config_dir` adds your own groups."""
+    """The config that the command line would make.
+
+    Args:
+        overrides: As on the command line, such as "strategy=ddp".
+        config_dir: A folder with groups of your own.
+    """
     overrides = [typed.normalise(override) for override in overrides]
     try:
         return _compose(overrides, config_dir)
@@ -47,6 +55,7 @@ def compose(overrides: Iterable[str] = (), config_dir: str | os.PathLike[str] | 
 
 
 def explain(error: Exception, overrides: list[str], config_dir: str | os.PathLike[str] | None) -> ConfigError:
+    """Hydra's `error` for these `overrides` and this `config_dir`, as a message that says what to change."""
     return typed.explain(error, overrides, lambda some: OmegaConf.to_container(_compose(some, config_dir)))
 
 
@@ -63,7 +72,12 @@ def _compose(overrides: list[str], config_dir: str | os.PathLike[str] | None) ->
 
 
 def run(config: DictConfig, command: str = "fit") -> Run:
-    """Build the config's model, data and Trainer, and call `command` on them."""
+    """Build a config's model, data and Trainer, and run them.
+
+    Args:
+        config: From `compose`, or a run's saved `config.yaml`.
+        command: "fit", "validate", "test", "predict" or "verify".
+    """
     if command not in COMMANDS:
         raise ConfigError(f"Unknown command {command!r}.{suggest(command, COMMANDS)}")
     settings = _resolve(config)
@@ -127,10 +141,9 @@ def _resolve(config: DictConfig) -> dict[str, Any]:
 
 def _tidy(node: Any, start: str, key: str = "") -> Any:
     """`None` means null. Where Hydra has changed the working folder, paths keep meaning what they did."""
-    if isinstance(node, dict):
-        return {name: _tidy(value, start, str(name)) for name, value in node.items()}
-    if isinstance(node, list):
-        return [_tidy(value, start, key) for value in node]
+    if isinstance(node, dict | list) and (parts := tree.children(node)):
+        named = isinstance(node, dict)  # a list's items go by the list's key
+        return tree.rebuild(node, {at: _tidy(part, start, str(at) if named else key) for at, part in parts.items()})
     if isinstance(node, str) and node != "None" and key.rpartition("_")[2].removesuffix("s") in _PATH_KEYS:
         moved = os.getcwd() != start and key != "ckpt_path" and os.path.exists(os.path.join(start, node))
         return os.path.join(start, node) if moved else node

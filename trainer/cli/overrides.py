@@ -20,6 +20,7 @@ _OPTIONAL_GROUPS = ("scheduler", "constraint", "callbacks", "logger")
 
 
 def normalise(override: str) -> str:
+    """An `override` as Hydra needs it: with aliases resolved, and with quotes where its parser wants them."""
     key, equals, value = override.partition("=")
     if not equals or key.startswith("-"):
         return override

@@ -28,6 +28,16 @@ class Constraint(nn.Module):
 
     The multiplier is a buffer, which keeps it out of `parameters()` and so out of the model's optimiser,
     weight decay and clipping. The trainer moves it by `rule` after each update.
+
+    Args:
+        op: "<=", ">=" or "==".
+        bound: A number, or one for each of `size` entries.
+        lr: The rate at which the multiplier moves.
+        damping: c above.
+        rule: "ascent", "geco", "pi", or an instance of `instep.constraints.Rule`.
+        init: The multiplier's first value. By default the rule's.
+        max_multiplier: A limit on its size.
+        size: For a vector constraint, how many entries it has. Each gets a multiplier.
     """
 
     multiplier: Tensor
@@ -95,7 +105,12 @@ class Constraint(nn.Module):
         return self
 
     def forward(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
-        """`weights`, one for each sample, make it a weighted mean."""
+        """The term to add to the loss. It is a collective, like `global_mean`.
+
+        Args:
+            values: One for each sample (and entry), or their mean.
+            weights: One for each sample, for a weighted mean.
+        """
         shape, size = tuple(getattr(values, "shape", ())), self.size
         fits = shape[-1:] == (size,) or (size == 1 and len(shape) < 2)
         if not isinstance(values, Tensor) or not fits or len(shape) > 2:
@@ -114,11 +129,11 @@ class Constraint(nn.Module):
         return (((multiplier + c * g).clamp_min(0).square() - multiplier.square()) / (2 * c)).sum()
 
     def violation(self, value: Tensor) -> Tensor:
-        """g: above 0 where an inequality is broken."""
+        """g for the mean `value`: above 0 where an inequality is broken."""
         return self.bound - value if self.op == ">=" else value - self.bound
 
     def step(self, violation: Tensor) -> None:
-        """Move the multiplier, and project it."""
+        """Move the multiplier by its rule for this `violation`, and keep it within its limits."""
         with torch.no_grad():
             self.rule.update(self.multiplier, violation.to(self.multiplier), self.lr)
             most = self.max_multiplier

@@ -22,17 +22,19 @@ class Rule:
         self.state: dict[str, Any] = {}
 
     def check(self, equality: bool, damping: float, init: Tensor) -> str | None:
-        """Why the rule cannot serve such a constraint, if it cannot."""
+        """Why the rule cannot serve an `equality` or inequality with this `damping` and `init`. None if it can."""
         return None
 
     def update(self, multiplier: Tensor, violation: Tensor, lr: float) -> None:
-        """Change `multiplier` in place. It is projected afterwards."""
+        """Move `multiplier` in place, for this update's `violation` at the rate `lr`. It is clamped afterwards."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
+        """What checkpoints hold of the rule."""
         return dict(self.state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved `state`."""
         self.state = dict(state)
 
 

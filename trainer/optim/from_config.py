@@ -12,9 +12,11 @@ from torch.optim import Optimizer
 def configure(module: LightningModule, optimizer: Callable[..., Optimizer] | None, scheduler: Any = None) -> Any:
     """What `configure_optimizers` should return.
 
-    `optimizer` makes one from parameters, and is Adam by default. `scheduler` makes one from an optimiser, or
-    is Lightning's scheduler dict with such a maker under "scheduler". A `total_steps` or `T_max` that
-    it leaves open becomes the length of the run.
+    Args:
+        module: Whose parameters to optimise.
+        optimizer: Makes an optimiser from parameters. By default Adam.
+        scheduler: Makes a scheduler from an optimiser, or is Lightning's scheduler dict with such a maker under
+            "scheduler". A `total_steps` or `T_max` that it leaves open becomes the length of the run.
     """
     built = (optimizer or torch.optim.Adam)(module.parameters())
     if scheduler is None:

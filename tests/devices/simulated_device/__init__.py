@@ -21,7 +21,7 @@ def compiler():
 def library():
     """Built on first use, for this source and this torch."""
     key = hashlib.sha256(SOURCE.read_bytes() + torch.__version__.encode()).hexdigest()[:12]
-    built = SOURCE.parents[2] / "build" / f"simulated-device-{key}.so"
+    built = SOURCE.parents[3] / "build" / f"simulated-device-{key}.so"
     if not built.exists():
         built.parent.mkdir(exist_ok=True)
         home, partial = Path(torch.__file__).parent, built.with_suffix(".partial")

@@ -1,6 +1,5 @@
 """Checkpoint files: what is kept, what is refused, and what damage does."""
 
-import copy
 import os
 import resource
 import signal
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from kit import SIX, Regression, assert_same, loader, pairs, plain, trainer
+from kit import Regression, assert_same, loader, pairs, plain, trainer
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
@@ -43,23 +42,6 @@ def test_the_last_the_two_newest_and_the_best_are_kept_and_another_runs_files_ar
     saving(max_epochs=5).fit(Scripted(), loader(), loader(7))
     assert [Path("checkpoints", name).read_bytes() for name in first] == contents
     assert len(names()) == 7
-
-
-def test_each_strategys_checkpoint_goes_on_under_each_other():
-    start = Regression()
-    expected = plain(start, loader(9, 5), epochs=2)
-    for saver in SIX:
-        saving(saver, default_root_dir=saver).fit(copy.deepcopy(start), loader(9, 5))
-        assert (
-            torch.load(f"{saver}/checkpoints/last.ckpt", weights_only=True)["state_dict"].keys()
-            == start.state_dict().keys()
-        )
-        for resumer in SIX:
-            if resumer != saver:
-                trainer(resumer, max_epochs=2).fit(
-                    model := Regression(), loader(9, 5), ckpt_path=f"{saver}/checkpoints/last.ckpt"
-                )
-                assert_same(model, expected)
 
 
 def test_modules_that_the_user_compiled_keep_their_plain_keys():

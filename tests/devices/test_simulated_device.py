@@ -1,0 +1,29 @@
+"""Runs the GPU tests on the simulated accelerator, in a process of their own."""
+
+import os
+import sys
+
+import pytest
+from kit import TESTS, run
+from simulated_device import compiler, library
+
+
+@pytest.mark.timeout(500)
+@pytest.mark.skipif(not compiler() and not os.environ.get("CI"), reason="the simulated device needs a C++ compiler")
+def test_placement_on_the_simulated_accelerator():
+    library()
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-m",
+        "gpu",
+        "-p",
+        "no:cacheprovider",
+        TESTS / "devices" / "test_devices.py",
+    ]
+    out, _ = run(*command, seconds=480, INSTEP_TEST_ACCELERATOR="sim")
+    assert " passed" in out
+    assert "skipped" not in out
