@@ -1,30 +1,40 @@
-import gc
+import importlib
 import logging
 import os
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from hydra.core.hydra_config import HydraConfig
-
-if os.environ.get("INSTEP_TEST_ACCELERATOR") == "sim":
-    import simulated_device.register  # noqa: F401
 
 from instep import cli
 from instep.strategies.launch.fork_server import server
 
+TESTS = Path(__file__).parent
+
+# For every process that a test starts. Spare threads would only spin on cores that other tests need.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
+
+if os.environ.get("INSTEP_TEST_ACCELERATOR") == "sim":
+    importlib.import_module("simulated_device.register")
+
 # The suite starts many hundreds of ranks. Each would import these again, which takes seconds if it compiles.
-server.preload += ("pytest", "kit", "models", "sklearn.datasets", "torch._inductor.compile_fx", "networkx")
+server.preload += ("pytest", "kit", "models", "sklearn.datasets")
+server.preload += ("torch._inductor.compile_fx", "torch._dynamo.backends.debugging", "networkx", "sympy.tensor.tensor")
 TIERS = ["devices", "processes", "parity", "lightning", "released", "unit"]
 
 
 def pytest_collection_modifyitems(items):
     """The slowest tiers first, so that parallel workers finish together."""
-    items.sort(key=lambda item: next(number for number, tier in enumerate(TIERS) if tier in item.path.parts[-4:]))
-    gc.freeze()  # the collector would otherwise walk all of torch and Lightning again and again
+    items.sort(
+        key=lambda item: next(
+            number for number, tier in enumerate(TIERS) if tier == item.path.relative_to(TESTS).parts[0]
+        )
+    )
 
 
 def _strays():
@@ -44,6 +54,8 @@ def _strays():
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test has its own folder and seed, and must leave no process behind."""
+    import torch  # not at the top, which the process that only hands out the tests runs too
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(server, "stop_if_unused", lambda: None)
     torch.set_num_threads(1)

@@ -21,7 +21,7 @@ from instep.strategies import FSDP, CompiledDDP
 TESTS = Path(__file__).parent
 RELEASED = TESTS / "released" / "files"
 BIN = Path(sys.executable).parent
-SIX = ["single", "dp", "ddp", "model_parallel_ddp", "compiled_ddp", "fsdp"]
+STRATEGIES = ["single", "dp", "ddp", "model_parallel_ddp", "compiled_ddp", "fsdp"]
 
 
 def trainer(strategy="single", replicas=None, **options):
@@ -181,8 +181,7 @@ def write(name, text):
 @contextmanager
 def started(*command, **environment):
     """A process that can import the tests' modules. It is ended, with its descendants, on the way out."""
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
-    env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PATH": f"{BIN}:{os.environ['PATH']}"} | environment
+    env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"} | environment
     with subprocess.Popen(
         list(map(str, command)), env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as own:

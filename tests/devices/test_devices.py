@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchmetrics
-from kit import SIX, BySGD, assert_matches_plain, assert_same, loader, note, notes, pairs, plain
+from kit import STRATEGIES, BySGD, assert_matches_plain, assert_same, loader, note, notes, pairs, plain
 from kit import trainer as cpu_trainer
 from models import Bounded, Normed, Poisoned, Tokens, by_hand, with_tokens
 from resumable import Resumable, fit
@@ -44,7 +44,7 @@ def trainer(strategy, **options):
     return cpu_trainer(strategy, **({"accelerator": KIND, "devices": devices_for(strategy)} | options))
 
 
-@pytest.mark.parametrize("strategy", SIX)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_every_strategy_matches_a_plain_loop(strategy):
     chosen = CompiledDDP(backend="aot_eager") if strategy == "compiled_ddp" else strategy
     assert check_strategy(chosen, devices_for(strategy), KIND) < 1e-10

@@ -8,7 +8,7 @@ from functools import partial
 import cooper
 import pytest
 import torch
-from kit import SIX, BySGD, assert_matches_plain, assert_same, loader, note, notes, pairs, trainer
+from kit import STRATEGIES, BySGD, assert_matches_plain, assert_same, loader, note, notes, pairs, trainer
 from models import Bounded, Normed, Tokens, by_hand, with_tokens
 from torch import nn
 from torch.utils.data import DataLoader
@@ -127,7 +127,7 @@ def test_the_rules_agree_with_cooper(kind):
     assert ours == (pytest.approx(x.item(), abs=1e-12), pytest.approx(theirs.own.multiplier.weight.tolist(), abs=1e-12))
 
 
-@pytest.mark.parametrize("strategy", [*SIX, "fsdp_blocks"])
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "fsdp_blocks"])
 @pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2, "micro_batch_size": 3}])
 def test_weights_and_multipliers_are_exact_and_survive_a_resume(strategy, options):
     model, batch = Bounded(), 7 * options.get("accumulate_grad_batches", 1)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from kit import SIX, assert_same
+from kit import STRATEGIES, assert_same
 
 import instep
 from instep.examples.volumes import SlidingWindows
@@ -30,7 +30,7 @@ def test_digits_reaches_95_percent_under_ddp():
 
 def test_one_override_moves_digits_between_all_six_strategies():
     models = []
-    for strategy in SIX:
+    for strategy in STRATEGIES:
         backend = ["strategy.compile.backend=aot_eager"] * (strategy == "compiled_ddp")
         models.append(run(f"strategy={strategy}", "trainer.precision=64-true", "trainer.max_epochs=1", *backend).model)
         assert_same(models[-1], models[0])

@@ -4,7 +4,19 @@ import copy
 
 import pytest
 import torch
-from kit import SIX, BySGD, Regression, assert_matches_plain, assert_same, loader, note, notes, pairs, plain, trainer
+from kit import (
+    STRATEGIES,
+    BySGD,
+    Regression,
+    assert_matches_plain,
+    assert_same,
+    loader,
+    note,
+    notes,
+    pairs,
+    plain,
+    trainer,
+)
 from models import GAN
 from torch import nn
 from torch.optim import lr_scheduler
@@ -132,7 +144,7 @@ def test_an_fp16_overflow_on_one_rank_is_one_scale_update_and_all_skip(strategy)
     assert notes("rank0")[4][:2] == [4, 32768]
 
 
-@pytest.mark.parametrize("strategy", SIX)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_mixed_precision_tracks_a_plain_autocast_loop(strategy):
     class Mixed(BySGD):
         def loss(self, batch):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from kit import SIX, Regression, Stream, loader, note, notes, pairs, trainer
+from kit import STRATEGIES, Regression, Stream, loader, note, notes, pairs, trainer
 from torch.utils.data import DataLoader
 
 import instep
@@ -55,7 +55,7 @@ def test_the_identity_comes_back_once_each_and_in_order(batch):
     assert [own.tolist() for own in outputs] == [own.tolist() for own in torch.arange(11).split(batch)]
 
 
-@pytest.mark.parametrize("strategy", [*SIX, "fsdp_blocks"])
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "fsdp_blocks"])
 def test_any_structure_comes_back_as_it_is_for_each_loader(strategy):
     model, loaders, own = Structured(), [loader(15, 7), loader(3, 7)], trainer(strategy)
     assert own.predict(model, loaders, output_dir="out") is None

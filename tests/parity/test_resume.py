@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from kit import (
-    SIX,
+    STRATEGIES,
     BySGD,
     Regression,
     Stream,
@@ -105,13 +105,13 @@ def test_every_checkpoint_of_a_model_checkpoint_resumes_exactly(options):
 def test_each_strategys_checkpoint_goes_on_under_each_other():
     start = Regression()
     expected = plain(start, loader(9, 5), epochs=2)
-    for saver in SIX:
+    for saver in STRATEGIES:
         trainer(saver, enable_checkpointing=True, default_root_dir=saver).fit(copy.deepcopy(start), loader(9, 5))
         assert (
             torch.load(f"{saver}/checkpoints/last.ckpt", weights_only=True)["state_dict"].keys()
             == start.state_dict().keys()
         )
-        for resumer in SIX:
+        for resumer in STRATEGIES:
             if resumer != saver:
                 trainer(resumer, max_epochs=2).fit(
                     model := Regression(), loader(9, 5), ckpt_path=f"{saver}/checkpoints/last.ckpt"

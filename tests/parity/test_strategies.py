@@ -1,7 +1,7 @@
 """Choosing strategies, the parity check, and plugins. What needs distinct devices is in ../devices."""
 
 import pytest
-from kit import SIX, trainer
+from kit import STRATEGIES, trainer
 from plugin.my_strategies import ParameterServer
 
 import instep
@@ -9,7 +9,7 @@ from instep.strategies import DDP, CompiledDDP, Strategy
 from instep.testing import check_strategy
 
 
-@pytest.mark.parametrize("strategy", [*SIX, ParameterServer()])
+@pytest.mark.parametrize("strategy", [*STRATEGIES, ParameterServer()])
 def test_the_parity_check_passes(strategy):
     assert check_strategy(CompiledDDP(backend="aot_eager") if strategy == "compiled_ddp" else strategy) < 1e-10
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from kit import SIX, BySGD, Stream, assert_matches_plain, assert_same, loader, pairs, plain, trainer
+from kit import STRATEGIES, BySGD, Stream, assert_matches_plain, assert_same, loader, pairs, plain, trainer
 from torch.utils.data import DataLoader, IterableDataset
 
 import instep
@@ -19,7 +19,7 @@ class PerRank(IterableDataset):
         return (pairs(16)[index] for index in range(start, start + 2 * LENGTHS[dist.get_rank()]))
 
 
-@pytest.mark.parametrize("strategy", [*SIX, "fsdp_blocks"])
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "fsdp_blocks"])
 def test_a_common_stream_is_split_for_training_evaluation_and_prediction(strategy):
     data, model, own = DataLoader(Stream(pairs(15)), 7), BySGD(), trainer(strategy, max_epochs=2)
     expected = plain(model, loader(15, 7), epochs=2)

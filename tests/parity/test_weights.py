@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from kit import SIX, BySGD, Regression, assert_matches_plain, assert_same, loader, note, notes, pairs, trainer
+from kit import STRATEGIES, BySGD, Regression, assert_matches_plain, assert_same, loader, note, notes, pairs, trainer
 from models import Normed, Tokens, with_tokens
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import instep
 from instep.strategies.distributed.shared_memory import SharedMemoryReduce
 
-ALL = [*SIX, "fsdp_blocks"]
+ALL = [*STRATEGIES, "fsdp_blocks"]
 
 
 @pytest.mark.parametrize("strategy", ALL)

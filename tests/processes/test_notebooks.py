@@ -32,7 +32,7 @@ torch.set_num_threads(2)
 torch.ones(400, 400) @ torch.ones(400, 400)
 """
 EVERY_STRATEGY = """
-for strategy in SIX:
+for strategy in STRATEGIES:
     model, own = Mine(), trainer(strategy)
     expected = plain(model, loader(16, 8), epochs=2)
     own.fit(model, loader(16, 8))

@@ -58,6 +58,13 @@ def test_it_installs_from_a_git_url(source):
         subprocess.run(["git", *command.split()], cwd=source, check=True)
     run(*PIP, "install", *OFFLINE, "--target", "installed", f"git+file://{source}")
     script = "import instep.cli; print(instep.cli.__file__); instep.cli.main()"
-    out, _ = run(sys.executable, "-c", script, "fit", "trainer.max_epochs=1", PYTHONPATH=os.path.abspath("installed"))
+    out, _ = run(
+        sys.executable,
+        "-c",
+        script,
+        "fit",
+        "trainer.max_epochs=1",
+        PYTHONPATH=os.pathsep.join([os.path.abspath("installed"), str(TESTS)]),
+    )
     assert out.startswith(os.path.abspath("installed"))
     assert "finished at step 20" in out

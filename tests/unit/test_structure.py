@@ -12,7 +12,7 @@ from pathlib import Path
 import grimp
 import pytest
 import torch
-from kit import SIX, TESTS, Regression, loader, note, notes, run, trainer
+from kit import STRATEGIES, TESTS, Regression, loader, note, notes, run, trainer
 
 import instep
 from instep.loops.fit import FitLoop
@@ -76,7 +76,7 @@ def test_the_fit_loop_and_the_update_each_fit_on_a_screen():
         assert len(inspect.getsourcelines(function)[0]) <= 45
 
 
-@pytest.mark.parametrize("strategy", [*SIX, "fsdp_blocks"])
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "fsdp_blocks"])
 def test_at_most_five_of_our_frames_lie_between_the_fit_loop_and_the_step(strategy):
     ours = str(Path(instep.__file__).parent)
 
