@@ -21,6 +21,9 @@ from .schedule import Lockstep, Schedule
 
 T = TypeVar("T")
 
+FEATURES = ("compile", "manual optimisation", "closure optimisers", "weight averaging", "micro_batch_size='auto'")
+"""What the Trainer asks a strategy for, through `Strategy.require`, before it uses it."""
+
 
 class Strategy(LightningCalls):
     """Runs a job on one device. Subclasses override only what differs.
@@ -36,7 +39,7 @@ class Strategy(LightningCalls):
     multiprocess: ClassVar[bool] = False
     """True for one process per `devices_per_rank` devices; False to run in the caller's process."""
     unsupported: ClassVar[Mapping[str, str]] = {}
-    """Features that are refused at the start, each with its reason."""
+    """Those of `FEATURES` that are refused at the start, each with its reason."""
     lockstep = False
     """True if every forward holds collectives, so that a rank with no samples must run a dummy batch."""
     alters_model: ClassVar[bool] = False
@@ -142,9 +145,9 @@ class Strategy(LightningCalls):
         return nullcontext()
 
     def synchronize(self, wrapped: nn.Module, backward: Callable[[], None], control: Tensor) -> Tensor:
-        """Run an update's last backward, and average the gradients over the ranks. Returns `control`, averaged too.
+        """A collective: run an update's last backward, and average the gradients and `control` over the ranks.
 
-        A parameter that no rank has a gradient for keeps None.
+        Returns the averaged `control`. A parameter that no rank has a gradient for keeps None.
 
         Args:
             wrapped: What `wrap` returned.
@@ -168,7 +171,7 @@ class Strategy(LightningCalls):
     # For checkpoints.
 
     def state_dict(self, owner: nn.Module | Optimizer) -> dict[str, Any]:
-        """The whole state of `owner`, the model or an optimiser, as one process would have it. Called on every rank."""
+        """A collective: the whole state of `owner`, the model or an optimiser, as one process would have it."""
         return owner.state_dict()
 
     def load_state_dict(self, optimizer: Optimizer, state: dict[str, Any]) -> None:

@@ -17,30 +17,32 @@ from torch import Tensor
 _NEVER_OPENED = (Tensor, str, UserString, bytes, bytearray, memoryview, range)
 
 
+def _is_dataclass(node: Any) -> bool:
+    return dataclasses.is_dataclass(node) and not isinstance(node, type)
+
+
 def children(node: Any) -> dict[Any, Any] | None:
     """A container's parts by key, index or field name. None for a leaf."""
     if isinstance(node, _NEVER_OPENED):
         return None
+    if isinstance(node, MutableMapping):  # first, since transformers' outputs are also dataclasses, with unset fields
+        return dict(node)
+    if _is_dataclass(node):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     if isinstance(node, Mapping):
         return dict(node)
-    if isinstance(node, Sequence):
-        return dict(enumerate(node))
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return None
+    return dict(enumerate(node)) if isinstance(node, Sequence) else None
 
 
 def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
-    """A container of the same type as `like` that holds `parts`, which have the keys of `children(like)`."""
+    """A copy of the container `like`, with its other attributes, that holds `parts` in place of `children(like)`."""
     if type(like) is dict:
         return parts
-    if isinstance(like, Sequence):
+    if not (_is_dataclass(like) or isinstance(like, MutableMapping)):
+        if not isinstance(like, Sequence):
+            return parts
         kind: Any = type(like)
         return kind(*parts.values()) if hasattr(like, "_fields") else kind(list(parts.values()))
-    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
-        with suppress(TypeError):
-            return type(like)(parts)  # type: ignore[call-arg]
-        return parts
     result = copy.copy(like)
     for name, value in list(getattr(result, "__dict__", {}).items()):
         if isinstance(getattr(type(like), name, None), cached_property):
@@ -73,8 +75,11 @@ def map_where(matches: Callable[[Any], bool], function: Callable[[Any], Any], no
     if parts is None:
         return node
     mapped = {key: map_where(matches, function, part) for key, part in parts.items()}
-    if not isinstance(node, dict | list | tuple) and all(mapped[key] is part for key, part in parts.items()):
-        return node  # a class of the user's is rebuilt only where that is needed
+    if type(node) is not dict and isinstance(node, Mapping) and not _is_dataclass(node):
+        with suppress(TypeError):  # as in Lightning: the constructor may also set attributes from the items
+            kind: Any = type(node)
+            if list(built := kind(mapped)) == list(mapped):
+                return built
     return rebuild(node, mapped)
 
 

@@ -33,6 +33,10 @@ def test_a_collective_inside_a_step_does_not_pair_with_one_outside():
 
 def test_a_statistic_that_is_first_used_in_a_later_step_works():
     class Late(Regression):
+        def setup(self, stage):
+            if self.global_rank == 0:  # a hook that one rank lacks must not put the ranks out of step
+                self.on_train_batch_start = lambda batch, batch_idx: None
+
         def training_step(self, batch, batch_idx):
             return self.global_mean(self.errors(batch)) if batch_idx >= 2 else self.loss(batch)
 

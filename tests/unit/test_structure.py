@@ -17,6 +17,8 @@ from kit import STRATEGIES, TESTS, Regression, loader, note, notes, run, trainer
 import instep
 from instep.loops.fit import FitLoop
 from instep.step.train_step import TrainStep
+from instep.strategies import FSDP, DataParallel
+from instep.strategies.base import FEATURES
 
 ROOT = TESTS.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -69,6 +71,12 @@ def test_loops_and_steps_read_no_flag_that_stands_for_a_strategy():
         if isinstance(node, ast.Attribute) and node.attr in flags and "strategy" in ast.unparse(node.value)
     ]
     assert not read
+
+
+def test_the_features_that_are_asked_for_and_refused_are_the_listed_ones():
+    calls = [node for _, node in nodes("trainer", "strategies") if isinstance(node, ast.Call)]
+    asked = {call.args[0].value for call in calls if getattr(call.func, "attr", "") == "require"}
+    assert asked == set(FEATURES) >= {*FSDP.unsupported, *DataParallel.unsupported}
 
 
 def test_the_fit_loop_and_the_update_each_fit_on_a_screen():

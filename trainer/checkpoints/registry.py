@@ -30,14 +30,14 @@ class Kind(Enum):
     RESULTS = auto()
     """What the Trainer shows after a run, such as its history. No checkpoint holds it."""
     ATTRIBUTES = auto()
-    """What the run has set on the user's objects. No checkpoint holds that either."""
+    """What the run has changed in the caller's module, callbacks and loggers, beyond the weights."""
 
 
 WEIGHTS_ONLY = (Kind.WEIGHTS, Kind.DATAMODULE)
 END_OF_FIT = (Kind.POSITION, Kind.TRAINING, Kind.LOG_FILES)
 """What a Trainer keeps after a fit, beside the objects themselves: for a second fit, or a later checkpoint."""
 CHECKPOINT = (*END_OF_FIT, *WEIGHTS_ONLY, Kind.CALLBACKS)
-SYNC_BACK = (Kind.POSITION, Kind.RESULTS, Kind.WEIGHTS, Kind.ATTRIBUTES, Kind.CALLBACKS, Kind.DATAMODULE)
+SYNC_BACK = (Kind.POSITION, Kind.RESULTS, Kind.WEIGHTS, Kind.ATTRIBUTES, Kind.DATAMODULE)
 """What ranks send to the caller."""
 
 
@@ -102,7 +102,7 @@ class Resume:
         self.registry.load(self.state, Kind.TRAINING, Kind.LOG_FILES)
 
     def restore_again(self) -> None:
-        """Undo `on_train_epoch_start`, which ran again in mid-epoch to set up what no checkpoint holds."""
+        """Load it again. In mid-epoch `on_train_epoch_start` runs a second time, and may overwrite restored state."""
         self.registry.load(self.state, Kind.TRAINING, Kind.LOG_FILES, Kind.CALLBACKS)
 
     def release(self) -> None:

@@ -19,6 +19,7 @@ from instep.metrics.aggregator import Route, RunningLogs, Tally
 
 from . import lightning_counters
 from .registry import State
+from .weights import with_plain_names
 
 KEY = "instep"
 VERSION = 1
@@ -109,7 +110,7 @@ class Entry(NamedTuple):
 
 ENTRIES = {
     # Under Lightning's keys.
-    "weights": Entry(("state_dict",)),
+    "weights": Entry(("state_dict",), with_plain_names),
     "optimizers": Entry(("optimizer_states",)),
     "schedulers": Entry(("lr_schedulers",)),
     "loss_scale": Entry(("MixedPrecision",)),  # as GradScaler's state; only under 16-mixed

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from dataclasses import is_dataclass
 from itertools import chain
 from typing import Any
 
@@ -22,7 +23,7 @@ _ARRAYS = (Tensor, np.ndarray)
 
 def _is_atom(node: Any) -> bool:
     """Values that a batch holds whole. Of the sequences, only lists and tuples hold columns or samples."""
-    other_sequence = isinstance(node, Sequence) and not isinstance(node, list | tuple)
+    other_sequence = isinstance(node, Sequence) and not (isinstance(node, list | tuple) or is_dataclass(node))
     return other_sequence or isinstance(node, (*_SCALARS, *_ARRAYS, PackedSequence))
 
 

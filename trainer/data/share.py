@@ -85,7 +85,7 @@ class Source(Protocol):
         state: Any = None,
         wanted: Callable[[int], bool] | None = None,
     ) -> Iterator[Share]:
-        """One pass over the data. It holds collectives, so all ranks must read it together.
+        """A collective: one pass over the data, which all ranks read together.
 
         Args:
             epoch: Seeds the order and the augmentation.
@@ -102,7 +102,7 @@ class Source(Protocol):
         """A collective, after a pass of whole batches: check that all ranks read the same ones."""
 
     def fingerprint(self) -> str:
-        """A digest of part of the data, which tells it from other data."""
+        """A collective: a digest of part of the data, which tells it from other data."""
 
     def close(self) -> None:
         """End the loader's workers."""

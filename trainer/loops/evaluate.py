@@ -116,6 +116,7 @@ class EvaluationLoop:
             self.multipliers.observe(window.means, aggregator, self._loader_stage, window.samples)
             if self.hooks.of(f"on_{self.stage}_batch_end"):
                 self._call_batch_hooks("end", share, loader_index, hook_outputs.for_share(share, merged_output(passes)))
+            del passes  # they hold the batch, which must not stay on the device beside the next
             if not self._sanity:
                 self._log_step(aggregator, first=batches == 1)
             if self.in_fit:

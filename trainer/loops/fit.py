@@ -184,17 +184,16 @@ class FitLoop:
         """Run the hooks before `share`. False if the module's returned -1, to skip the rest of the epoch."""
         self.logs.training.begin_batch(share.size)
         self.status.in_last_batch = share.last
-        if not self._batch_start:
-            return True
-        batch = self.transfer.for_hooks(share, 0)
-        self.seeder.reseed("hooks", self.progress.epoch, share.index, self.world.mesh.data_rank)
-        answer = self.hooks.run(self._batch_start, batch, share.index)
-        self._skipped_rest = isinstance(answer, int) and answer == -1
-        if self._skipped_rest and self.world.rendezvous("skipping the rest of the epoch"):
-            raise ConfigError(
-                "`on_train_batch_start` returned -1 on some ranks only. Decide it on values that all share."
-            )
-        self.world.advance()
+        if self._batch_start:
+            batch = self.transfer.for_hooks(share, 0)
+            self.seeder.reseed("hooks", self.progress.epoch, share.index, self.world.mesh.data_rank)
+            answer = self.hooks.run(self._batch_start, batch, share.index)
+            self._skipped_rest = isinstance(answer, int) and answer == -1
+            if self._skipped_rest and self.world.rendezvous("skipping the rest of the epoch"):
+                raise ConfigError(
+                    "`on_train_batch_start` returned -1 on some ranks only. Decide it on values that all share."
+                )
+        self.world.advance()  # with or without hooks, which the ranks need not share
         return not self._skipped_rest
 
     def end_batch(self, share: Share, outputs: Any, ends_window: bool = False) -> None:

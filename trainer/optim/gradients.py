@@ -50,10 +50,7 @@ class Gradients:
             torch_compat.scale_all(tensors, factor.to(device) if isinstance(factor, Tensor) else factor)
 
     def nonfinite(self, home: torch.device) -> Tensor:
-        """A flag on the device `home`, above 0 for a NaN or an infinity. It does not wait for the device.
-
-        With shards it is a collective, so that all ranks get the same answer.
-        """
+        """A collective, with shards: a flag on `home`, above 0 for a NaN or an infinity. The host does not wait."""
         flag = torch.zeros(1, dtype=torch.float32, device=home)
         for device, tensors in self._by_device():
             own = flag if device == home else torch.zeros_like(flag, device=device)
@@ -67,7 +64,7 @@ class Gradients:
         return flag
 
     def clip(self, limit: float, algorithm: Any) -> None:
-        """Clip them to `limit`, by their joint norm or by value. With shards, the norm is a collective.
+        """A collective, with shards: clip the gradients to `limit`, by their joint norm or by value.
 
         Args:
             limit: The largest norm, or the largest absolute value.

@@ -4,7 +4,6 @@ A part that goes into checkpoints also needs its place in `checkpoints/schema.py
 """
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,9 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from instep.checkpoints.registry import Kind, StateRegistry
-from instep.checkpoints.weights import load_weights, with_plain_names
+from instep.checkpoints.weights import load_weights
 from instep.constraints.multipliers import Multipliers
-from instep.core.lightning_compat import override
 from instep.core.precision import Precision
 from instep.core.progress import Progress
 from instep.data.batches import digest
@@ -51,7 +49,7 @@ def add_objects(
     add(
         "weights",
         Kind.WEIGHTS,
-        lambda: with_plain_names(weights()),
+        weights,
         lambda saved: load_weights(model, saved, strict or model.strict_loading, source),
     )
     if datamodule is not None:
@@ -116,24 +114,14 @@ def add_training(
     add("csv_rows", Kind.LOG_FILES, logs.writer.mark, lambda rows: logs.writer.rewind(rows, progress.step))
 
 
-def _keyed_callbacks(trainer: Facade) -> dict[str, Any]:
-    """By `state_key`. Callbacks appended to the list by hand may share one, and the earlier of them get a number."""
-    keyed, later = {}, Counter[str]()
-    for callback in reversed([own for own in trainer.callbacks if _has_state(own)]):
-        key = callback.state_key
-        keyed[f"{key} #{later[key]}" if later[key] else key] = callback
-        later[key] += 1
-    return dict(reversed(keyed.items()))
-
-
 def _callback_states(trainer: Facade) -> dict[str, Any]:
-    return {key: state for key, callback in _keyed_callbacks(trainer).items() if (state := callback.state_dict())}
+    return {callback.state_key: state for callback in trainer.callbacks if (state := callback.state_dict())}
 
 
 def _load_callbacks(trainer: Facade, states: Mapping[str, Any]) -> None:
-    for key, callback in _keyed_callbacks(trainer).items():
-        if states.get(key):
-            callback.load_state_dict(copy.deepcopy(states[key]))
+    for callback in trainer.callbacks:
+        if state := states.get(callback.state_key):
+            callback.load_state_dict(copy.deepcopy(state))
 
 
 def _check_batch(saved: int | None, loaders: Loaders, progress: Progress) -> None:
@@ -156,7 +144,3 @@ def _load_buffers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
     for name, buffer in model.named_buffers():
         if name in saved:
             buffer.copy_(saved[name])
-
-
-def _has_state(callback: Any) -> bool:
-    return bool(override(callback, "state_dict") or override(callback, "load_state_dict"))

@@ -17,12 +17,11 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from instep.checkpoints.registry import Kind, State, StateRegistry
-from instep.checkpoints.weights import with_plain_names
 from instep.core import lightning_compat
 from instep.lightning.facade import Facade
 from instep.strategies import tree
 from instep.strategies.distributed.world import World
-from instep.strategies.torch_compat import version_of, without_compile_prefix
+from instep.strategies.torch_compat import version_of
 
 from .state import add_objects
 
@@ -41,6 +40,7 @@ def add_in_memory(registry: StateRegistry, trainer: Facade, with_weights: bool) 
     if with_weights:
         registry.add("trainable", Kind.ATTRIBUTES, partial(_trainable, model), partial(_load_trainable, model))
     registry.add("attributes", Kind.ATTRIBUTES, attributes.save, attributes.load)
+    registry.add("callback_list", Kind.ATTRIBUTES, partial(_callback_list, trainer), partial(_load_callbacks, trainer))
     registry.add("loggers", Kind.ATTRIBUTES, partial(_logger_states, trainer), partial(_load_loggers, trainer))
 
 
@@ -52,13 +52,13 @@ def apply(trainer: Facade, state: State) -> None:
     registry.load(state, Kind.POSITION, Kind.RESULTS)
     if "weights" in state:
         _give_same_structure(trainer, state["weights"])
-    registry.load(state, Kind.WEIGHTS, Kind.ATTRIBUTES, Kind.CALLBACKS, Kind.DATAMODULE)
+    registry.load(state, Kind.WEIGHTS, Kind.ATTRIBUTES, Kind.DATAMODULE)
 
 
 def _give_same_structure(trainer: Facade, weights: Mapping[str, Any]) -> None:
     """Repeat on the caller's model what the set-up in the ranks did to theirs, so that `weights` fit it."""
     model, stage = trainer.lightning_module, trainer.state.fn
-    if weights.keys() != with_plain_names(model.state_dict()).keys():  # hooks built layers
+    if weights.keys() != model.state_dict().keys():  # hooks built layers
         if trainer.datamodule is not None:
             trainer.datamodule.setup(stage=stage)
         model.setup(stage=stage)
@@ -66,18 +66,29 @@ def _give_same_structure(trainer: Facade, weights: Mapping[str, Any]) -> None:
     if trainer.precision == "64-true":
         model.double()
     for name, buffer in model.named_buffers():
-        saved = weights.get(without_compile_prefix(name))
+        saved = weights.get(name)
         if saved is not None and not nn.parameter.is_lazy(buffer) and buffer.shape != saved.shape:
             buffer.data = buffer.new_empty(saved.shape)
 
 
 def _trainable(model: nn.Module) -> dict[str, bool]:
-    return {without_compile_prefix(name): parameter.requires_grad for name, parameter in model.named_parameters()}
+    return {name: parameter.requires_grad for name, parameter in model.named_parameters()}
 
 
 def _load_trainable(model: nn.Module, trainable: Mapping[str, bool]) -> None:
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(trainable[without_compile_prefix(name)])
+        parameter.requires_grad_(trainable[name])
+
+
+def _callback_list(trainer: Facade) -> list[dict[str, Any]]:
+    """By position, and not by `state_key` as in a checkpoint: a class defined in a function has another in a rank."""
+    return [callback.state_dict() for callback in trainer.callbacks]
+
+
+def _load_callbacks(trainer: Facade, states: list[dict[str, Any]]) -> None:
+    for callback, state in zip(trainer.callbacks, states, strict=True):
+        if state:
+            callback.load_state_dict(state)
 
 
 def _logger_states(trainer: Facade) -> list[dict[str, Any]]:

@@ -19,8 +19,13 @@ ControlValues = Tensor | list[Any]
 """A few numbers that are averaged along with the gradients. One process keeps them as a list."""
 
 WEIGHT, IRREGULAR, LOSS, FLAGS = range(4)
-"""Their places. WEIGHT is the update's true weight over its samples, and IRREGULAR is above 0 where that need not be
-1. LOSS is the mean loss times WEIGHT. The loop's flags start at FLAGS."""
+"""Indices into the control values.
+
+    WEIGHT      the update's total weight, divided by its samples
+    IRREGULAR   above 0 if any rank's weight differs from its count of samples; otherwise WEIGHT is 1
+    LOSS        the mean loss, times WEIGHT
+    FLAGS       where the loop's flags start
+"""
 
 _NO_CONTROL = torch.zeros(0)
 
@@ -33,9 +38,9 @@ def on_host(control: ControlValues) -> list[float]:
 class GradientAccumulator:
     """Runs the backward of each pass, and has the strategy average the result over the ranks.
 
-    A pass's loss is multiplied by `weight × shares / samples`, where `samples` counts the whole window and is known
-    in advance. So the average is the gradient of the mean over all samples. If the weights add up to something else
-    (declared weights, None), their total arrives with the gradients, and `rescale` makes up for it.
+    A pass's loss is multiplied by `weight × data_size / samples`, where `samples` counts the whole window. So the
+    average over the ranks is the gradient of the mean over all samples. If the weights add up to something else,
+    because a step returned a `weight` or None, their total arrives with the gradients, and `rescale` corrects for it.
 
     Args:
         window: Whose passes these are.
@@ -84,7 +89,7 @@ class GradientAccumulator:
             self.losses.append((result.loss.detach(), result.weight))
             self.hooks.call("on_before_backward", result.loss)
         final = micro_batch.last and micro_batch.number == len(window.shares) - 1
-        # Messages in or after the backward must not wait behind the gradients, which other ranks send later.
+        # If the backward needs other collectives, average only afterwards. Otherwise the ranks could deadlock.
         sends_messages = collectives.differentiable or window.statistics.two_pass or window.batcher.automatic
         if final and not sends_messages and not self.local_only:
             self._synchronize(lambda: self._backward(result, takes_part))

@@ -71,7 +71,7 @@ class ManualStep:
                 for micro_batch in window.micro_batches(done):
                     window.forward(micro_batch)
                 self.average_plain_backward()
-            outputs = self._outputs()
+            outputs = self._take_outputs(batch_hooks.wants_outputs)
             done += 1
             if done < len(shares):
                 batch_hooks.end_batch(shares[done - 1], outputs)
@@ -87,14 +87,14 @@ class ManualStep:
     def catch_up(self) -> None:
         """Every check is read at once, so there is nothing to do."""
 
-    def _outputs(self) -> dict[str, Any]:
+    def _take_outputs(self, wanted: bool) -> dict[str, Any] | None:
         passes = self.window.take_passes()
         output = passes[0].outputs[0] if passes else None
-        if isinstance(output, Tensor):
-            return {"loss": output.detach()}
-        if output is not None and not isinstance(output, Mapping):
+        if not isinstance(output, Tensor | Mapping | None):
             raise ConfigError(f"`training_step` returned a {type(output).__name__}. Return a tensor, a dict or None.")
-        return dict(output or {})
+        if not wanted:
+            return None
+        return {"loss": output.detach()} if isinstance(output, Tensor) else dict(output or {})
 
     @contextmanager
     def _watching(self) -> Iterator[None]:

@@ -119,7 +119,7 @@ class Window:
             result.read_loss(model.device)
         if self._sees_a_part:
             statistics.end_pass(result.weights)
-        if statistics.needs_two_passes:  # it took a mean that other passes have a part in, so it cannot count
+        if statistics.needs_two_passes:  # its mean needs every micro-batch: discard this pass, and run it again
             del result
             self._switch_to_two_passes(snapshot, micro_batch.number)
             return self.forward(micro_batch)

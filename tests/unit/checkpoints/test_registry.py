@@ -45,22 +45,22 @@ def test_every_field_of_the_progress_is_saved(point, text):
     assert schema.unpack(checkpoint, None)["progress"] == progress
 
 
-def test_callbacks_that_share_a_key_each_get_their_own_state_back():
+def test_the_state_of_callbacks_defined_in_a_function_comes_back_to_each():
     class Counting(Callback):
         def __init__(self, step):
-            self.step, self.counter = step, torch.nn.Buffer(torch.zeros(()))
+            self.step, self.layer = step, torch.nn.Linear(1, 1)
+            self.layer.bias.data.zero_()
 
         def on_train_epoch_end(self, *_):
-            self.counter += self.step
+            self.layer.bias.data += self.step
 
         def state_dict(self):
-            return {"counter": self.counter.item()}
+            return self.layer.state_dict()
 
         def load_state_dict(self, state):
-            self.counter.fill_(state["counter"])
+            self.layer.load_state_dict(state)
 
-    for epochs in (1, 2):
-        own = trainer(2, max_epochs=epochs, enable_checkpointing=True)
-        own.callbacks[:0] = counting = [Counting(1), Counting(10)]
-        own.fit(Regression(), loader(), ckpt_path="last")
-    assert [callback.counter for callback in counting] == [2, 20]
+    own = trainer(2, max_epochs=2)
+    own.callbacks += [Counting(1), Counting(10)]
+    own.fit(Regression(), loader())
+    assert [callback.layer.bias.item() for callback in own.callbacks] == [2, 20]

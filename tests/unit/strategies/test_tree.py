@@ -1,7 +1,7 @@
 """The walker of nested values keeps each container's type, and leaves the original alone."""
 
 from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -47,6 +47,29 @@ class Record(MutableMapping):
         return len(self.store)
 
 
+class Attributes(dict):
+    def __init__(self, *items):
+        super().__init__(*items)
+        self.__dict__ = self
+
+
+@dataclass
+class Keywords(Mapping):
+    """For `model(**batch)`."""
+
+    value: torch.Tensor
+    mask: None = None
+
+    def __getitem__(self, key):
+        return vars(self)[key]
+
+    def __iter__(self):
+        return iter(vars(self))
+
+    def __len__(self):
+        return 2
+
+
 CONTAINERS = {
     "list": lambda x: [x, "text", b"bytes", range(3)],
     "namedtuple": lambda x: Pair(x, None),
@@ -56,6 +79,8 @@ CONTAINERS = {
     "user dict": lambda x: UserDict(a=x),
     "read-only": lambda x: MappingProxyType({"a": x}),
     "frozen dataclass": lambda x: Frozen(x, "name"),
+    "attributes": lambda x: Attributes({"value": x}),
+    "dataclass and mapping": Keywords,
     "own mapping": lambda x: Record(value=x),
 }
 
@@ -67,6 +92,8 @@ def test_mapping_tensors_copies_the_container(kind):
     assert type(mapped) is type(original)
     assert list(tree.leaves(mapped)) == list(tree.leaves(CONTAINERS[kind](one + 1)))
     assert next(tree.leaves(original)) is one
+    assert getattr(mapped, "value", 2) == 2
+    assert tree.to_device(original, torch.device("cpu")) is not original
 
 
 def test_what_a_dataclass_has_cached_is_computed_again():
