@@ -23,8 +23,9 @@ if os.environ.get("INSTEP_TEST_ACCELERATOR") == "sim":
     importlib.import_module("simulated_device.register")
 
 # The suite starts many hundreds of ranks. Each would import these again, which takes seconds if it compiles.
-server.preload += ("pytest", "kit", "models", "sklearn.datasets")
-server.preload += ("torch._inductor.compile_fx", "torch._dynamo.backends.debugging", "networkx", "sympy.tensor.tensor")
+server.preload += ("pytest", "kit", "models", "sklearn.datasets", "networkx", "sympy.tensor.tensor")
+server.preload += ("torch._inductor.compile_fx", "torch._dynamo.backends.debugging")
+server.preload += ("torch.distributed.tensor.experimental",)
 TIERS = ["devices", "processes", "parity", "lightning", "released", "unit"]
 
 

@@ -283,10 +283,8 @@ class Trainer(Facade):
         request = Request(
             command, self._choose_data(command, loaders, datamodule), weights_only=weights_only is not False
         )
-        if ckpt_path is None:
-            ckpt_path = self._assigned_ckpt_path
-        else:
-            self._assigned_ckpt_path = None
+        ckpt_path = self._assigned_ckpt_path if ckpt_path is None else ckpt_path
+        self._assigned_ckpt_path = None  # a later call must not load it over what this one trains
         request.ckpt_path = self._ckpt_path = selection.resolve(self, command, ckpt_path, given_model)
         request.branches = str(ckpt_path) != "last" and ckpt_path is not None
         return request

@@ -86,6 +86,7 @@ def test_an_assigned_checkpoint_path_and_precision_take_effect():
     own = trainer(max_epochs=2, precision="32-true")
     own.ckpt_path, own.precision = "checkpoints/last.ckpt", 64
     own.fit(model := Regression().float(), loader())
+    own.validate(model, loader())
     assert_same(model, expected)
 
 

@@ -6,7 +6,6 @@ import signal
 import threading
 
 import nbformat
-import pytest
 from kit import TESTS, notes, wait_for
 from nbclient import NotebookClient
 
@@ -65,17 +64,23 @@ def text_of(cell):
     return "".join(output.get("text", "") for output in cell.outputs)
 
 
-@pytest.mark.parametrize("name", ["first_model", "constrained_vae"])
-def test_the_shipped_notebooks_run(name):
-    cells = [cell for cell in execute(nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)) if cell.cell_type == "code"]
-    shown = [output.data for cell in cells for output in cell.outputs if "data" in output]
-    bars = [data["text/plain"] for data in shown if "<progress" in data.get("text/html", "")]
-    assert sum("image/png" in data for data in shown) == 1
-    if name == "first_model":
-        assert [bar.split(",")[0] for bar in bars] == ["epoch 4/4", "epoch 12/12", "predict"]  # each updated in place
-        assert float(re.search(r"accuracy (\S+)", text_of(cells[-1]))[1]) > 0.93
-    else:
-        assert "constraint rate <= 5: met" in text_of(cells[1])
+def shown(cells):
+    return [output.data for cell in cells for output in cell.outputs if "data" in output]
+
+
+def test_the_shipped_notebooks_run():
+    """In one kernel, to save its imports. The second starts with no variables of the first."""
+    first, second = (nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4).cells for name in ("first_model", "constrained_vae"))
+    for number, cell in enumerate(cells := [*first, nbformat.v4.new_code_cell("%reset -f"), *second]):
+        cell.id = str(number)
+    cells = execute(nbformat.v4.new_notebook(cells=cells))
+    first, second = ([c for c in own if c.cell_type == "code"] for own in (cells[: len(first)], cells[-len(second) :]))
+    for own in (first, second):
+        assert sum("image/png" in data for data in shown(own)) == 1
+    bars = [data["text/plain"] for data in shown(first) if "<progress" in data.get("text/html", "")]
+    assert [bar.split(",")[0] for bar in bars] == ["epoch 4/4", "epoch 12/12", "predict"]  # each updated in place
+    assert float(re.search(r"accuracy (\S+)", text_of(first[-1]))[1]) > 0.93
+    assert "constraint rate <= 5: met" in text_of(second[1])
 
 
 def test_every_strategy_an_interrupt_and_a_hang_leave_the_kernel_alive():

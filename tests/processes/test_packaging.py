@@ -65,6 +65,7 @@ def test_it_installs_from_a_git_url(source):
         "fit",
         "trainer.max_epochs=1",
         PYTHONPATH=os.pathsep.join([os.path.abspath("installed"), str(TESTS)]),
+        INSTEP_PRELOAD="0",
     )
     assert out.startswith(os.path.abspath("installed"))
     assert "finished at step 20" in out

@@ -131,7 +131,7 @@ class Facade(Settings):
 
     @property
     def ckpt_path(self) -> FilePath | None:
-        """The checkpoint that the latest call loaded. If it is assigned, later calls that name none load that one."""
+        """The checkpoint that the latest call loaded. If it is assigned, the next call loads that one by default."""
         return self._ckpt_path
 
     @ckpt_path.setter

@@ -121,7 +121,8 @@ def build(
     precision.convert_model(module)
     resume = Resume(registry, request.take_carried(), "this Trainer's last fit")
     if checkpoint is not None:
-        resume = Resume(registry, checkpointing.restore_objects(trainer, checkpoint, registry), str(request.ckpt_path))
+        saved = checkpointing.restore_objects(trainer, request, checkpoint, registry)
+        resume = Resume(registry, saved, str(request.ckpt_path))
     replicas.make_equal(module, world)
     fingerprint = f"{digest(list(module.state_dict().values()), most=None):08x}" if request.output_dir else None
 

@@ -29,19 +29,32 @@ def read(trainer: Facade, request: Request, registry: StateRegistry) -> dict[str
     return checkpoint
 
 
-def restore_objects(trainer: Facade, checkpoint: dict[str, Any], registry: StateRegistry) -> State:
-    """Load the model, data module and callbacks of `trainer` from `checkpoint`, through `registry`.
+def restore_objects(trainer: Facade, request: Request, checkpoint: dict[str, Any], registry: StateRegistry) -> State:
+    """Load the model, data module and callbacks of `trainer` from the `checkpoint` of `request`, through `registry`.
 
     Each `on_load_checkpoint` may edit the checkpoint first. Returns the state as they have left it.
     """
     model = trainer.lightning_module
     model.on_load_checkpoint(checkpoint)
+    _require(checkpoint, request, "weights")
     registry.load(schema.unpack(checkpoint, trainer.datamodule), Kind.WEIGHTS, Kind.DATAMODULE)
     for callback in trainer.callbacks if schema.holds(checkpoint, "callbacks") else ():
         callback.on_load_checkpoint(trainer, model, checkpoint)
+    if request.command == "fit":
+        _require(checkpoint, request, "optimizers", "schedulers")
     state = schema.unpack(checkpoint, trainer.datamodule)
     registry.load(state, Kind.CALLBACKS)
     return state
+
+
+def _require(checkpoint: dict[str, Any], request: Request, *names: str) -> None:
+    """The registry passes over a part that is missing, and these must not be."""
+    for name in names:
+        if not schema.holds(checkpoint, name):
+            raise ConfigError(
+                f"{request.ckpt_path} has no `{schema.ENTRIES[name].path[0]}`, or an `on_load_checkpoint` hook removed "
+                f"it, so the {name} cannot be restored. For the weights alone, use `load_from_checkpoint`."
+            )
 
 
 def write(trainer: Facade, state: State, path: FilePath) -> None:

@@ -1,10 +1,19 @@
 """What the fit loop and a step know of each other."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from instep.constraints.multipliers import Multipliers
+from instep.core.hooks import Hooks
+from instep.core.progress import Progress
 from instep.core.rng import Key
+from instep.core.settings import Settings
 from instep.data.share import Share
+from instep.optim.optimizers import Optimizers
+
+from .window import Window
 
 
 class BatchHooks(Protocol):
@@ -33,11 +42,22 @@ class Update(NamedTuple):
     """The loop's flags, above 0 where any rank raised one. None if nothing was sent that could carry them."""
 
 
-class Step(Protocol):
+@dataclass(kw_only=True, eq=False)
+class Step(ABC):
     """Turns a window of batches into one update: `TrainStep`, or `ManualStep` under manual optimisation."""
 
-    def run(self, shares: Sequence[Share], key: Key, batch_hooks: BatchHooks) -> Update:
-        """Train on this rank's `shares`, with noise from `key`, and with `batch_hooks` around each batch."""
+    window: Window
+    optimizers: Optimizers
+    multipliers: Multipliers
+    hooks: Hooks
+    settings: Settings
+    progress: Progress
+    own_flags: Callable[[], Sequence[bool]]
+    """Gives this rank's flags for the loop, which are sent with the gradients."""
 
-    def catch_up(self) -> None:
-        """Raise if an earlier update was not finite. Call it before anything is saved or evaluated."""
+    @abstractmethod
+    def run(self, shares: Sequence[Share], key: Key, batch_hooks: BatchHooks) -> Update:
+        """A collective: train on this rank's `shares`, with noise from `key` and `batch_hooks` around each batch."""
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Raise if an earlier update, whose check is read late, was not finite. Call it before a save or evaluation."""

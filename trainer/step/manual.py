@@ -11,39 +11,26 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from instep.constraints.multipliers import Multipliers
 from instep.core import lightning_compat
-from instep.core.hooks import Hooks
-from instep.core.progress import Progress
 from instep.core.rng import Key
-from instep.core.settings import Settings
 from instep.data.share import Share
 from instep.optim.gradients import Gradients
-from instep.optim.optimizers import Optimizers, needs_closure
+from instep.optim.optimizers import needs_closure
 from instep.strategies import gradients as averaging
 from instep.strategies.errors import ConfigError
 
 from .finite_check import UpdateRecord
-from .interface import BatchHooks, Update
-from .window import Window
+from .interface import BatchHooks, Step, Update
 
 
 @dataclass(kw_only=True, eq=False)
-class ManualStep:
-    """Runs a `training_step` that calls backward and steps the optimisers itself. The fields are `TrainStep`'s.
+class ManualStep(Step):
+    """Runs a `training_step` that calls backward and steps the optimisers itself.
 
     The model is not wrapped in DDP, whose reducer expects one backward after each forward. Averaging a gradient that
     is already the same on all ranks changes nothing, so users may accumulate as they like. Every rank must make the
     same calls, so one with no samples runs a dummy batch.
     """
-
-    window: Window
-    optimizers: Optimizers
-    multipliers: Multipliers
-    hooks: Hooks
-    settings: Settings
-    progress: Progress
-    own_flags: Callable[[], Sequence[bool]]
 
     def __post_init__(self) -> None:
         self.model = self.window.model
@@ -83,9 +70,6 @@ class ManualStep:
         if self._stepped and not self._overflow:
             self.multipliers.step()
         return Update(self._stepped, done, outputs, self._flags)
-
-    def catch_up(self) -> None:
-        """Every check is read at once, so there is nothing to do."""
 
     def _take_outputs(self, wanted: bool) -> dict[str, Any] | None:
         passes = self.window.take_passes()

@@ -8,37 +8,23 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from instep.constraints.multipliers import Multipliers
-from instep.core.hooks import Hooks
-from instep.core.progress import Progress
 from instep.core.rng import Key
-from instep.core.settings import Settings
 from instep.data.share import Share
 from instep.optim.gradients import Gradients
-from instep.optim.optimizers import Optimizers, needs_closure
+from instep.optim.optimizers import needs_closure
 from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Phase
 
 from .accumulator import LOSS, WEIGHT, ControlValues, GradientAccumulator, on_host
 from .finite_check import FiniteCheck, LateFiniteCheck
-from .interface import BatchHooks, Update
+from .interface import BatchHooks, Step, Update
 from .memory_retry import MemoryRetry
 from .outputs import training_outputs
-from .window import Window
 
 
 @dataclass(kw_only=True, eq=False)
-class TrainStep:
+class TrainStep(Step):
     """Turns a window of batches into one step of every optimiser, with the same result under every strategy."""
-
-    window: Window
-    optimizers: Optimizers
-    multipliers: Multipliers
-    hooks: Hooks
-    settings: Settings
-    progress: Progress
-    own_flags: Callable[[], Sequence[bool]]
-    """Gives this rank's flags for the loop, which are sent with the gradients."""
 
     def run(self, shares: Sequence[Share], key: Key, batch_hooks: BatchHooks) -> Update:
         """Forward, backward, reduce, check, clip and step. The arguments are those of `Step.run`."""
@@ -78,7 +64,6 @@ class TrainStep:
         return Update(True, done, outputs, check.flags)
 
     def catch_up(self) -> None:
-        """Raise if an earlier update was not finite."""
         self.check.catch_up()
 
     def __post_init__(self) -> None:

@@ -7,6 +7,7 @@ import torch
 from kit import RELEASED, Regression, loader, trainer
 from lightning.pytorch import Callback
 
+import instep
 from instep.checkpoints import files, schema
 from instep.checkpoints.registry import Kind, StateRegistry
 from instep.core.progress import Progress, SavePoint
@@ -64,3 +65,14 @@ def test_the_state_of_callbacks_defined_in_a_function_comes_back_to_each():
     own.callbacks += [Counting(1), Counting(10)]
     own.fit(Regression(), loader())
     assert [callback.layer.bias.item() for callback in own.callbacks] == [2, 20]
+
+
+@pytest.mark.parametrize("key", ["state_dict", "optimizer_states", "lr_schedulers"])
+def test_a_part_that_a_resume_needs_is_never_passed_over(key):
+    class Removing(Regression):
+        def on_load_checkpoint(self, checkpoint):
+            del checkpoint[key]
+
+    trainer(enable_checkpointing=True).fit(Regression(), loader())
+    with pytest.raises(instep.ConfigError, match=f"has no `{key}`, or an `on_load_checkpoint` hook removed it"):
+        trainer(max_epochs=2).fit(Removing(), loader(), ckpt_path="last")
