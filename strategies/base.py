@@ -137,8 +137,11 @@ class Strategy(LightningCalls):
 
     def run_backward(self, wrapped: nn.Module, loss: Tensor, backward: Callable[[Tensor], None], counts: bool) -> None:
         """Add the gradient of one pass through `wrapped`, by `backward(loss)`. Unless it `counts`, it adds zeros."""
-        with nullcontext() if counts else self.weightless(wrapped):
+        if counts:
             backward(loss)
+        else:
+            with self.weightless(wrapped):
+                backward(loss)
 
     def weightless(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
         """Under `lockstep`, the context of a backward through `wrapped` that has no weight: NaN must become zero."""

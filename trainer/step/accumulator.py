@@ -1,6 +1,7 @@
 """The gradient of one update: every sample's loss, weighted exactly, whichever rank and pass it is in."""
 
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ class GradientAccumulator:
         self.zero_grad = zero_grad
         self.local_only = False
         """Leave out the average, to see this rank's own gradient."""
-        self._run_backward = hooks.override("backward") or (lambda loss: loss.backward())
+        self._run_backward = hooks.override("backward") or methodcaller("backward")
         precise = any(p.dtype == torch.float64 for p in self.model.module.parameters())
         self._control_dtype = torch.float64 if precise else torch.float32
 

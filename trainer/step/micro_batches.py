@@ -61,6 +61,8 @@ class MicroBatcher:
             start: The place of its first sample in the update.
             schedule: Says whether to add dummy batches.
         """
+        if share.size and self.size is None:  # the usual case: every rank has one pass
+            return [MicroBatch(self.transfer.batch_of(share, loader_index), share.rows, start, number)]
         most = self.count(max(share.sizes))
         if not share.size and not schedule.pass_count(0, most):
             return [MicroBatch(None, (), start, number)]

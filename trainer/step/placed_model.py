@@ -1,9 +1,7 @@
 """The model as a strategy has placed and wrapped it, and what must hold around each call of its steps."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
@@ -30,7 +28,7 @@ class PlacedModel:
         self.device = strategy.replica_devices[0]
         """Where the first replica takes its input."""
         self.last_key: Key = ()
-        """The RNG key of the last forward pass, kept so that `verify` can tell whether the pass drew any noise."""
+        """The RNG key of the latest forward pass. `verify` uses it to tell whether the pass drew any noise."""
         self._homes = [(name, p, p.device) for name, p in module.named_parameters() if self.device.type != "cpu"]
         self._takes_index: dict[str, bool] = {}
 
@@ -43,22 +41,24 @@ class PlacedModel:
         arguments = (batch, index) if self._takes_index[step] else (batch,)
         return arguments if loader_index is None else (*arguments, loader_index)
 
-    @contextmanager
-    def in_step(self, key: Key) -> Iterator[None]:
+    def in_step(self, key: Key) -> Self:
         """The context of one forward pass. Its noise depends on `key` alone, so the pass can be repeated."""
-        self.strategy.world.heartbeat.enter(Phase.FORWARD)
-        seed_all(key, self.strategy.devices)
         self.last_key = key
+        return self
+
+    def __enter__(self) -> None:  # not a generator, since this runs in every step
+        self.strategy.world.heartbeat.enter(Phase.FORWARD)
+        seed_all(self.last_key, self.strategy.devices)
         self.context.in_step = True
-        try:
-            with self.precision.default_dtype():
-                yield
-        except ValueError as error:
-            if "more than 1 value per channel" in str(error):
-                error.add_note("This replica's share is one sample. Set sync_batchnorm=True, or drop_last=True.")
-            raise
-        finally:
-            self.context.in_step = False
+        self._default_dtype = self.precision.default_dtype()
+        self._default_dtype.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._default_dtype.__exit__(None, None, None)
+        self.context.in_step = False
+        if isinstance(error, ValueError) and "more than 1 value per channel" in str(error):
+            error.add_note("This replica's share is one sample. Set sync_batchnorm=True, or drop_last=True.")
+        if self._homes:
             self._check_nothing_moved()
 
     def _check_nothing_moved(self) -> None:

@@ -105,8 +105,8 @@ class Window:
         index = self.shares[micro_batch.number].index
         snapshot = Snapshot(model.module) if statistics.may_need_two_passes and not self.weight else None
         parts = self.batcher.spread(micro_batch)
-        result = Pass(micro_batch, [part.rows[0] for part in parts], [])
         model.context.rows = [range(part.start, part.start + part.rows[0]) for part in parts]
+        result = Pass(micro_batch, list(map(len, model.context.rows)), [])
         if self._sees_a_part:
             statistics.begin_pass(micro_batch, result.sizes, self._in_micro_batches)
 
