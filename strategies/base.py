@@ -43,7 +43,7 @@ class Strategy(LightningCalls):
     lockstep = False
     """True if every forward holds collectives, so that a rank with no samples must run a dummy batch."""
     alters_model: ClassVar[bool] = False
-    """True if `place` or `wrap` changes the model for good. A caller that is itself a rank then trains a copy."""
+    """True if `place` or `wrap` puts other parts into the model. The user's own are put back after the run."""
     backend: str | None = None
 
     def __init__(self, *, compile: bool | Mapping[str, Any] | None = None) -> None:
@@ -170,6 +170,19 @@ class Strategy(LightningCalls):
     def evaluating(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
         """The context around a whole evaluation of `wrapped`, hooks included."""
         return nullcontext()
+
+    def refresh(self, wrapped: nn.Module) -> None:
+        """A collective, within `evaluating`: hooks have run, and may have changed the weights in `wrapped`."""
+
+    def explain(self, error: BaseException) -> str | None:
+        """If `error` is torch's answer to something that this strategy cannot do, a message that says so."""
+        return None
+
+    # After the run.
+
+    def unwrap(self) -> list[tuple[Tensor, Tensor]]:
+        """Undo what `wrap` has done outside the model. Returns pairs of a temporary tensor and its parameter."""
+        return []
 
     # For checkpoints.
 

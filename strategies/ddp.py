@@ -67,6 +67,14 @@ class DDP(Strategy):
             return super().synchronize(wrapped, backward, control)
         return self._buckets.average(backward, control)
 
+    def explain(self, error: BaseException) -> str | None:
+        if isinstance(error, RuntimeError) and "Expected to mark a variable ready only once" in str(error):
+            return (
+                "A backward reached a parameter twice, which the run's first one did not. Checkpointing a shared layer "
+                "with use_reentrant=True does that, and DDP cannot follow it. Pass use_reentrant=False."
+            )
+        return None
+
 
 class _Buckets:
     """Drives DDP's reducer: buckets are averaged during the backward, and the last one carries the control values."""
@@ -76,15 +84,18 @@ class _Buckets:
         self.all = list(ddp.parameters())
         self.trainable = [p.requires_grad for p in self.all]
         self.parameters = [p for p in self.all if p.requires_grad]
-        self.reached: set[int] = set()
+        self.reached: list[int] = []
+        self.overlaps: bool | None = True
+        """Whether buckets are averaged during the backward. None until a backward has shown that they can be."""
         self.pending: list[dist.Work] = []
         self.used: list[bool] = []
         self.control = torch.zeros(0)
-        reach = self.reached.add
+        reach = self.reached.append
         for parameter in self.parameters:
             weakref.finalize(self, parameter.register_post_accumulate_grad_hook(lambda p: reach(id(p))).remove)
         ddp.register_comm_hook(weakref.proxy(self), _Buckets._reduce)  # a cycle through C++ would never be freed
         self._fix_layout()
+        self.overlaps = None
 
     def _fix_layout(self) -> None:
         """Fix the buckets for the whole run.
@@ -109,10 +120,19 @@ class _Buckets:
         """`DDP.synchronize`: run `backward`, and return `control`, averaged along with the last bucket."""
         self.control, self.used = control, []
         self.reached.clear()
-        self.ddp("", ())  # outside `no_sync`, this arms the reducer
-        backward()
+        if self.overlaps:
+            self.ddp("", ())  # outside `no_sync`, this arms the reducer
+            backward()
+        else:
+            backward()
+            if self.overlaps is None and self.reached:
+                # Reentrant checkpointing reaches a shared layer several times, and the reducer takes only one.
+                self.overlaps = len(set(self.reached)) == len(self.reached)
+            self.reached.clear()
+            self.ddp("", ())
         if not self.used:  # the reducer still waits for parameters that the backward did not reach
-            _touch([p for p in self.parameters if id(p) not in self.reached])
+            reached = set(self.reached)
+            _touch([p for p in self.parameters if id(p) not in reached])
         return gradients.drop_unused(self.parameters, self.used, self.control)
 
     def _reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

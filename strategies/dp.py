@@ -1,24 +1,26 @@
 """One process, with a replica and a thread for each device."""
 
 import threading
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from types import MethodType
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from . import torch_compat, tree
+from . import tree
 from .base import Strategy
 from .bundle import Arguments, Bundle
-from .devices import bind, move_between_devices
+from .devices import bind
 from .distributed.thread_group import Abandoned, ThreadGroup, this_thread
+from .errors import listed
+from .replicate import Replica
 
-_Lists = list[tuple[list[Any], list[Any], int]]
-"""A module's list, a replica's copy, and its length before the step. What replicas append is added in their order."""
+_COMPARE_EVERY = 100
 
 
 class DataParallel(Strategy):
@@ -51,20 +53,23 @@ class _Replicas(nn.Module):
         # Replicas that draw from one random generator take turns, or their noise would depend on timing.
         own_generators = hasattr(torch.get_device_module(devices[0]), "default_generators")
         self.in_turns = not own_generators or len(set(devices)) < len(devices)
+        self.passes = Counter[str]()
+        self.named: set[str] = set()
 
     def forward(self, step: str, calls: Sequence[Arguments]) -> list[Any]:
         if len(calls) < 2:
             outputs: list[Any] = self.bundle(step, calls)
             return outputs
         model = self.bundle.model
-        lists: _Lists = []
-        replicas = [model, *(_replicate(model, device, {}, lists) for device in self.devices[1 : len(calls)])]
+        copies = [Replica(model, device) for device in self.devices[1 : len(calls)]]
+        replicas = [model, *(own.model for own in copies)]
+        in_turns = self.in_turns or copies[0].has_forward_hooks  # those often leave their result in one shared place
         group, grad, inference = ThreadGroup(len(calls)), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
         def run(index: int) -> Any:
             bind(self.devices[index])
             with group.member(index), torch.inference_mode(inference), torch.set_grad_enabled(grad):
-                if self.in_turns:
+                if in_turns:
                     group.take_turn(index)
                 return self.bundle.forward(step, [calls[index]], replicas[index])[0]
 
@@ -74,39 +79,22 @@ class _Replicas(nn.Module):
         for index, error in sorted(errors, key=lambda failure: isinstance(failure[1], Abandoned)):
             error.add_note(f"Raised in replica {index}, on {self.devices[index]}.")
             raise error
-        for original, own, length in lists:
-            original += move_between_devices(own[length:], self.devices[0])
+        for own in copies:
+            own.hand_over_appended(self.devices[0])
+        if self.passes[step] < 2 or self.passes[step] % _COMPARE_EVERY == 0:
+            self._warn_of_lost(step, [name for own in copies for name in own.differences()])
+        self.passes[step] += 1
         return [future.result() for future in futures]
 
-
-def _replicate(module: nn.Module, device: torch.device, made: dict[int, Any], lists: _Lists) -> nn.Module:
-    """A copy of `module` on `device`, whose gradients flow back. `made` keeps shared modules and weights shared."""
-    if isinstance(module, Metric | MetricCollection):
-        return module
-
-    def once(original: Any, make: Callable[[], Any]) -> Any:
-        if original is not None and id(original) not in made:
-            made[id(original)] = make()
-        return made.get(id(original))
-
-    replica = torch_compat.hollow_copy(module)
-    for name, value in vars(module).items():
-        if isinstance(value, MethodType) and value.__self__ is module:
-            vars(replica)[name] = MethodType(value.__func__, replica)
-        elif type(value) is list:
-            vars(replica)[name] = own = list(value)
-            lists.append((value, own, len(value)))
-        elif isinstance(value, torch.device) and value.type == device.type:
-            vars(replica)[name] = device  # among them, a LightningModule's `device`
-        elif isinstance(value, Tensor) and value.device.type == device.type:
-            vars(replica)[name] = value.to(device)
-    for name, p in torch_compat.own_parameters(module).items():
-        torch_compat.own_parameters(replica)[name] = once(p, lambda: p.to(device))  # noqa: B023
-    for name, buffer in torch_compat.own_buffers(module).items():
-        torch_compat.own_buffers(replica)[name] = once(buffer, lambda: buffer.to(device, copy=True))  # noqa: B023
-    for name, child in torch_compat.own_children(module).items():
-        torch_compat.own_children(replica)[name] = once(child, lambda: _replicate(child, device, made, lists))  # noqa: B023
-    return replica
+    def _warn_of_lost(self, step: str, names: list[str]) -> None:
+        if new := [name for name in dict.fromkeys(names) if name not in self.named]:
+            self.named.update(new)
+            warnings.warn(
+                f"`{step}` gives {listed(new)} another value on each replica, and the model keeps only the first's, "
+                "which covers its share. Take such a value from `self.global_mean` or `self.all_gather`, append it "
+                "to a list, or use torchmetrics.",
+                stacklevel=1,
+            )
 
 
 @contextmanager

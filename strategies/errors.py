@@ -1,7 +1,7 @@
 """The errors that instep raises itself."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class InstepError(Exception):
@@ -40,3 +40,9 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     if names and (len(names) <= 12 or not nearest):
         hint += f" Choose from: {', '.join(names.values())}."
     return hint
+
+
+def listed(names: Sequence[str], quoted: bool = True, most: int = 6) -> str:
+    """The first `most` of `names` for a message, each `quoted` as code, and a count of the others."""
+    shown = ", ".join(f"`{name}`" if quoted else name for name in names[:most])
+    return shown + f" and {len(names) - most} more" * (len(names) > most)

@@ -1,5 +1,6 @@
 """Parameters, gradients and optimiser state sharded over the ranks, with FSDP2."""
 
+import warnings
 from collections import UserList
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
-from . import gradients, tree
+from . import gradients, shards, torch_compat, tree
 from .base import Strategy
 from .bundle import Arguments, Bundle
 from .distributed.host_channel import Message
@@ -21,6 +22,8 @@ from .distributed.world import World
 from .errors import ConfigError, suggest
 
 AUTO_BLOCK_PARAMETERS = 1_000_000
+_COMPARE_EVERY = 100
+_FREED = ("setStorage", "data is not allocated", "storage of size 0")
 _STEP_WHOLE = "it needs whole parameters, and each rank holds a shard. Use strategy=ddp."
 
 
@@ -43,6 +46,7 @@ class FSDP(Strategy):
         "weight averaging": _STEP_WHOLE,
         "micro_batch_size='auto'": "a pass holds collectives, so one rank cannot retry it. Give a number.",
     }
+    _undo_patch: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -88,7 +92,39 @@ class FSDP(Strategy):
 
     def wrap(self, bundle: Bundle, training: bool) -> nn.Module:
         self._sharded = _Sharded(bundle, self._find_blocks(bundle.model), self.world, self.devices[0])
+        self._undo_patch = shards.allow_assigning_data()
         return self._sharded
+
+    def unwrap(self) -> list[tuple[Tensor, Tensor]]:
+        if self._undo_patch is None:
+            return []
+        self._undo_patch = self._undo_patch()
+        self._sharded.root.reshard()
+        return [(whole, self._sharded.shards[name]) for name, whole in self._sharded.wholes.tensors.items()]
+
+    def explain(self, error: BaseException) -> str | None:
+        text = str(error)
+        if not isinstance(error, RuntimeError | AssertionError | NotImplementedError):
+            return None
+        if self.lockstep and any(sign in text for sign in _FREED):
+            return (
+                "The backward needs a block's whole weights after FSDP has freed them. A gradient penalty does that, "
+                "and any other backward of a backward. Use `FSDP(blocks=[])`, which keeps them for the update, or "
+                "strategy=ddp."
+            )
+        if "FSDP does not support deepcopy" in text:
+            return (
+                "Your code copies a module that holds one of FSDP's blocks, which torch cannot do. Make the copy in "
+                "`__init__` or `setup`, as a submodule, or use `FSDP(blocks=[])`."
+            )
+        if "DTensor" in text:
+            return (
+                f"Your code used a parameter where each rank holds only a shard of it ({text.splitlines()[0]}). Under "
+                "FSDP, weights are whole in the steps and in the hooks of an evaluation, and a block's only in its own "
+                "forward. Elsewhere, call `parameter.full_tensor()` on every rank, make copies of the weights in "
+                "`on_fit_start` so that they are shards too, or use strategy=ddp."
+            )
+        return None
 
     def synchronize(self, wrapped: nn.Module, backward: Callable[[], None], control: Tensor) -> Tensor:
         backward()
@@ -109,6 +145,10 @@ class FSDP(Strategy):
         yield
         if not was_gathered:
             self._sharded.release()
+
+    def refresh(self, wrapped: nn.Module) -> None:
+        self._sharded.release()
+        wrapped("", ())
 
     def state_dict(self, owner: nn.Module | Optimizer) -> dict[str, Any]:
         def whole(value: Tensor) -> Tensor:
@@ -158,6 +198,7 @@ class _Sharded(nn.Module):
         for name, block in blocks.items():
             fully_shard(block, **options)  # also moves the block, so the whole model never sits on one device
             block.register_forward_pre_hook(partial(self._announce, name), prepend=True)
+            block.register_forward_pre_hook(partial(self._enter_block, name))
             block.register_forward_hook(partial(self._prepare_backward, name), prepend=True)
         bundle.register_forward_hook(partial(_add_handle, device))
         fully_shard(bundle, reshard_after_forward=False, **options)
@@ -169,7 +210,21 @@ class _Sharded(nn.Module):
         self.block_prefixes = tuple(f"{name}." for name in blocks)
         self.shards = {name: p for name, p in bundle.model.named_parameters() if p.ndim}
         self.trainable = {name: p for name, p in self.shards.items() if p.requires_grad}
+        self.wholes = shards.Wholes(self.shards, world)
+        self.updates = 0
+        self._root_shards = {name: p for name, p in self.shards.items() if not name.startswith(self.block_prefixes)}
+        self._versions: list[int] = []
         self._hold(True)
+        with world.heartbeat.waiting, torch.no_grad():
+            bundle("", ())  # FSDP adds the last of its hooks in the first forward
+        bundle.reshard()  # type: ignore[operator]
+        self._in_step = False
+
+        def before_state_dict(*_: Any) -> None:
+            if not self._in_step:
+                self.release()
+
+        torch_compat.replace_resharding_hooks(bundle, before_state_dict)
 
     def _hold(self, holding: bool) -> None:
         """While `holding`, the parameters in no block stay whole, and their gradients add up locally."""
@@ -177,17 +232,44 @@ class _Sharded(nn.Module):
         self.root.set_reshard_after_backward(not holding, recurse=False)
 
     def forward(self, step: str, calls: Sequence[Arguments]) -> list[Any]:
-        self.gathered = True
+        if self.gathered and self._changed_shards():  # through an optimiser, as a schedule-free one does
+            self.release()
+        if not self.gathered:
+            self._gather()
+        self._in_step = True
         outputs: list[Any] = self.root(step, UserList(calls))[0]  # FSDP would take a plain list apart, and move it
+        self._in_step = False
+        if changed := self._changed_shards():
+            warnings.warn(
+                f"`{step}` changes the shard of `{changed[0]}` through the optimiser, after FSDP has gathered the "
+                "weights, so this pass ran with the old ones. Do that in `on_train_batch_start`.",
+                stacklevel=1,
+            )
         self._watch(self._rest())
         if self.block_prefixes and calls:
             self._announce("the end of the step")
         return outputs
 
-    def release(self) -> None:
-        """Free the whole parameters that are in no block."""
-        self.root.reshard()
+    def _gather(self) -> None:
+        self.gathered = True
+        self.root.unshard()
+        named = self.root.model.named_parameters()
+        self.wholes.gathered({name: p for name, p in named if name in self._root_shards}, for_long=True)
+        self._versions = [torch_compat.version_of(shard) for shard in self._root_shards.values()]
+
+    def _changed_shards(self) -> list[str]:
+        pairs = zip(self._root_shards.items(), self._versions, strict=True)
+        return [name for (name, shard), version in pairs if torch_compat.version_of(shard) != version]
+
+    def _write_back(self) -> None:
+        if self.gathered:
+            self.wholes.write_back(self._root_shards)
         self.gathered = False
+
+    def release(self) -> None:
+        """Free the whole parameters that are in no block. What has been written to them goes to their shards."""
+        self._write_back()
+        self.root.reshard()
 
     def _rest(self) -> dict[str, Tensor]:
         """The trainable parameters that are in no block."""
@@ -207,7 +289,12 @@ class _Sharded(nn.Module):
             )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter_block(self, name: str, block: nn.Module, args: Any) -> None:
+        self.wholes.gathered({key: p for key, p in block.named_parameters(name) if p.ndim}, for_long=False)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _prepare_backward(self, name: str, block: nn.Module, args: Any, output: Any) -> None:
+        self.wholes.write_back([key for key, p in block.named_parameters(name) if p.ndim])
         whole = {key: p for key, p in block.named_parameters(name) if key in self.trainable}
         self._watch(whole)
         for tensor in tree.leaves(output):
@@ -234,13 +321,17 @@ class _Sharded(nn.Module):
             if shard.requires_grad != (name in self.trainable):
                 raise ConfigError(f"`{name}` was frozen or thawed after sharding. Do that in `setup`, or use ddp.")
         with self.world.heartbeat.waiting, torch.enable_grad():
-            self.gathered = True
+            self._write_back()
             _, handle = self.root("", ())
             _fill_gradients(self._rest())
             self._hold(False)
             handle.backward()
             self._hold(True)
         self.release()
+        if self.wholes.comparing:
+            self.wholes.compare()
+        self.updates += 1
+        self.wholes.comparing = self.updates < 2 or self.updates % _COMPARE_EVERY == 0
         used = [name in self.used for name in self.trainable]
         self.used.clear()
         averaged = gradients.average(self.world, nn.ParameterList(self.scalars), gradients.with_usage(control, used))

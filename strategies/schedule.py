@@ -16,6 +16,9 @@ _PREDICTION = "the next batch of a prediction"
 class Schedule:
     """Each rank runs the passes that it has samples for, and no others."""
 
+    ranks_run_alone = True
+    """Whether a rank may run a forward pass that the others do not."""
+
     def pass_count(self, own: int, most: int) -> int:
         """How many passes a rank runs that has `own` micro-batches, where the busiest has `most`.
 
@@ -43,6 +46,8 @@ class Schedule:
 
 class Lockstep(Schedule):
     """Every rank runs the same number of passes, because each pass holds collectives."""
+
+    ranks_run_alone = False
 
     def __init__(self, world: World, device: torch.device) -> None:
         self.world = world

@@ -1,7 +1,9 @@
 """Every private or version-dependent name of torch that instep touches. Contract tests pin them."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -10,7 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._config_module import ConfigModule
 from torch.utils.data import DataLoader
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -159,3 +163,71 @@ def recompile_reasons() -> dict[Any, list[str]]:
     """For each function that dynamo compiled again, the guards that failed: one for each earlier graph, each time."""
     reasons: dict[Any, list[str]] = dynamo().guard_failures
     return reasons
+
+
+HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+"""Where a tensor keeps the hooks of `register_hook` and of `register_post_accumulate_grad_hook`."""
+
+
+def is_our_hook(hook: Any) -> bool:
+    """Whether instep itself registered `hook`, or had FSDP do so."""
+    home = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+    return home.startswith(("instep.strategies", "instep.step", "torch.distributed.fsdp"))
+
+
+def users_hooks(tensor: Tensor) -> dict[str, Any]:
+    """The tables of the user's hooks on `tensor`, by their names. They are the tensor's own if it has no others."""
+    tables = {}
+    for name in HOOK_TABLES:
+        table = getattr(tensor, name) or {}
+        if own := OrderedDict((key, hook) for key, hook in table.items() if not is_our_hook(hook)):
+            tables[name] = table if len(own) == len(table) else own
+    return tables
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The tables in which `module` keeps its hooks, and their options."""
+    return [table for name, table in vars(module).items() if "_hooks" in name and type(table) is OrderedDict]
+
+
+def replace_resharding_hooks(model: nn.Module, hook: Callable[..., None]) -> None:
+    """Have `hook` called where FSDP would free the whole parameters of `model`, before it saves or loads them."""
+    for module in model.modules():
+        for table in (module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
+            ours = {key: hook for key, own in table.items() if getattr(own, "__name__", None) == "to_sharded_hook"}
+            table.update(ours)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether any hook runs before or after the forward of `module` itself."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def as_subclass(kind: Any, data: Tensor, requires_grad: bool) -> Tensor:
+    """`data` as a leaf of the class `kind`, whose constructor is not called, with `requires_grad` set."""
+    made: Tensor = Tensor._make_subclass(kind, data, requires_grad)
+    return made
+
+
+def give_parametrized_class(module: nn.Module, names: Iterable[str]) -> None:
+    """Make the tensors `names` of `module` come from the `parametrizations` that it already holds."""
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
+
+
+def changed_configs() -> dict[str, dict[str, Any]]:
+    """The settings of dynamo, inductor and their kin that differ from the defaults, by their module's name."""
+    modules = {name: own for name, own in list(sys.modules.items()) if issubclass(type(own), ConfigModule)}
+    return {name: own._get_dict(skip_default=True) for name, own in modules.items()}
+
+
+def compile_options(compiled: Any) -> dict[str, Any]:
+    """The arguments of the `torch.compile` that returned the module `compiled`."""
+    context = compiled.dynamo_ctx
+    backend = dynamo().eval_frame.innermost_backend(context.callback)
+    options = {"fullgraph": bool(context.fullgraph), "dynamic": context._dynamic}
+    if hasattr(backend, "compiler_fn"):
+        known = backend.compiler_name in torch.compiler.list_backends(exclude_tags=())
+        return options | {"backend": backend.compiler_name if known else backend.compiler_fn, **backend.kwargs}
+    return options | ({"options": dict(backend.config)} if getattr(backend, "config", None) else {})

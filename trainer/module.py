@@ -1,19 +1,20 @@
 """The base class of users' models."""
 
+from collections.abc import Iterable
 from types import MethodType
 from typing import Any, Self
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from instep.strategies import tree
+from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 
 from .checkpoints import files, hyperparameters
+from .core import gather, lightning_compat
 from .core import global_mean as means
-from .core import lightning_compat
 from .core.context import CONTEXT
 from .lightning.facade import ActiveRun, Facade
 from .metrics import torchmetrics_compat
@@ -36,8 +37,13 @@ def _active_run(module: Any) -> ActiveRun | None:
     return run
 
 
+def _world(module: Any) -> World:
+    world: World = module.trainer.strategy.world if _is_ours(module) else World()
+    return world
+
+
 class Module(LightningModule):
-    """A LightningModule, with `global_mean`. Outside instep's Trainer it behaves as Lightning's."""
+    """A LightningModule, with `global_mean` and `gather_objects`. Under other trainers it behaves as Lightning's."""
 
     def log(
         self,
@@ -85,7 +91,7 @@ class Module(LightningModule):
         if enable_graph or sync_dist_group is not None:
             raise ConfigError(f"`self.log({name!r})`: enable_graph and sync_dist_group are not supported. Remove them.")
         if isinstance(value, Tensor):
-            value = value.detach().clone()
+            value = (value.full_tensor() if isinstance(value, DTensor) else value).detach().clone()
         elif isinstance(value, torchmetrics_compat.Metric):
             value = (value, torchmetrics_compat.batch_value(value))
         context.log((name, value, batch_size, (prog_bar, logger, on_step, on_epoch, reduce_fx, add_dataloader_idx)))
@@ -108,25 +114,29 @@ class Module(LightningModule):
         """A collective: every replica's rows, concatenated in order, as one process would hold them.
 
         Args:
-            data: A tensor, an array or a number, or a container of them. Replicas may have different counts of rows.
+            data: A tensor, an array, a number or a list of strings, or a container of them. Replicas may have different
+                counts of rows.
             group: Not supported.
             sync_grads: In a step, whether gradients flow back to each replica's rows.
         """
         context = getattr(self, CONTEXT, None)
-        if context is None and not _is_ours(self):
+        if context is None and not _is_ours(self) and lightning_compat.trainer_of(self) is not None:
             return _lightnings(self, "all_gather")(data, group, sync_grads)
         if group is not None:
             raise ConfigError("`self.all_gather` works over all ranks, and takes no `group`.")
+        return gather.all_gather(context, _world(self), data, self.device, sync_grads)
 
-        def gather(value: Any) -> Tensor:
-            rows = torch.atleast_1d(value if isinstance(value, Tensor) else torch.as_tensor(value, device=self.device))
-            rows = rows if sync_grads else rows.detach()
-            if context is None or context.in_step:
-                return rows if context is None or context.statistics is None else context.statistics.gather(rows)  # type: ignore[no-any-return]
-            parts = self.trainer.strategy.world.gather_shares(rows.detach().cpu(), "`self.all_gather`")  # type: ignore[attr-defined]
-            return torch.cat([part for part in parts if len(part)] or parts).to(rows.device)
+    def gather_objects(self, items: Iterable[Any]) -> list[Any]:
+        """A collective: every replica's `items`, joined in rank order. It is for strings and other Python values.
 
-        return tree.map_where(lambda value: isinstance(value, Tensor | int | float | np.ndarray), gather, data)
+        It works in steps and hooks. Tensors among the items come back on the host, with no gradients.
+        """
+        context = getattr(self, CONTEXT, None)
+        if context is None and not _is_ours(self) and torch.distributed.is_initialized():
+            shares: list[Any] = [None] * torch.distributed.get_world_size()
+            torch.distributed.all_gather_object(shares, list(items))
+            return [item for share in shares for item in share]
+        return gather.gather_objects(context, _world(self), items)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimiser, or a list of them. In a manual step, `use_pl_optimizer` makes their `step` call the hooks."""

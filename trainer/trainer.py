@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from .checkpoints.files import FilePath
 from .checkpoints.registry import WEIGHTS_ONLY, Kind, State, StateRegistry
 from .core import lightning_compat
 from .core.progress import Progress
+from .core.seeder import draw_seed
 from .core.settings import Settings, check_names
 from .lightning.facade import Facade
 from .metrics.writer import Results
@@ -39,7 +41,8 @@ from .runtime.last_fit import LastFit
 from .runtime.request import LOADER_STAGES, Request
 from .runtime.state import add_objects
 from .runtime.worker import Job, Outcome
-from .verify import Verdict, verify
+from .verify import Verdict
+from .verify.compare import verify
 
 _OWN_ARGUMENTS = ["accelerator", "devices", "strategy", "callbacks", "logger", "default_root_dir"]
 
@@ -93,6 +96,10 @@ class Trainer(Facade):
         self._trained = False
         """Whether a fit of the current model has come to its end."""
         self._last_fit: LastFit | None = None
+        self._has_seed = False
+        """Whether `run_seed` has been chosen for the current model."""
+        self._compile: dict[str, Any] | None = None
+        """The options with which the current model was passed compiled."""
 
     def fit(
         self,
@@ -120,6 +127,7 @@ class Trainer(Facade):
             )
             self.max_epochs = 1000
         self._choose_start(request)
+        self._choose_seeds(request)
         began = time.time_ns()
         for restarts_left in reversed(range(self.max_restarts + 1)):
             try:
@@ -195,7 +203,8 @@ class Trainer(Facade):
         request.return_predictions = output_dir is None and return_predictions is not False
         if output_dir is not None:
             request.output_dir = os.path.abspath(os.path.expanduser(output_dir))
-            request.seed = predictions.saved_seed(request.output_dir)
+            request.seed, request.setup_seed = predictions.saved_seeds(request.output_dir) or (None, None)
+        self._choose_seeds(request)
         ranks = [outputs for outcome in self._launch(request) for outputs in outcome.value]
         if not request.return_predictions:
             return None
@@ -205,16 +214,25 @@ class Trainer(Facade):
         loaders = [[outputs[index] for index in sorted(outputs)] for outputs in merged]
         return loaders[0] if len(loaders) == 1 else loaders
 
-    def verify(self, model: Any, train_dataloaders: Any = None, datamodule: Any = None, steps: int = 5) -> Verdict:
-        """Train copies of a model, on one device and under this strategy, and compare every gradient and weight.
+    def verify(
+        self,
+        model: Any,
+        train_dataloaders: Any = None,
+        datamodule: Any = None,
+        steps: int = 5,
+        val_dataloaders: Any = None,
+    ) -> Verdict:
+        """Train on one device and under this strategy, and compare gradients, weights, metrics and what is left behind.
 
         Args:
-            model: It is left as it is.
+            model: It is put back as it was, and so are the callbacks and the data.
             train_dataloaders: As in `fit`.
             datamodule: As in `fit`.
-            steps: How many updates to compare.
+            steps: How many updates to compare, and how many batches of the validation that follows.
+            val_dataloaders: As in `fit`.
         """
-        return verify(self, Trainer, model, train_dataloaders, datamodule, steps)
+        data = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "datamodule": datamodule}
+        return verify(self, Trainer, model, data, steps)
 
     def save_checkpoint(
         self, filepath: FilePath, weights_only: bool | None = False, storage_options: Any = None
@@ -277,7 +295,9 @@ class Trainer(Facade):
             raise ConfigError(f"`{command}` was called on a Trainer that is running. Use another Trainer.")
         self.check()
         given_model = model is not None
-        self._attach(self.lightning_module if model is None else model, command)
+        if given_model:
+            model, self._compile = self._uncompiled(model)
+        self._attach(model if given_model else self.lightning_module, command)
         if lightning_compat.is_datamodule(loaders[0]):
             loaders, datamodule = [None, *loaders[1:]], loaders[0]
         request = Request(
@@ -286,13 +306,18 @@ class Trainer(Facade):
         ckpt_path = self._assigned_ckpt_path if ckpt_path is None else ckpt_path
         self._assigned_ckpt_path = None  # a later call must not load it over what this one trains
         request.ckpt_path = self._ckpt_path = selection.resolve(self, command, ckpt_path, given_model)
+        request.compile = self._compile
         request.branches = str(ckpt_path) != "last" and ckpt_path is not None
         return request
 
+    def _uncompiled(self, model: Any) -> tuple[Any, dict[str, Any] | None]:
+        """We compile the step, and not `forward`, with the options that `torch.compile` was given."""
+        if not isinstance(model, torch.nn.Module) or (inner := torch_compat.uncompiled(model)) is model:
+            return model, None
+        self.strategy.require("compile")
+        return inner, torch_compat.compile_options(model)
+
     def _attach(self, model: Any, command: str) -> None:
-        if isinstance(model, torch.nn.Module) and (inner := torch_compat.uncompiled(model)) is not model:
-            self.strategy.require("compile")
-            model, self.strategy.compile = inner, self.strategy.compile or {}
         if not lightning_compat.is_module(model):
             got = "no model" if model is None else f"a {type(model).__name__}"
             raise ConfigError(f"`{command}` got {got}. Pass an instance of instep.Module or of LightningModule.")
@@ -300,6 +325,9 @@ class Trainer(Facade):
         if model is not self.lightning_module:
             self._last_fit = self.datamodule = None
             self._trained = False
+            earlier = lightning_compat.trainer_of(model)  # its `setup` seed keeps a random split as it was in training
+            self._has_seed = isinstance(earlier, Trainer) and earlier._has_seed
+            self.run_seed = earlier.run_seed if self._has_seed else 0
             self.lightning_module = model
             self._add_callbacks(_listed(model.configure_callbacks()))
         model.trainer = self
@@ -321,6 +349,7 @@ class Trainer(Facade):
     def _choose_start(self, request: Request) -> None:
         """A fit goes on from a checkpoint, or from this Trainer's last fit of the same model, or starts a new run."""
         self.should_stop = False
+        self.progress.loaders_built = {}  # a checkpoint brings its own
         request.fresh = request.ckpt_path is None and not self._trained
         if request.fresh:
             self.progress, self.results = Progress(), Results()
@@ -337,16 +366,27 @@ class Trainer(Facade):
 
     def _evaluate(self, request: Request, verbose: bool) -> list[dict[str, float]]:
         request.verbose = verbose
+        self._choose_seeds(request)
         results: list[dict[str, float]] = self._launch(request)[0].value
         return results
 
+    def _choose_seeds(self, request: Request) -> None:
+        """With no `seed`, each new fit and each evaluation draws its own from torch's generator."""
+        begins_run = request.command == "fit" and request.fresh
+        if self.seed is not None:
+            self.run_seed = self.seed if begins_run or not self._trained else self.run_seed
+        elif begins_run or not self._has_seed:
+            self.run_seed = draw_seed()
+        if self.seed is None and request.command != "fit" and request.seed is None:
+            request.seed = draw_seed()
+        self._has_seed = True
+
     def _launch(self, request: Request) -> list[Outcome]:
-        if not self._trained or (request.command == "fit" and request.fresh):
-            self.run_seed = torch.initial_seed() if self.seed is None else self.seed
         self.state = TrainerState(TrainerStatus.RUNNING, TrainerFn(request.command))
         display, step = Display(), self.global_step
         limits = self.limits(self.layout.world_size + bool(self.max_restarts))
-        supervision = Supervision(limits, self.default_root_dir, display, isolate=bool(self.max_restarts))
+        belongings = partial(sync_back.belongings, self, request)
+        supervision = Supervision(limits, self.default_root_dir, display, bool(self.max_restarts), belongings)
         try:
             outcomes: list[Outcome] = self.strategy.launch(Job(self, request), self.layout, supervision)
         except Interrupted as interrupted:
@@ -356,7 +396,6 @@ class Trainer(Facade):
             if self.global_step != step:  # the weights have moved on, whether or not the fit came to its end
                 self._last_fit = None
             self.state.status, self.state.stage = TrainerStatus.INTERRUPTED, None
-        self.data_stages = list(dict.fromkeys([*self.data_stages, TrainerFn(request.command)]))
         first = outcomes[0]
         if first.for_caller is not None:
             sync_back.apply(self, first.for_caller)

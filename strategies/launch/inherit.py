@@ -1,21 +1,143 @@
 """What a rank takes over from the caller's process."""
 
+import csv
 import importlib
 import inspect
+import locale
 import logging
+import multiprocessing
 import os
+import pickle
+import resource
 import sys
 import time
-import types
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+import numpy as np
 import torch
+from torch.utils.hooks import RemovableHandle
+
+from instep.strategies import torch_compat
+from instep.strategies.own_code import codes_in
+
+from .transport import checksum_of
 
 _IMPORTED_AT = time.time()
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """One process-wide setting that lives outside any module's variables."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+def _attribute(owner: Any, name: str) -> _Setting:
+    return _Setting(partial(getattr, owner, name), partial(setattr, owner, name))
+
+
+def _umask() -> int:
+    mask = os.umask(0o077)
+    os.umask(mask)
+    return mask
+
+
+def _matmul_precision() -> str | None:
+    with suppress(RuntimeError):  # torch refuses to answer once the newer `fp32_precision` settings are in use
+        return torch.get_float32_matmul_precision()
+    return None
+
+
+def _log_levels() -> dict[str, int]:
+    loggers = [logging.getLogger(), *logging.root.manager.loggerDict.values()]
+    return {own.name: own.level for own in loggers if isinstance(own, logging.Logger) and own.level}
+
+
+def _set_log_levels(levels: dict[str, int]) -> None:
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+
+
+def _flushes_denormals() -> bool:
+    return not torch.tensor(sys.float_info.min, dtype=torch.float64, device="cpu") / 2
+
+
+def _set_configs(configs: dict[str, dict[str, Any]]) -> None:
+    for name, values in configs.items():
+        for key, value in values.items():
+            setattr(importlib.import_module(name), key, value)
+
+
+def _configs() -> dict[str, dict[str, Any]]:
+    changed = {
+        name: {key: value for key, value in values.items() if checksum_of(value) is not None}
+        for name, values in torch_compat.changed_configs().items()
+    }
+    return {name: values for name, values in changed.items() if values}
+
+
+def _default_device() -> str:
+    """An index is left out, so that it means each rank's own device."""
+    return torch.get_default_device().type
+
+
+def _settings() -> list[_Setting]:
+    backends: Any = torch.backends
+    limits = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
+    attention = ("flash", "mem_efficient", "math", "cudnn")
+    reductions = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
+    return [
+        _Setting(_umask, os.umask),
+        *(_Setting(partial(resource.getrlimit, own), partial(resource.setrlimit, own)) for own in limits),
+        _Setting(partial(os.getpriority, os.PRIO_PROCESS, 0), partial(os.setpriority, os.PRIO_PROCESS, 0)),
+        _Setting(sys.getrecursionlimit, sys.setrecursionlimit),
+        _Setting(partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL)),
+        _Setting(csv.field_size_limit, csv.field_size_limit),
+        _Setting(
+            partial(multiprocessing.get_start_method, True), partial(multiprocessing.set_start_method, force=True)
+        ),
+        _Setting(torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
+        _Setting(_log_levels, _set_log_levels),
+        _Setting(lambda: logging.root.manager.disable, logging.disable),
+        _Setting(np.geterr, lambda errors: np.seterr(**errors)),
+        _Setting(np.get_printoptions, lambda options: np.set_printoptions(**options)),
+        _Setting(torch.get_default_dtype, torch.set_default_dtype),
+        _Setting(_default_device, torch.set_default_device),
+        _Setting(
+            _flushes_denormals,
+            torch.set_flush_denormal,
+        ),
+        _Setting(
+            lambda: (
+                torch.are_deterministic_algorithms_enabled(),
+                torch.is_deterministic_algorithms_warn_only_enabled(),
+            ),
+            lambda modes: torch.use_deterministic_algorithms(modes[0], warn_only=modes[1]),
+        ),
+        _Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        _Setting(_configs, _set_configs),
+        *(_attribute(backends.cudnn, name) for name in ("benchmark", "deterministic", "enabled")),
+        *(_attribute(backends.mkldnn, name) for name in ("deterministic", "enabled")),
+        *(_attribute(backends.cuda.matmul, name) for name in reductions),
+        *(
+            _Setting(getattr(backends.cuda, f"{name}_sdp_enabled"), getattr(backends.cuda, f"enable_{name}_sdp"))
+            for name in attention
+        ),
+        _Setting(_matmul_precision, lambda own: None if own is None else torch.set_float32_matmul_precision(own)),
+        *(
+            _attribute(owner, "fp32_precision")
+            for owner in (backends, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+        ),
+        _attribute(RemovableHandle, "next_id"),  # or a new hook would take the place of one that came with the job
+    ]
 
 
 class ProcessSettings:
@@ -24,17 +146,8 @@ class ProcessSettings:
     def __init__(self, ranks: int, device_type: str) -> None:
         self.environment, self.folder = dict(os.environ), os.getcwd()
         self.path, self.argv = list(sys.path), list(sys.argv)
-        self.dtype = torch.get_default_dtype()
         self.threads = max(1, torch.get_num_threads() // ranks)
-        self.deterministic = torch.are_deterministic_algorithms_enabled()
-        self.warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-        self.anomalies = torch.is_anomaly_enabled()
-        self.log_level = logging.getLogger().level
-        self.cudnn = {name: getattr(torch.backends.cudnn, name) for name in ("benchmark", "deterministic", "enabled")}
-        self.matmul: str | None = None
-        self.fp32 = [backend.fp32_precision for backend in _precision_backends()]
-        with suppress(RuntimeError):  # torch refuses to answer once the newer `fp32_precision` settings are in use
-            self.matmul = torch.get_float32_matmul_precision()
+        self.values = cloudpickle.dumps([setting.read() for setting in _settings()])
         # A device type that came with no torch plugin is registered by importing the module that defines it.
         self.device_module = torch.get_device_module(device_type).is_available.__module__
 
@@ -46,24 +159,10 @@ class ProcessSettings:
         sys.path[:], sys.argv[:] = self.path, self.argv
         importlib.invalidate_caches()
         importlib.import_module(self.device_module)
-        torch.set_default_dtype(self.dtype)
         torch.set_num_threads(self.threads)
-        if self.deterministic:
-            torch.use_deterministic_algorithms(True, warn_only=self.warn_only)
-        torch.set_anomaly_enabled(self.anomalies)
-        logging.getLogger().setLevel(self.log_level)
-        for name, value in self.cudnn.items():
-            setattr(torch.backends.cudnn, name, value)
-        if self.matmul is not None:
-            torch.set_float32_matmul_precision(self.matmul)
-        for backend, precision in zip(_precision_backends(), self.fp32, strict=True):
-            if backend.fp32_precision != precision:
-                backend.fp32_precision = precision
-
-
-def _precision_backends() -> list[Any]:
-    backends: Any = torch.backends
-    return [backends, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        for setting, value in zip(_settings(), pickle.loads(self.values), strict=True):
+            if setting.read() != value:
+                setting.write(value)
 
 
 def warn_of_edits(classes: Iterable[type]) -> None:
@@ -82,13 +181,6 @@ def warn_of_edits(classes: Iterable[type]) -> None:
 
 
 def _differs(kind: type, file: str) -> bool:
-    now = {code.co_qualname: code for code in _codes(compile(Path(file).read_bytes(), file, "exec"))}
+    now = {code.co_qualname: code for code in codes_in(compile(Path(file).read_bytes(), file, "exec"))}
     loaded = [item.__code__ for item in vars(kind).values() if inspect.isfunction(item)]
     return any(now.get(code.co_qualname) != code for code in loaded if code.co_filename == file)
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)

@@ -13,6 +13,7 @@ import traceback
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -27,6 +28,7 @@ from instep.strategies.distributed.world import DistributedWorld, World
 from instep.strategies.watchdog.heartbeat import Heartbeat, dumping_stacks
 
 from .job import RankContext
+from .shipment import unpack
 from .signals import catching_stops
 from .transport import Packer, Payload, Unpacker
 
@@ -83,9 +85,11 @@ def main(messages: int, out: int, err: int, board: int, stacks: int, job_bulk: i
             spec: RankSpec = line.connection.recv()
             _take_over(spec, line)
             bind(spec.devices[0])
-            job, classes = Unpacker(spec.job, job_bulk, devices=spec.devices).unpack()
+            job, classes, sender = unpack(Unpacker(spec.job, job_bulk, devices=spec.devices))
             world = _connect(spec, heartbeat)
-            result = job(RankContext(world, spec.devices, spec.folder, lambda e: line.send("event", e), stop, False))
+            emit, send_changes = partial(line.send, "event"), partial(sender.finish, world, result_bulk)
+            result = job(RankContext(world, spec.devices, spec.folder, emit, stop, False, send_changes))
+            line.send("changes", sender.payload)
             line.send("result", Packer(result_bulk, classes).pack(result))
             world.barrier()  # a rank that left early would reset the others' connections
         except BaseException as error:

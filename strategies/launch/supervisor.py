@@ -27,8 +27,10 @@ from .fork_server import NUMBER, server
 from .inherit import ProcessSettings, warn_of_edits
 from .job import Job, Supervision
 from .rank import RankSpec
+from .shipment import Shipment
 from .signals import catching_stops
-from .transport import Packer, Payload, Unpacker, explain, scratch_file
+from .transport import Payload, Unpacker, scratch_file
+from .way_back import receive
 
 T = TypeVar("T")
 
@@ -40,18 +42,14 @@ def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Super
     server.start()
     with ExitStack() as stack:
         bulk = stack.enter_context(scratch_file()).fileno()
-        packer = Packer(bulk)
-        try:
-            payload = packer.pack(job)
-        except Exception as error:
-            raise explain(job, error) from None
-        warn_of_edits(packer.classes)
+        shipment = Shipment(job, supervision.belongings(), bulk)
+        warn_of_edits(shipment.classes)
         store = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="instep-")), "store")
         settings = ProcessSettings(len(devices), devices[0][0].type)
-        supervisor = _Supervisor(supervision, packer.local_classes, accelerated=devices[0][0].type != "cpu")
+        supervisor = _Supervisor(supervision, shipment, accelerated=devices[0][0].type != "cpu")
         stack.callback(supervisor.end_all)
         for rank, own in enumerate(devices):
-            spec = RankSpec(rank, len(devices), own, backend, store, supervision.folder, payload)
+            spec = RankSpec(rank, len(devices), own, backend, store, supervision.folder, shipment.payload)
             supervisor.add(_Rank(settings, spec, bulk))
         return supervisor.run()
 
@@ -100,6 +98,7 @@ class _Rank:
         self.sender = threading.Thread(target=self._send, args=[settings, spec], daemon=True)
         self.sender.start()
         self.result: Payload | None = None
+        self.changes: Payload | None = None
         self.error: tuple[Payload, str] | None = None
         self.ended = False
         self.exit_code: int | None = None
@@ -143,8 +142,8 @@ class _Rank:
 class _Supervisor:
     """Reads from all ranks until they have finished, one has failed, or the watchdog's time is up."""
 
-    def __init__(self, supervision: Supervision, classes: list[type], accelerated: bool) -> None:
-        self.supervision, self.classes, self.accelerated = supervision, classes, accelerated
+    def __init__(self, supervision: Supervision, shipment: Shipment, accelerated: bool) -> None:
+        self.supervision, self.shipment, self.accelerated = supervision, shipment, accelerated
         self.ranks: list[_Rank] = []
         self.readers: dict[int, Callable[[], bool]] = {}
         self.warned: set[object] = set()
@@ -175,6 +174,9 @@ class _Supervisor:
                 if time.monotonic() - ticked >= _TICK:
                     ticked = time.monotonic()
                     self._watch(clock)
+        first, shipment = self.ranks[0], self.shipment
+        if first.changes is not None:
+            receive(first.changes, first.result_bulk, shipment.objects, shipment.graph, shipment.belongings)
         return [self._unpack(rank, rank.result) for rank in self.ranks]
 
     def _announce_stop(self, number: int) -> None:
@@ -214,7 +216,7 @@ class _Supervisor:
 
     def _unpack(self, rank: _Rank, payload: Payload | None) -> Any:
         assert payload is not None
-        return Unpacker(payload, rank.result_bulk, self.classes).unpack()[0]
+        return Unpacker(payload, rank.result_bulk, self.shipment.local_classes).load()
 
     def _failed(self) -> bool:
         return any(rank.error or (rank.ended and rank.result is None) for rank in self.ranks)

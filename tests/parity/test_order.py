@@ -13,6 +13,7 @@ from kit import Augmented, BySGD, Regression, assert_matches_plain, assert_same,
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset, WeightedRandomSampler
 
 import instep
+from instep.core.seeder import Seeder
 from instep.data.indexed import IndexedSource
 from instep.data.share import Sharing, cut
 from instep.strategies.distributed.mesh import Mesh
@@ -112,7 +113,7 @@ def test_noise_in_the_step_repeats_at_one_world_size_and_differs_between_ranks()
         assert len(set(first.seen)) == 4
 
 
-def test_the_default_seed_is_torchs_and_the_callers_generators_are_left_alone():
+def test_the_default_seed_is_drawn_from_torchs_generator_which_is_otherwise_left_alone():
     def order(seed):
         model = Recording()
         torch.manual_seed(seed)
@@ -121,7 +122,9 @@ def test_the_default_seed_is_torchs_and_the_callers_generators_are_left_alone():
 
     assert torch.equal(order(3)[0], order(3)[0])
     assert not torch.equal(order(3)[0], order(4)[0])
-    assert order(3)[1] == torch.rand((), generator=torch.Generator().manual_seed(3))
+    after_one_draw = torch.Generator().manual_seed(3)
+    torch.randint(1 << 31, (), generator=after_one_draw)
+    assert order(3)[1] == torch.rand((), generator=after_one_draw)
 
 
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
@@ -131,7 +134,9 @@ def test_shares_are_contiguous_even_and_add_up_to_the_global_batches(count, batc
         world = World()
         world.mesh = Mesh(rank, size)
         data = DataLoader(TensorDataset(torch.arange(count)), batch, shuffle=shuffle)
-        source = IndexedSource([data], lambda own: own[0], (0,), Sharing(world, 0, split=split))
+        source = IndexedSource(
+            [data], lambda own: own[0], (0,), Sharing(world, Seeder(0, 0, []), lambda *_: [], split=split)
+        )
         return list(source.shares(epoch=1, start=start))
 
     whole = shares(0, 1, batch * (1 if split else ranks), True)

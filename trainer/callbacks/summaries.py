@@ -90,6 +90,8 @@ def _arithmetic(command: str, settings: Settings, strategy: Strategy, size: int)
 
 def model_summary(model: nn.Module) -> str:
     """The parameter counts of `model` and of its children."""
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        return f"{type(model).__name__} has lazy layers, so its size is not known until the first step."
     children = dict(model.named_children())
     rows = [
         (name, type(child).__name__, f"{sum(p.numel() for p in child.parameters()):,}")

@@ -46,9 +46,12 @@ def _shards(folder: Path) -> dict[int, Path]:
     return {index: shard for shard, indices in shards for index in indices}
 
 
-def saved_seed(path: str) -> int | None:
-    """The seed of the job that began this folder, if one did."""
-    return _read_manifest(Path(path))["seed"] if Path(path, "manifest.json").exists() else None
+def saved_seeds(path: str) -> tuple[int, int] | None:
+    """The seeds of the noise and of the set-up in the job that began the folder `path`, if one did."""
+    if not Path(path, "manifest.json").exists():
+        return None
+    manifest = _read_manifest(Path(path))
+    return manifest["seed"], manifest.get("setup_seed", manifest["seed"])
 
 
 class Folder:
@@ -57,13 +60,14 @@ class Folder:
     Args:
         path: New, empty, or left unfinished by the same job.
         identity: Fingerprints of the model, precision and data, which an unfinished folder must match.
-        seed: The run's, kept so that a job which finishes the folder can use the same.
+        seeds: As from `saved_seeds`, kept so that a job which finishes the folder can use the same.
         world: The ranks that write.
     """
 
-    def __init__(self, path: str, identity: dict[str, Any], seed: int, world: World) -> None:
+    def __init__(self, path: str, identity: dict[str, Any], seeds: tuple[int, int], world: World) -> None:
         self.path, self.world = Path(path), world
-        self.manifest = {"version": VERSION, "identity": identity, "seed": seed, "batches": None}
+        self.manifest = {"version": VERSION, "identity": identity, "seed": seeds[0], "batches": None}
+        self.manifest |= {"setup_seed": seeds[1]} if seeds[1] != seeds[0] else {}
         self.writers: list[ShardWriter] = []
         if world.rank == 0:
             self._claim()

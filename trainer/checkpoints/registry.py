@@ -29,16 +29,12 @@ class Kind(Enum):
     """How far each `metrics.csv` has come."""
     RESULTS = auto()
     """What the Trainer shows after a run, such as its history. No checkpoint holds it."""
-    ATTRIBUTES = auto()
-    """What the run has changed in the caller's module, callbacks and loggers, beyond the weights."""
 
 
 WEIGHTS_ONLY = (Kind.WEIGHTS, Kind.DATAMODULE)
 END_OF_FIT = (Kind.POSITION, Kind.TRAINING, Kind.LOG_FILES)
 """What a Trainer keeps after a fit, beside the objects themselves: for a second fit, or a later checkpoint."""
 CHECKPOINT = (*END_OF_FIT, *WEIGHTS_ONLY, Kind.CALLBACKS)
-SYNC_BACK = (Kind.POSITION, Kind.RESULTS, Kind.WEIGHTS, Kind.ATTRIBUTES, Kind.DATAMODULE)
-"""What ranks send to the caller."""
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ def _encode_progress(progress: Progress) -> dict[str, Any]:
         "log_step": progress.log_step,
         "validated": progress.validated,
         "seconds": progress.seconds,
+        "loaders_built": dict(progress.loaders_built),
     }
 
 
@@ -61,6 +62,7 @@ def _decode_progress(saved: Mapping[str, Any]) -> Progress:
         log_step=saved["log_step"],
         validated=saved["validated"],
         seconds=saved["seconds"],
+        loaders_built=dict(saved["loaders_built"]),
     )
 
 
@@ -127,6 +129,7 @@ ENTRIES = {
     "running_logs": Entry((KEY, _RANKS, "logs"), _encode_logs, _decode_logs),
     "stream": Entry((KEY, _RANKS, "stream")),
     "own_buffers": Entry((KEY, _RANKS, "buffers")),  # those that differ from rank 0's
+    "hook_seeds": Entry((KEY, _RANKS, "seeds")),  # see `Seeder.state`
 }
 
 

@@ -25,6 +25,7 @@ Note = tuple[Location, str, str]
 """Where a value is, which kind it was, and its dtype or class."""
 
 DROPPED = "dropped"
+_ENUM_KEY = "enum key"
 _AS_IS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, Counter)
 
 
@@ -39,7 +40,13 @@ def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
 
     def parts(container: Any) -> dict[Any, Any]:
         items = (tree.children(container) or {}).items()
-        return {_key(key): encode(item, notes, (*at, _key(key))) for key, item in items}
+        plain = {_key(key): encode(item, notes, (*at, _key(key))) for key, item in items}
+        for key, _ in items:
+            if isinstance(key, Enum):
+                notes.append(
+                    ((*at, _key(key)), _ENUM_KEY, f"{type(key).__module__}:{type(key).__qualname__}:{key.name}")
+                )
+        return plain
 
     def noted(name: str, plain: Any, detail: str = "") -> Any:
         notes.append((at, name, detail))  # after its parts' notes, so that parts are turned back first
@@ -97,6 +104,12 @@ def _replace(node: Any, at: Location, kind: str, detail: str) -> Any:
         return node if kind == DROPPED else _revive(node, kind, detail)
     if kind == DROPPED and len(at) == 1 and isinstance(node, dict):  # so that loading it overwrites nothing
         node.pop(at[0], None)
+        return node
+    if kind == _ENUM_KEY and len(at) == 1:
+        owner, _, name = detail.rpartition(":")
+        member = _revive(name, "enum", owner)
+        for key in list(node) if isinstance(member, Enum) else ():  # all of them, to keep their order
+            node[member if key == at[0] else key] = node.pop(key)
         return node
     part = _replace(node[at[0]], at[1:], kind, detail)
     if isinstance(node, tuple):

@@ -1,6 +1,7 @@
 """What the user's code can reach during a run: the log queue, and statistics across a batch's shares."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -37,10 +38,24 @@ class StepContext:
         """Set during a step that sees only part of its update's samples."""
         self.means: list[tuple[str, Tensor]] = []
         """The labelled means of a step that sees them all."""
+        self.gathers = 0
+        """How often hooks have asked for the other ranks' values."""
 
     def log(self, entry: tuple[Any, ...]) -> None:
         """Queue an `entry` of name, value, weight and options for the calling replica."""
         self.queues[this_thread.index if self.threaded else 0].append(entry)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """The context of a step that this rank tries alone. It has no collectives, and what it logs is dropped."""
+        before, logged = dict(vars(self)), [len(queue) for queue in self.queues]
+        self.in_step, self.statistics, self.means = True, None, []
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+            for queue, length in zip(self.queues, logged, strict=True):
+                del queue[length:]
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # a copy of a module takes no part in the run

@@ -5,10 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from instep.strategies.errors import ConfigError
+from instep.strategies.own_code import mentions
 from instep.strategies.watchdog.heartbeat import Heartbeat, Phase
 
 from .lightning_compat import is_callback, override
+from .seeder import Seeder
 
 Hook = Callable[..., Any]
 
@@ -18,6 +22,7 @@ _LATE = {
     "on_validation_end": ("Checkpoint",),
     "on_train_epoch_end": ("Checkpoint", "EarlyStopping"),
 }
+_IN_BATCH = ("on_train_batch_start", "on_train_batch_end", "on_after_backward", "on_before_optimizer_step")
 
 
 class Hooks:
@@ -39,6 +44,9 @@ class Hooks:
         self.callbacks = callbacks
         self._heartbeat = heartbeat
         self._after = after
+        self.seeder: Seeder | None = None
+        """Told when a hook has seeded a generator. It is set once the run's seed is known."""
+        self._seeding: dict[Hook, bool] = {}
         self._lists: dict[tuple[str, bool], list[Hook]] = {}
 
     def override(self, name: str) -> Hook | None:
@@ -68,10 +76,23 @@ class Hooks:
         previous = self._heartbeat.enter(Phase.HOOKS)
         result = None
         for hook in hooks:
+            seed = torch.initial_seed()
             result = hook(*args)
+            if self.seeder is not None:
+                self.seeder.note_seeding(seed, self._names_seed(hook))
         self._heartbeat.enter(previous)
         self._after()
         return result
+
+    def _names_seed(self, hook: Hook) -> bool:
+        if hook not in self._seeding:
+            self._seeding[hook] = mentions(hook, "seed")
+        return self._seeding[hook]
+
+    def read_metrics_in_batches(self) -> bool:
+        """Whether the user's code for a training batch names `callback_metrics`. It is then kept up to date."""
+        hooks = [self.model.training_step, *(hook for name in _IN_BATCH for hook in self.of(name))]
+        return any(mentions(hook, "callback_metrics") for hook in hooks)
 
     def check_loader_index(self, stage: str, loaders: int) -> None:
         """With several `loaders`, the step and the batch hooks of `stage` must take `dataloader_idx`."""

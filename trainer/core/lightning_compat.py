@@ -4,6 +4,7 @@ Contract tests pin these names. For what Lightning's code sees of instep, see `i
 """
 
 import importlib
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,6 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
 from instep.strategies.errors import ConfigError
-
-MADE_ON_DEMAND = ("_hparams_initial",)
-"""Attributes of Lightning's own that a fresh module does not have yet."""
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _BASES = tuple(
@@ -41,6 +39,15 @@ def is_datamodule(value: object) -> bool:
 def is_callback(value: object, kind: str = "Callback") -> bool:
     """Whether `value` is an instance of Lightning's callback class `kind`."""
     return isinstance(value, classes("callbacks", kind))
+
+
+def is_stock_callback(value: object) -> bool:
+    """Whether `value` is a callback whose class is Lightning's or instep's."""
+    return is_callback(value) and type(value).__module__.partition(".")[0] in (
+        "lightning",
+        "pytorch_lightning",
+        "instep",
+    )
 
 
 def is_logger(value: object, kind: str = "Logger") -> bool:
@@ -91,11 +98,17 @@ def hyperparameters_argument(owner: Any) -> str | None:
 
 
 def checks_between_log_steps(callback: Any) -> bool:
-    """Whether a ModelCheckpoint reads its monitored metric after training batches."""
+    """Whether a ModelCheckpoint reads a metric, to monitor it or for a file's name, after training batches."""
     by_batch = is_callback(callback, "ModelCheckpoint") and (
         callback._every_n_train_steps or callback._train_time_interval
     )
-    return bool(by_batch and callback.monitor)
+    in_name = by_batch and set(re.findall(r"{([^:}]+)", callback.filename or "")) - {"epoch", "step"}
+    return bool(by_batch and (callback.monitor or in_name))
+
+
+def is_no_closure(closure: Any) -> bool:
+    """Whether `closure` is what Lightning's optimiser wrapper passes on when it is given none."""
+    return getattr(closure, "__name__", None) == "do_nothing_closure"
 
 
 def hooked_optimizer(optimizer: Any, stepper: Any) -> Any:

@@ -40,6 +40,8 @@ class Progress:
     seconds: float = 0.0
     stream_state: Any = None
     """The `state_dict` of a training stream, after the latest update's batches."""
+    loaders_built: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The epoch and the step at which each stage's hook built the loaders that are in use."""
 
     def next_epoch(self) -> None:
         """Go on to the start of the next epoch."""
@@ -57,8 +59,6 @@ class Status:
     should_stop: bool = False
     in_last_batch: bool = False
     """True from the start of an epoch's last batch, while `Progress.last_batch` waits for its update."""
-    stop_at_step: int | None = None
-    """Ends a fit early, while schedulers keep the length of the whole run. `verify` uses it."""
 
     def enter(self, stage: str) -> None:
         """Switch to one of Lightning's running stages, such as "train" or "sanity_check"."""

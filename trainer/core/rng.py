@@ -11,17 +11,47 @@ from typing import Any
 import numpy as np
 import torch
 
-Key = tuple[int | str, ...]
+from . import generators
+
+Key = tuple[Any, ...]
+"""Numbers and strings that name a point of a run. The first may be a `PerGenerator`."""
+
 _THREE_SEEDS = struct.Struct("<3I").unpack  # equal seeds would give torch and numpy the same bits
+_WORD = 0xFFFFFFFF
+_UNREAD_BIT = 1 << 40  # torch's CPU generator reports it, and does not use it
+_latest: tuple[int, ...] = (0, 0, 0)
+
+
+@dataclass(frozen=True)
+class PerGenerator:
+    """The start of a key that differs for torch, numpy and `random`. In place of a start, one may have its seed."""
+
+    keys: tuple[Key | int, ...]
 
 
 def _seeds(key: Key) -> tuple[int, ...]:
-    return _THREE_SEEDS(hashlib.blake2s(repr(key).encode(), digest_size=12).digest())
+    if type(key[0]) is not PerGenerator:
+        return _THREE_SEEDS(hashlib.blake2s(repr(key).encode(), digest_size=12).digest())
+    seeds = [own if isinstance(own, int) else _seeds((*own, *key[1:]))[i] for i, own in enumerate(key[0].keys)]
+    if len(key) == 1 and isinstance(key[0].keys[0], int):
+        seeds[0] ^= _UNREAD_BIT  # so that it shows when a hook sets the same seed again
+    return tuple(seeds)
+
+
+def seed_of(key: Key) -> int:
+    """A seed for one further generator, from `key`."""
+    return _seeds(key)[0]
+
+
+def latest_seeds() -> tuple[int, ...]:
+    """What instep last seeded torch, numpy and `random` with."""
+    return _latest
 
 
 def seed_host(key: Key) -> None:
     """Seed torch's CPU generator, numpy's and Python's. `torch.manual_seed` would cost twenty times as much."""
-    for_torch, for_numpy, for_python = _seeds(key)
+    global _latest
+    _latest = for_torch, for_numpy, for_python = _seeds(key)
     torch.default_generator.manual_seed(for_torch)
     np.random.seed(for_numpy)
     random.seed(for_python)
@@ -32,10 +62,12 @@ def position_seeder(key: Key) -> Callable[[int], None]:
     (for_torch, for_numpy, for_python), stride = _seeds(key), _seeds((*key, "stride"))[0] | 1
 
     def seed(position: int) -> None:
+        global _latest
         offset = position * stride
-        torch.default_generator.manual_seed((for_torch + offset) & 0xFFFFFFFF)
-        np.random.seed((for_numpy + offset) & 0xFFFFFFFF)
-        random.seed((for_python + offset) & 0xFFFFFFFF)
+        _latest = (for_torch + offset) & _WORD, (for_numpy + offset) & _WORD, (for_python + offset) & _WORD
+        torch.default_generator.manual_seed(_latest[0])
+        np.random.seed(_latest[1])
+        random.seed(_latest[2])
 
     return seed
 
@@ -46,38 +78,23 @@ def seed_all(key: Key, devices: Sequence[torch.device]) -> None:
     if devices[0].type != "cpu":
         module = torch.get_device_module(devices[0])
         for position, device in enumerate(devices):
-            seed = _seeds((*key, "device", position))[0]
-            generators = getattr(module, "default_generators", None)
-            (generators[device.index] if generators else module).manual_seed(seed)
+            defaults = getattr(module, "default_generators", None)
+            (defaults[device.index] if defaults else module).manual_seed(seed_of((*key, "device", position)))
 
 
-@dataclass(frozen=True)
-class Seeder:
-    """A run's seed, and the devices whose generators it seeds."""
-
-    seed: int
-    devices: Sequence[torch.device]
-
-    def reseed(self, *key: int | str) -> None:
-        """Seed all generators from the run's seed and `key`, which names a point of the run."""
-        seed_all((self.seed, *key), self.devices)
-
-
-def seed_generators(owner: object, key: Key, depth: int = 3) -> None:
-    """Seed the generators that a loader or sampler holds, and those of the samplers inside it."""
+def seed_generators(owner: object, key: Key, depth: int = 3) -> list[Any]:
+    """Seed the generators that a loader or sampler holds, and those of the samplers inside it. Returns them."""
+    seeded = []
     for name, value in getattr(owner, "__dict__", {}).items():
-        if isinstance(value, torch.Generator):
-            value.manual_seed(_seeds((*key, name))[0])
-        elif isinstance(value, np.random.RandomState | random.Random):
-            value.seed(_seeds((*key, name))[0])
-        elif isinstance(value, np.random.Generator):
-            bits: Any = type(value.bit_generator)
-            value.bit_generator.state = bits(_seeds((*key, name))[0]).state
+        if generators.is_generator(value):
+            generators.seed(value, seed_of((*key, name)))
+            seeded.append(value)
         elif depth:
             inner = value if isinstance(value, list | tuple) and name.endswith("samplers") else [value]
             for position, sampler in enumerate(inner):
                 if "sampler" in name or isinstance(sampler, torch.utils.data.Sampler):
-                    seed_generators(sampler, (*key, name, position), depth - 1)
+                    seeded += seed_generators(sampler, (*key, name, position), depth - 1)
+    return seeded
 
 
 def next_draws() -> tuple[float, float, float]:
@@ -88,7 +105,8 @@ def next_draws() -> tuple[float, float, float]:
 @contextmanager
 def generators_kept(devices: Sequence[torch.device]) -> Iterator[None]:
     """Afterwards, put the generators of the host and of `devices` back as they were."""
-    for_numpy, for_python = np.random.get_state(), random.getstate()
+    global _latest
+    for_numpy, for_python, latest = np.random.get_state(), random.getstate(), _latest
     indices = [device.index for device in devices if device.type != "cpu"]
     for_torch, module = torch.get_rng_state(), torch.get_device_module(devices[0])
     for_devices = [module.get_rng_state(index) for index in indices]
@@ -100,6 +118,7 @@ def generators_kept(devices: Sequence[torch.device]) -> Iterator[None]:
         torch.set_rng_state(for_torch)
         np.random.set_state(for_numpy)
         random.setstate(for_python)
+        _latest = latest
 
 
 def drew_since(key: Key, devices: Sequence[torch.device]) -> bool:

@@ -1,9 +1,8 @@
-"""The one way to split and merge a batch. It serves `dp`, micro-batches, streams and prediction."""
+"""The one way to split a batch. It serves `dp`, micro-batches, streams and prediction. `merge.py` is the reverse."""
 
 import zlib
 from collections.abc import Sequence
 from dataclasses import is_dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,17 +16,18 @@ from instep.strategies.torch_compat import bytes_of
 
 from .share import Rows, cut
 
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device, torch.Size)
+SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.dtype, torch.device, torch.Size)
 _ARRAYS = (Tensor, np.ndarray)
 
 
 def _is_atom(node: Any) -> bool:
     """Values that a batch holds whole. Of the sequences, only lists and tuples hold columns or samples."""
     other_sequence = isinstance(node, Sequence) and not (isinstance(node, list | tuple) or is_dataclass(node))
-    return other_sequence or isinstance(node, (*_SCALARS, *_ARRAYS, PackedSequence))
+    return other_sequence or isinstance(node, (*SCALARS, *_ARRAYS, PackedSequence))
 
 
-def _parts(node: Any) -> dict[Any, Any] | None:
+def parts_of(node: Any) -> dict[Any, Any] | None:
+    """The parts of a container in a batch, or None for a value that is held whole."""
     return None if _is_atom(node) else tree.children(node)
 
 
@@ -35,11 +35,11 @@ def count_rows(batch: Any) -> int | None:
     """How many samples a collated batch holds, going by its first array or list of scalars."""
     if isinstance(batch, _ARRAYS):
         return len(batch) if batch.ndim else None
-    parts = _parts(batch) or {}
+    parts = parts_of(batch) or {}
     if isinstance(batch, list | tuple) and parts:
         arrays = [part for part in batch if isinstance(part, _ARRAYS) and part.ndim]
         ragged = len(arrays) == len(batch) and len({len(part) for part in arrays}) > 1
-        if (ragged and isinstance(batch, list)) or all(isinstance(part, _SCALARS) for part in batch):
+        if (ragged and isinstance(batch, list)) or all(isinstance(part, SCALARS) for part in batch):
             return len(batch)
     return next((rows for part in parts.values() if (rows := count_rows(part)) is not None), None)
 
@@ -54,21 +54,21 @@ def digest(batch: Any, most: int | None = 4096) -> int:
             values = leaf.detach().reshape(-1)[:: 1 + leaf.numel() // most if most else 1]
             data = repr(leaf.shape).encode() + bytes_of(values.cpu().contiguous()).numpy().tobytes()
         else:
-            data = repr(leaf if isinstance(leaf, _SCALARS) else type(leaf).__name__).encode()
+            data = repr(leaf if isinstance(leaf, SCALARS) else type(leaf).__name__).encode()
         checksum = zlib.crc32(data, checksum)
     return checksum
 
 
-def _has_rows(node: Any, rows: Rows) -> bool:
+def has_rows(node: Any, rows: Rows) -> bool:
     """Whether `node` is itself laid out by sample, as a column of a batch is."""
     if isinstance(node, _ARRAYS):
         return node.ndim > 0 and len(node) in rows
-    parts = _parts(node)
+    parts = parts_of(node)
     if parts is None:
         return False
     listed = isinstance(node, list | tuple) and len(node) in rows
-    columns = [part for part in parts.values() if not isinstance(part, _SCALARS)]
-    return listed or (bool(columns) and all(_has_rows(part, rows) for part in columns))
+    columns = [part for part in parts.values() if not isinstance(part, SCALARS)]
+    return listed or (bool(columns) and all(has_rows(part, rows) for part in columns))
 
 
 class Splitter:
@@ -104,11 +104,11 @@ class Splitter:
             return None
 
     def _slice(self, node: Any, spans: dict[int, slice], path: str) -> Any:
-        if isinstance(node, _SCALARS) or (isinstance(node, _ARRAYS) and node.ndim == 0):
+        if isinstance(node, SCALARS) or (isinstance(node, _ARRAYS) and node.ndim == 0):
             return node
         if isinstance(node, _ARRAYS) and len(node) in spans:
             return node[spans[len(node)]]
-        parts = _parts(node)
+        parts = parts_of(node)
         if parts is None:
             what = f"has shape {tuple(node.shape)}" if isinstance(node, _ARRAYS) else f"is a {type(node).__name__}"
             raise ConfigError(
@@ -120,70 +120,7 @@ class Splitter:
         return tree.rebuild(node, {key: self._slice(part, spans, f"{path}[{key!r}]") for key, part in parts.items()})
 
     def _lists_samples(self, node: Sequence[Any], rows: Rows, path: str) -> bool:
-        columns = [part for part in node if not isinstance(part, _SCALARS)]
-        if len(node) not in rows or not columns or not all(_has_rows(part, rows) for part in columns):
+        columns = [part for part in node if not isinstance(part, SCALARS)]
+        if len(node) not in rows or not columns or not all(has_rows(part, rows) for part in columns):
             self._by_sample[path] = len(node) in rows
         return self._by_sample.get(path, False)
-
-
-def merge(
-    outputs: Sequence[Any], sizes: Sequence[int], weights: Sequence[float] | None = None, path: str = "output"
-) -> Any:
-    """Join the outputs of a batch's parts: samples are concatenated, means weighted, and constants kept."""
-    weights = sizes if weights is None else weights
-    present = [index for index, output in enumerate(outputs) if output is not None]
-    if len(present) < 2:
-        return outputs[present[0]] if present else None
-    outputs, sizes = [outputs[index] for index in present], [sizes[index] for index in present]
-    weights = [weights[index] for index in present]
-    first, parts = outputs[0], [_parts(output) for output in outputs]
-    if all(isinstance(output, np.ndarray) for output in outputs):
-        return merge([torch.as_tensor(output) for output in outputs], sizes, weights, path).numpy()
-    if all(isinstance(output, Tensor) for output in outputs):
-        merged = _merge_tensors([output.to(first.device) for output in outputs], sizes, weights)
-        if merged is not None:
-            return merged
-    elif type(first) in (list, tuple) and _are_samples(outputs, sizes):
-        return type(first)(chain.from_iterable(outputs))
-    elif parts[0] is not None:
-        if all(own is not None and own.keys() == parts[0].keys() for own in parts):
-            columns = {key: [own[key] for own in parts if own] for key in parts[0]}
-            return tree.rebuild(
-                first, {k: merge(column, sizes, weights, f"{path}[{k!r}]") for k, column in columns.items()}
-            )
-    elif all(output is first or (isinstance(output, _SCALARS) and output == first) for output in outputs):
-        return first
-    elif all(isinstance(output, int | float) and not isinstance(output, bool) for output in outputs):
-        return sum(outputs) if all(isinstance(output, int) for output in outputs) else _mean(outputs, weights)
-    raise ConfigError(
-        f"`{path}` ({type(first).__name__}) differs between the pieces of a batch in a way that cannot be merged. "
-        "Return tensors or lists with an entry for each sample, numbers, or values that are the same for every piece."
-    )
-
-
-def _are_samples(lists: Sequence[Any], sizes: Sequence[int]) -> bool:
-    if len({len(items) for items in lists}) > 1:
-        return True
-    pairs = list(zip(lists, sizes, strict=True))
-    columns = all(_has_rows(item, (size,)) for items, size in pairs for item in items)
-    return all(len(items) == size for items, size in pairs) and not columns
-
-
-def _mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
-    total = sum(weights)
-    return (
-        sum(v * (weight / total) for v, weight in zip(values, weights, strict=True) if weight) if total else values[0]
-    )
-
-
-def _merge_tensors(tensors: list[Tensor], sizes: Sequence[int], weights: Sequence[float]) -> Tensor | None:
-    def alike_but(dim: int) -> bool:
-        return len({(t.ndim, t.shape[:dim], t.shape[dim + 1 :]) for t in tensors}) == 1
-
-    for dim in range(tensors[0].ndim):
-        if alike_but(dim) and [tensor.shape[dim] for tensor in tensors] == list(sizes):
-            return torch.cat(tensors, dim)
-    if len({tensor.shape for tensor in tensors}) == 1:
-        mean: Tensor = _mean(tensors, weights) if tensors[0].is_floating_point() else torch.stack(tensors).sum(0)
-        return mean
-    return torch.cat(tensors) if tensors[0].ndim and alike_but(0) else None

@@ -130,7 +130,7 @@ def distribute(given: Any, stage: str, sharing: Sharing, limit: int | float) -> 
     groups = [(loaders, join)] if stage == "train" else [([loader], lambda own: own[0]) for loader in loaders]
     distributed = []
     for number, (group, join) in enumerate(groups):
-        key = (sharing.seed, stage, number)
+        key = (sharing.seeder.seed, stage, number)
         source: Source
         several = sharing.world.mesh.data_size > 1
         per_rank = several and (sharing.own_loaders or any(map(_is_per_rank, group)))

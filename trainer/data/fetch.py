@@ -11,49 +11,81 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
 
+from instep.core import generators
 from instep.core.rng import next_draws, position_seeder
 from instep.strategies.launch.signals import obey_parent_only
 
+from .collate import CountingCollate
+from .held import with_held
 from .order import Draw
+
+Loaded = tuple[Any, int]
+"""A collated batch, and its count of rows."""
+
+FAILED = -1
+"""In place of the rows of a share on which the collate function raised. It may have been left with no samples."""
 
 
 class Reader:
-    """Loads and collates given samples of a `loader`'s data set."""
+    """Loads and collates given samples of a data set.
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    Args:
+        loader: Has the data set, as it is now.
+        collate: Wraps the loader's collate function.
+        held: The generators that those hold.
+    """
+
+    def __init__(self, loader: DataLoader[Any], collate: CountingCollate, held: Sequence[tuple[Any, int]]) -> None:
         self.dataset: Any = loader.dataset
-        self.collate = loader.collate_fn
-        self.subsets: list[Sequence[int]] = []
+        self.collate = collate
+        self.held = held
+        self.subsets: list[Subset[Any]] = []
         while type(self.dataset) is Subset:
-            self.subsets.append(self.dataset.indices)
+            self.subsets.append(self.dataset)
             self.dataset = self.dataset.dataset
-        plain = type(self.dataset).__getitem__ is TensorDataset.__getitem__ and self.collate is default_collate
-        dense = plain and all(type(t) is Tensor and t.layout == torch.strided for t in self.dataset.tensors)
-        self.gathers = dense and not hasattr(self.dataset, "__getitems__")
+        many = hasattr(self.dataset, "__getitems__")
+        self.keeps_rows = collate.collate is default_collate and not many
+        """Whether a batch is sure to have a row for each index."""
+        plain = type(self.dataset).__getitem__ is TensorDataset.__getitem__ and self.keeps_rows
+        self.gathers = plain and all(type(t) is Tensor and t.layout == torch.strided for t in self.dataset.tensors)
         """Whether a batch is one gather from each of a few tensors."""
 
-    def read(self, draw: Draw) -> Any:
-        """The collated batch of `draw`. Each sample is read under a seed of its position in the epoch."""
+    def read(self, draw: Draw, is_share: bool = False) -> Loaded:
+        """The batch of `draw`, with each sample seeded by its position. It may be FAILED if it `is_share`."""
         indices = draw.indices
         for subset in self.subsets:
-            indices = [subset[index] for index in indices]
+            indices = [subset.indices[index] for index in indices]
         if self.gathers:
             with suppress(IndexError, TypeError, RuntimeError):  # the data set says what other indices mean
                 rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
-                return [tensor.index_select(0, rows.to(tensor.device)) for tensor in self.dataset.tensors]
-        many, seed = getattr(self.dataset, "__getitems__", None), position_seeder(draw.key)
+                return [tensor.index_select(0, rows.to(tensor.device)) for tensor in self.dataset.tensors], len(indices)
+        samples = self._samples(indices, draw)
+        try:
+            batch, count = self.collate(samples)
+        except Exception:
+            if is_share and not self.keeps_rows:
+                return None, FAILED
+            raise
+        return batch, len(indices) if count is None else count
+
+    def _samples(self, indices: list[Any], draw: Draw) -> Any:
+        many = getattr(self.dataset, "__getitems__", None)
+        seed = with_held(position_seeder(draw.key), self.held, draw.key)
         if many is not None:
             seed(draw.position)
-            untouched = next_draws()
+            untouched = self._generators_now()
             seed(draw.position)
             samples = many(indices)
-            if next_draws() == untouched or not isinstance(samples, list) or len(samples) != len(indices):
-                return self.collate(samples)  # otherwise it augments, and each sample needs its own seed
+            if self._generators_now() == untouched or not isinstance(samples, list) or len(samples) != len(indices):
+                return samples  # otherwise it augments, and each sample needs its own seed
         samples = []
         for position, index in enumerate(indices, draw.position):
             seed(position)
             samples.append(self.dataset[index] if many is None else many([index])[0])
-        return self.collate(samples)
+        return samples
+
+    def _generators_now(self) -> object:
+        return next_draws(), [generators.state_of(generator) for generator, _ in self.held]
 
 
 class ByValue:
@@ -67,16 +99,17 @@ class ByValue:
 
 
 class Readers:
-    """A data set for workers, whose index is a draw from each loader."""
+    """A data set for workers, whose index is a draw from each of `readers`. Those are whole batches, or `shares`."""
 
-    def __init__(self, readers: list[Reader]) -> None:
+    def __init__(self, readers: list[Reader], shares: bool) -> None:
         self.readers = readers
+        self.shares = shares
 
-    def __getitem__(self, draws: Sequence[Draw]) -> list[Any]:
-        return [reader.read(draw) for reader, draw in zip(self.readers, draws, strict=True)]
+    def __getitem__(self, draws: Sequence[Draw]) -> list[Loaded]:
+        return [reader.read(draw, self.shares) for reader, draw in zip(self.readers, draws, strict=True)]
 
     def __reduce__(self) -> Any:
-        return Readers, (ByValue(self.readers),)
+        return Readers, (ByValue(self.readers), self.shares)
 
 
 class WorkerStart:

@@ -1,6 +1,7 @@
 """Map-style loaders: every rank derives the same global batches, and loads only its own share."""
 
 import pickle
+import warnings
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +13,15 @@ from torch.utils.data import DataLoader
 from instep.core.rng import Key
 from instep.strategies.errors import ConfigError
 
+from .agreement import check_same_data
 from .batches import digest
-from .fetch import Reader, Readers, WorkerStart, unchanged
+from .collate import CountingCollate
+from .fetch import FAILED, Loaded, Reader, Readers, WorkerStart, unchanged
 from .order import Draw, Order, length_of
 from .share import Share, Sharing, bounds, cut
+
+_Planned = tuple[Share, list[Draw]]
+"""A share that holds, in place of a batch, the draws to load; and those of the whole global batch."""
 
 
 def longest_cycle(passes: Sequence[Callable[[int], Iterator[Any]]]) -> Iterator[list[Any]]:
@@ -62,11 +68,11 @@ class IndexedSource:
         self.data_rank, self.data_size = (0, 1) if sharing.whole else (mesh.data_rank, mesh.data_size)
         replicas = 1 if sharing.whole else sharing.replicas
         self.orders = [Order(loader, not sharing.split, self.data_size, replicas) for loader in loaders]
-        lengths = [order.length for order in self.orders if order.length is not None]
-        self.length = max(lengths) if len(lengths) == len(loaders) else None
-        self.batch_size = self.orders[0].batch_size
         self.splits = self.orders[0].group == 1
-        self.readers = Readers([Reader(loader) for loader in loaders])
+        self.loaders = loaders
+        self.collates = [CountingCollate(loader.collate_fn) for loader in loaders]
+        self.readers = Readers([], shares=self.data_size > 1)
+        self._look_at_loaders()
         self.requests = _Requests()
         self.workers: DataLoader[Any] | None = None
         lead = max(loaders, key=lambda loader: loader.num_workers)
@@ -86,6 +92,27 @@ class IndexedSource:
                 persistent_workers=lead.persistent_workers,
             )
 
+    @property
+    def length(self) -> int | None:
+        lengths = [length for order in self.orders if (length := order.length) is not None]
+        return max(lengths) if len(lengths) == len(self.orders) else None
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.orders[0].batch_size
+
+    def can_start_again(self) -> bool:
+        return True
+
+    def _look_at_loaders(self) -> None:
+        """A hook may have changed a data set, a transform or a collate function since the last pass."""
+        self.readers.readers = []
+        for number, loader in enumerate(self.loaders):
+            if self.collates[number].collate is not loader.collate_fn:
+                self.collates[number] = CountingCollate(loader.collate_fn)
+            held = self.sharing.find_generators(loader.dataset, loader.collate_fn)
+            self.readers.readers.append(Reader(loader, self.collates[number], held))
+
     def shares(
         self,
         epoch: int,
@@ -94,54 +121,79 @@ class IndexedSource:
         state: Any = None,
         wanted: Callable[[int], bool] | None = None,
     ) -> Iterator[Share]:
-        planned = self._plan(epoch, start, limit, wanted)
+        self._look_at_loaders()
+        key = self.sharing.seeder.data_key(self.key, epoch, start > 0, self.sharing.world)
+        planned = self._plan(self._draws(key, epoch), start, limit, wanted)
         if self.workers is None:
-            for share in planned:
-                share.batch = self.join(self.readers[share.batch])
-                yield share
+            for share, draws in planned:
+                yield self._filled(share, draws, self.readers[share.batch])
             return
-        waiting: deque[Share] = deque()
+        waiting: deque[_Planned] = deque()
 
         def requests() -> Iterator[list[Draw]]:
-            for share in planned:
-                waiting.append(share)
+            for share, draws in planned:
+                waiting.append((share, draws))
                 yield share.batch
 
         self.requests.draws = requests()
-        for batches in self.workers:
-            share = waiting.popleft()
-            share.batch = self.join(batches)
-            yield share
+        for loaded in self.workers:
+            yield self._filled(*waiting.popleft(), loaded)
 
-    def _draws(self, epoch: int) -> Iterator[list[Draw]]:
+    def _draws(self, key: Key, epoch: int) -> Iterator[list[Draw]]:
         def passes(number: int) -> Callable[[int], Iterator[Draw]]:
-            return lambda cycle: self.orders[number].draws((*self.key, epoch, number, cycle), epoch)
+            return lambda cycle: self.orders[number].draws((*key, number, cycle), epoch)
 
         if len(self.orders) == 1:
             return ([draw] for draw in passes(0)(0))
         return longest_cycle([passes(number) for number in range(len(self.orders))])
 
-    def _plan(self, epoch: int, start: int, limit: int | None, wanted: Callable[[int], bool] | None) -> Iterator[Share]:
-        """Shares that hold, in place of a batch, the draws to load."""
-        batches = islice(self._draws(epoch), limit)
+    def _plan(
+        self, batches: Iterator[list[Draw]], start: int, limit: int | None, wanted: Callable[[int], bool] | None
+    ) -> Iterator[_Planned]:
+        batches = islice(batches, limit)
         opening = list(islice(batches, 8))
-        self._compare(opening)  # now, while all ranks are at the same point
+        if self.sharing.world.size > 1:  # now, while all ranks are at the same point
+            check_same_data(self.sharing.world, self.loaders, self.readers.readers, opening, self.length)
         numbered = zip(count(), pairwise(chain(opening, batches, [None])))
         return (
-            self._share(draws, index, following is None)
+            (self._share(draws, index, following is None), draws)
             for index, (draws, following) in islice(numbered, start, None)
             if draws is not None and (wanted is None or wanted(index))
         )
 
-    def _compare(self, opening: list[list[Draw]]) -> None:
-        if self.sharing.world.size > 1:
-            checksum = zlib.crc32(repr([draw.indices for draws in opening for draw in draws]).encode())
-            if len(set(self.sharing.world.gather((checksum, self.length), "the start of a pass over the data"))) > 1:
-                raise ConfigError(
-                    "The ranks drew different batches from the loader's sampler. Let it draw from the global "
-                    "generators of torch, numpy or random, or from a generator that it holds as an attribute. "
-                    "If each rank is meant to have its own loader, set use_distributed_sampler=False."
-                )
+    def _filled(self, share: Share, draws: list[Draw], loaded: Sequence[Loaded]) -> Share:
+        """`share` with its `loaded` batches, and with the sizes that the collate functions gave it and the others."""
+        readers = self.readers.readers
+        if self.data_size > 1 and not all(reader.keeps_rows for reader in readers):
+            loaded = self._agree_on_rows(share, draws, loaded)
+        elif self.data_size == 1 and loaded[0][1] not in (0, share.size):
+            share.size, share.sizes = loaded[0][1], [loaded[0][1]]
+        share.batch = self.join([batch for batch, _ in loaded])
+        share.rows = tuple([rows or planned for (_, rows), planned in zip(loaded, share.rows, strict=True)])
+        return share
+
+    def _agree_on_rows(self, share: Share, draws: list[Draw], loaded: Sequence[Loaded]) -> Sequence[Loaded]:
+        """A collective. A share that is left with no rows loads the whole batch, to have a dummy."""
+        rows = tuple([rows for _, rows in loaded])
+        everyone = self.sharing.world.gather_shares(rows if share.size else (0,) * len(rows), "the next batch's size")
+        sizes = [own[0] if min(own) > 0 else 0 for own in everyone]
+        if min(rows) <= 0:
+            readers = self.readers.readers
+            whole = [reader.read(draw) for reader, draw in zip(readers, draws, strict=True)]
+            if FAILED in rows and share.size and whole[0][1] != sum(sizes):  # not for lack of samples: let it raise
+                for reader, draw in zip(readers, share.batch, strict=True):
+                    reader.read(draw)
+            loaded = whole
+        lost = any(max(own) > 0 >= min(own) for own in everyone)
+        if lost or len({tuple(n / own[0] for n in own) for own in everyone if min(own) > 0}) > 1:
+            warnings.warn(
+                "The collate functions of the training loaders left the ranks with rows in different proportions, so "
+                "no one weight is right for all the terms of the loss. Take each term's mean with `self.global_mean`.",
+                stacklevel=1,
+            )
+        if any(sizes):  # otherwise every rank gets what one process would, such as None
+            share.sizes, share.size = sizes, sizes[self.data_rank]
+        return loaded
 
     def _share(self, draws: list[Draw], index: int, last: bool) -> Share:
         if self.data_size == 1:
@@ -166,9 +218,9 @@ class IndexedSource:
 
     def fingerprint(self) -> str:
         reader = self.readers.readers[0]
-        batches = [draws[0] for draws in islice(self._draws(0), self.length or 16)]
+        batches = [draws[0] for draws in islice(self._draws((*self.key, 0), 0), self.length or 16)]
         spread = [batches[index] for index in sorted(set(bounds(len(batches) - 1, 8)))]
-        contents = [reader.dataset.tensors] if reader.gathers else [reader.read(draw) for draw in spread]
+        contents = [reader.dataset.tensors] if reader.gathers else [reader.read(draw)[0] for draw in spread]
         order = zlib.crc32(pickle.dumps([repr(draw.indices) for draw in batches], protocol=4))
         return f"{length_of(self.first.dataset)}-{order:08x}-{digest(contents, most=None):08x}"
 

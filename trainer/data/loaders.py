@@ -1,18 +1,21 @@
 """A run's loaders, by stage: fetched when they are first needed, and again when they are due to be reloaded."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from instep.core.lightning_compat import data_hook, override
 from instep.core.progress import Progress
-from instep.core.rng import Seeder, generators_kept, seed_host
+from instep.core.rng import generators_kept, seed_host
+from instep.core.seeder import Seeder
 from instep.core.settings import Settings
 from instep.strategies.distributed.world import World
 from instep.strategies.watchdog.heartbeat import Phase
 
 from .distribute import DistributedLoader, distribute
+from .held import HeldGenerators
 from .share import Sharing
 
 
@@ -46,6 +49,7 @@ class Loaders:
     """The epoch that the loaders are for. Unlike `progress.epoch`, it stays when the last epoch has ended."""
     world_size_was_read: bool = False
     """Whether the user's code has asked for the number of ranks, and so may have divided a batch size by it."""
+    _held: HeldGenerators = field(default_factory=HeldGenerators)
     _stages: dict[str, _Stage] = field(default_factory=dict)
 
     def open(self, stage: str) -> list[DistributedLoader]:
@@ -77,7 +81,8 @@ class Loaders:
         return next((loader.source.batch_size for loader in self.open("train")), None)
 
     def close(self) -> None:
-        """End all workers."""
+        """End all workers, and put back the generators that the data sets hold."""
+        self._held.restore()
         for stage in self._stages.values():
             for loader in stage.loaders:
                 loader.source.close()
@@ -95,8 +100,8 @@ class Loaders:
     def _fetch(self, stage: str) -> _Stage:
         limit, period = getattr(self.settings, f"limit_{stage}_batches"), self._period()
         given = None
-        with self.world.heartbeat.during(Phase.STARTUP):
-            seed_host((self.seeder.seed, "loaders", stage, period))
+        with self.world.heartbeat.during(Phase.STARTUP), self._as_when_first_built(stage):
+            seed_host((self.seeder.setup_seed, "loaders", stage, period))
             if limit and (stage != "val" or override(self.model, "validation_step")):
                 hook = data_hook(self.datamodule, self.model, f"{stage}_dataloader")
                 given = self.originals[stage] = self.passed[stage] if stage in self.passed else hook and hook()
@@ -104,10 +109,28 @@ class Loaders:
         self._stages[stage] = _Stage(loaders, period)
         return self._stages[stage]
 
+    @contextmanager
+    def _as_when_first_built(self, stage: str) -> Iterator[None]:
+        """After a resume, the hook of `stage` reads the epoch and the step at which it built these loaders before."""
+        progress, every = self.progress, self.settings.reload_dataloaders_every_n_epochs
+        if progress is None:
+            yield
+            return
+        now = progress.epoch, progress.step
+        first = progress.loaders_built.get(stage, now)
+        first = now if every and first[0] // every != self._period() else first
+        progress.loaders_built = progress.loaders_built | {stage: first}
+        progress.epoch, progress.step = first
+        try:
+            yield
+        finally:
+            progress.epoch, progress.step = now
+
     def _sharing(self, stage: str) -> Sharing:
         return Sharing(
             self.world,
-            self.seeder.seed,
+            self.seeder,
+            self._held.find,
             replicas=self.replicas,
             split=self.settings.split_batches,
             own_loaders=not self.settings.use_distributed_sampler,

@@ -4,10 +4,12 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, count, islice
+from types import SimpleNamespace
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
+from instep.core import generators
 from instep.core.rng import Key, seed_generators, seed_host
 
 CHUNK = 256  # batches drawn under one seed; drawing lazily suits huge and endless samplers
@@ -65,14 +67,27 @@ class Order:
     """Runs a `loader`'s sampler. With `per_replica`, `ranks × replicas` of its batches make one global batch."""
 
     def __init__(self, loader: DataLoader[Any], per_replica: bool, ranks: int, replicas: int) -> None:
-        self.sampler: Any = loader.batch_sampler
-        if distributed_sampler(self.sampler) is not None:
-            self.sampler, per_replica = rebound(self.sampler, 0, 1), True  # one replica's view has no padding
-        self.group, self.replicas = ranks * replicas if per_replica else 1, replicas
-        self.drop_last = self.group > 1 and bool(getattr(self.sampler, "drop_last", False))
-        own, size = length_of(self.sampler), getattr(self.sampler, "batch_size", None)
-        self.length = None if own is None else own // self.group if self.drop_last else -(-own // self.group)
-        self.batch_size = size * self.group if isinstance(size, int) else None
+        self.loader = loader
+        self.distributed = distributed_sampler(loader.batch_sampler) is not None
+        self.group, self.replicas = ranks * replicas if per_replica or self.distributed else 1, replicas
+        self.drop_last = self.group > 1 and bool(getattr(loader.batch_sampler, "drop_last", False))
+
+    @property
+    def sampler(self) -> Any:
+        """The loader's batch sampler. One replica's view of a DistributedSampler has no padding."""
+        return rebound(self.loader.batch_sampler, 0, 1) if self.distributed else self.loader.batch_sampler
+
+    @property
+    def length(self) -> int | None:
+        """The global batches of an epoch, if the sampler has a length."""
+        own = length_of(self.sampler)
+        return None if own is None else own // self.group if self.drop_last else -(-own // self.group)
+
+    @property
+    def batch_size(self) -> int | None:
+        """That of a full global batch, if the sampler has one."""
+        size = getattr(self.loader.batch_sampler, "batch_size", None)
+        return size * self.group if isinstance(size, int) else None
 
     def draws(self, key: Key, epoch: int) -> Iterator[Draw]:
         """The global batches of `epoch`. They depend on `key` alone."""
@@ -91,12 +106,16 @@ class Order:
 
     def _batches(self, key: Key, epoch: int) -> Iterator[list[Any]]:
         seed_host((*key, "order"))
-        seed_generators(self, key)
-        set_epoch(self.sampler, epoch)
-        batches = iter(self.sampler)
+        sampler = self.sampler
+        own = seed_generators(SimpleNamespace(sampler=sampler), key)
+        set_epoch(sampler, epoch)
+        batches = iter(sampler)
         for chunk in count():
             seed_host((*key, "order", chunk))
             drawn = [batch.tolist() if hasattr(batch, "tolist") else list(batch) for batch in islice(batches, CHUNK)]
+            states = [generators.state_of(generator) for generator in own if len(drawn) == CHUNK]
             yield from filter(None, drawn)
             if len(drawn) < CHUNK:
                 return
+            for generator, state in zip(own, states, strict=True):  # the data set may hold the same one
+                generators.set_state(generator, state)

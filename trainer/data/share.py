@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from instep.core.seeder import Seeder
 from instep.strategies.distributed.world import World
 
 Rows = tuple[int, ...]
@@ -54,7 +55,9 @@ class Sharing:
     """How a loader's batches are dealt out."""
 
     world: World
-    seed: int
+    seeder: Seeder
+    find_generators: Callable[[Any, Any], list[tuple[Any, int]]]
+    """`HeldGenerators.find`."""
     replicas: int = 1
     """In each rank."""
     split: bool = True
@@ -70,12 +73,19 @@ class Sharing:
 class Source(Protocol):
     """Turns the user's loader into this rank's shares."""
 
-    length: int | None
-    """Global batches in a pass, if known."""
-    batch_size: int | None
-    """Of a full global batch, if known."""
     splits: bool
     """Whether a batch of the loader is cut up among the ranks, and is not one replica's already."""
+
+    @property
+    def length(self) -> int | None:
+        """Global batches in a pass over the data as it is now, if known."""
+
+    @property
+    def batch_size(self) -> int | None:
+        """Of a full global batch, if known."""
+
+    def can_start_again(self) -> bool:
+        """Whether a pass that is begun and abandoned leaves the next one as it would have been."""
 
     def shares(
         self,

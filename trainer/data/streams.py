@@ -12,9 +12,11 @@ from instep.core.rng import Key, seed_generators, seed_host
 from instep.strategies import torch_compat
 from instep.strategies.errors import ConfigError
 
-from .batches import Splitter, count_rows, digest, merge
+from .batches import Splitter, count_rows, digest
+from .collate import CountingCollate
 from .fetch import ByValue, WorkerStart
 from .indexed import longest_cycle
+from .merge import Merger
 from .order import length_of, set_epoch
 from .share import Rows, Share, Sharing, cut
 
@@ -30,14 +32,12 @@ class _Item:
     state: Any = None
 
 
-class _Counted:
-    """A collate function that also says how many samples it was given."""
+class _Counted(CountingCollate):
+    """For a stream's loader. A batch that is left with no rows goes to the step as it is, on every rank."""
 
-    def __init__(self, collate: Callable[[Any], Any]) -> None:
-        self.collate = collate
-
-    def __call__(self, samples: Any) -> Any:
-        return self.collate(samples), len(samples)
+    def __call__(self, samples: Any) -> tuple[Any, int]:
+        batch, rows = super().__call__(samples)
+        return batch, rows or len(samples)
 
     def __reduce__(self) -> Any:
         return _Counted, (ByValue(self.collate),)
@@ -47,7 +47,7 @@ class _Stream:
     """One iterable, read under seeds that depend on the key and the batch's number alone."""
 
     def __init__(self, loader: Any) -> None:
-        self.loader, self.length, self.counted = loader, length_of(loader), False
+        self.loader, self.counted = loader, False
         self.stateful = loader if hasattr(loader, "load_state_dict") else None
         if type(loader).__iter__ is DataLoader.__iter__:
             self.loader = loader = copy.copy(loader)
@@ -103,37 +103,52 @@ class StreamSource:
     def __init__(
         self, loaders: list[Any], join: Callable[[list[Any]], Any], key: Key, sharing: Sharing, own: bool
     ) -> None:
-        self.streams = [_Stream(loader) for loader in loaders]
+        self.loaders = loaders
+        self.streams: list[_Stream] = []
         self.join, self.sharing, self.world, self.own = join, sharing, sharing.world, own
         self.mesh = sharing.world.mesh
         self.key = (*key, self.mesh.data_rank) if own else (*key, 0)
         self.group = sharing.replicas if own and not sharing.whole else 1
-        self.length = _longest([stream.length for stream in self.streams], self.group)
-        size = getattr(loaders[0], "batch_size", None)
-        self.batch_size = size * (self.mesh.data_size * self.group if own else 1) if isinstance(size, int) else None
+        self._others_length: list[int | None] = []
         self.splits, self.splitter = not own, Splitter()
         self._peeked: Iterator[_Item] | None = None
         self._read = 0
         """A digest of all batches so far."""
 
+    @property
+    def length(self) -> int | None:
+        return _longest([_longest([length_of(own) for own in self.loaders], self.group), *self._others_length])
+
+    @property
+    def batch_size(self) -> int | None:
+        size = getattr(self.loaders[0], "batch_size", None)
+        return size * (self.mesh.data_size * self.group if self.own else 1) if isinstance(size, int) else None
+
+    def can_start_again(self) -> bool:
+        held = [getattr(loader, "dataset", loader) for loader in self.loaders]
+        return not any(isinstance(own, Iterator) or hasattr(own, "load_state_dict") for own in (*held, *self.loaders))
+
     def agree_on_length(self) -> None:
         if self.own:
-            self.length = _longest(self.world.gather(self.length, "the opening of a loader"))
+            self._others_length = []
+            lengths = self.world.gather(self.length, "the opening of a loader")
+            self._others_length = lengths[: self.world.rank] + lengths[self.world.rank + 1 :]
 
-    def _items(self, epoch: int, start: int, state: Any) -> Iterator[_Item]:
+    def _items(self, key: Key, epoch: int, start: int, state: Any) -> Iterator[_Item]:
         if self._peeked is not None:
             items, self._peeked = self._peeked, None
             return items
         start *= self.group
+        self.streams = [_Stream(loader) for loader in self.loaders]  # a hook may have changed a collate function
         if len(self.streams) == 1:
-            items = self.streams[0].items((*self.key, epoch), epoch, start, state)
+            items = self.streams[0].items(key, epoch, start, state)
         else:
-            items = islice(map(self._combine, longest_cycle(self._passes(epoch))), start, None)
+            items = islice(map(self._combine, longest_cycle(self._passes(key, epoch))), start, None)
         return items if self.group == 1 else map(_concatenate, iter(lambda: list(islice(items, self.group)), []))
 
-    def _passes(self, epoch: int) -> list[Callable[[int], Iterator[_Item]]]:
+    def _passes(self, key: Key, epoch: int) -> list[Callable[[int], Iterator[_Item]]]:
         def passes(number: int) -> Callable[[int], Iterator[_Item]]:
-            return lambda cycle: self.streams[number].items((*self.key, epoch, number, cycle), epoch)
+            return lambda cycle: self.streams[number].items((*key, number, cycle), epoch)
 
         return [passes(number) for number in range(len(self.streams))]
 
@@ -149,7 +164,9 @@ class StreamSource:
         state: Any = None,
         wanted: Callable[[int], bool] | None = None,
     ) -> Iterator[Share]:
-        items = islice(self._items(epoch, start, state), None if limit is None else max(limit - start, 0))
+        self.agree_on_length()
+        key = self.sharing.seeder.data_key(self.key, epoch, start > 0, self.world)
+        items = islice(self._items(key, epoch, start, state), None if limit is None else max(limit - start, 0))
         item, dummy = next(items, None), None
         for index in count(start):
             following = None if item is None else next(items, None)
@@ -225,7 +242,7 @@ class StreamSource:
             )
 
     def fingerprint(self) -> str:
-        items = self._items(0, 0, None)
+        items = self._items((*self.key, 0), 0, 0, None)
         opening = list(islice(items, 2))
         self._peeked = chain(opening, items)  # a generator cannot be started again
         digests = self.world.gather_shares(digest([item.batch for item in opening], most=None), _NEXT_BATCH)
@@ -244,5 +261,5 @@ def _longest(lengths: list[int | None], group: int = 1) -> int | None:
 def _concatenate(items: list[_Item]) -> _Item:
     """The batches of a process's replicas, as one."""
     rows = [item.rows or (1,) for item in items]
-    batch = merge([item.batch for item in items], [own[0] for own in rows], path="batch")
+    batch = Merger().merge([item.batch for item in items], [own[0] for own in rows], path="batch")
     return replace(items[-1], batch=batch, rows=tuple(map(sum, zip(*rows, strict=True))))

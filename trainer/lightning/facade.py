@@ -90,7 +90,7 @@ class Facade(Settings):
         self.lightning_module: Any = None
         self.datamodule: Any = None
         self.data_stages: list[TrainerFn] = []
-        """Those for which the data module has been set up."""
+        """Those for which ranks have set the data module up, if it could not come back. Later ranks repeat them."""
         self.attached_loaders: dict[str, Any] = {}
         self.status = Status()
         self.progress = Progress()

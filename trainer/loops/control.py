@@ -67,7 +67,7 @@ class Control:
         """Whether the fit has reached a limit, or has agreed to stop."""
         settings, progress = self.settings, self.progress
         epochs = -1 if settings.max_epochs is None else settings.max_epochs
-        out_of_steps = 0 <= settings.max_steps <= progress.step or progress.step == self.status.stop_at_step
+        out_of_steps = 0 <= settings.max_steps <= progress.step
         return out_of_steps or 0 <= epochs <= progress.epoch or self.stopping
 
     def own_flags(self) -> Flags:

@@ -10,7 +10,8 @@ import torch
 from instep.constraints.multipliers import Multipliers
 from instep.core.hooks import Hooks
 from instep.core.progress import Progress, Status
-from instep.core.rng import Key, Seeder, seed_all
+from instep.core.rng import Key
+from instep.core.seeder import Seeder
 from instep.core.settings import Settings
 from instep.data.distribute import DistributedLoader
 from instep.data.loaders import Loaders
@@ -20,7 +21,6 @@ from instep.metrics.aggregator import Aggregator, Reduced
 from instep.metrics.logs import Logs
 from instep.step.memory_retry import MemoryRetry
 from instep.step.micro_batches import MicroBatcher
-from instep.step.outputs import merged_output
 from instep.step.placed_model import PlacedModel
 from instep.step.window import Window
 from instep.strategies.errors import ConfigError, Interrupted
@@ -65,21 +65,20 @@ class EvaluationLoop:
         hooks.check_loader_index(stage, len(loaders))
         self.status.enter("sanity_check" if sanity else "validate" if stage == "validation" else stage)
         self._sanity = sanity
-        self._key: Key = (self.seeder.seed, stage, progress.step if self.in_fit else 0)
-        seed_all(self._key, self.seeder.devices)
-        with self.logs.evaluation() as aggregator, self._evaluation_mode():
+        self._key: Key = (stage, progress.step if self.in_fit else 0)
+        with self.seeder.evaluation(*self._key), self.logs.evaluation() as aggregator, self._evaluation_mode():
             hooks.call(f"on_{stage}_start")
             hooks.call(f"on_{stage}_epoch_start")
+            self.model.strategy.refresh(self.model.wrapped)
             reduced: dict[str, Reduced] = {}
             for number, loader in enumerate(loaders):
                 aggregator.begin_loader(number if len(loaders) > 1 else None)
+                self.seeder.begin_pass()
                 self._run_loader(loader, aggregator.loader, aggregator)
                 aggregator.samples = aggregator.loader = None
                 reduced = aggregator.reduce_epoch()
             results.show(reduced)
-            if hooks.of(f"on_{stage}_epoch_end"):
-                hooks.call(f"on_{stage}_epoch_end")
-                results.show(reduced := aggregator.reduce_epoch())
+            reduced = self.logs.call_epoch_end(hooks, f"on_{stage}_epoch_end") or reduced
             if not sanity:
                 progress.validated |= self.in_fit
                 self.logs.writer.write(reduced, progress.log_step if self.in_fit else progress.step, progress.epoch)
@@ -98,6 +97,7 @@ class EvaluationLoop:
             batcher=self.batcher,
             schedule=self.model.strategy.build_schedule(),
             aggregator=aggregator,
+            seeder=self.seeder,
             loader_index=loader_index,
         )
         retry = MemoryRetry(window, replay=lambda _: window.rewind())
@@ -112,11 +112,11 @@ class EvaluationLoop:
                 with attempt:
                     for micro_batch in window.micro_batches(0):
                         window.forward(micro_batch)
-            passes = window.take_passes()
             self.multipliers.observe(window.means, aggregator, self._loader_stage, window.samples)
             if self.hooks.of(f"on_{self.stage}_batch_end"):
-                self._call_batch_hooks("end", share, loader_index, hook_outputs.for_share(share, merged_output(passes)))
-            del passes  # they hold the batch, which must not stay on the device beside the next
+                self._call_batch_hooks("end", share, loader_index, hook_outputs.for_share(share, window.take_output()))
+            window.take_passes()  # they hold the batch, which must not stay on the device beside the next
+            self.seeder.end_batch(share.index)
             if not self._sanity:
                 self._log_step(aggregator, first=batches == 1)
             if self.in_fit:
@@ -131,17 +131,20 @@ class EvaluationLoop:
     @contextmanager
     def _evaluation_mode(self) -> Iterator[None]:
         module = self.model.module
+        self.seeder.reseed(self._key)
         if self.in_fit:  # all ranks evaluate the model that a checkpoint would hold
-            self.world.broadcast_tensors(module.buffers())
+            self.model.buffers.make_equal()
         if hook := self.hooks.override(f"on_{self.stage}_model_zero_grad"):
             hook()
         modes = {own: own.training for own in module.modules()}
-        getattr(module, f"on_{self.stage}_model_eval")()
-        with torch.no_grad(), self.model.strategy.evaluating(self.model.wrapped):
-            yield
-        if hook := self.hooks.override(f"on_{self.stage}_model_train"):
-            hook()
-        else:
+        try:
+            getattr(module, f"on_{self.stage}_model_eval")()
+            with torch.no_grad(), self.model.strategy.evaluating(self.model.wrapped):
+                yield
+            if hook := self.hooks.override(f"on_{self.stage}_model_train"):
+                modes = {}
+                hook()
+        finally:
             for own, mode in modes.items():
                 own.training = mode
 
@@ -164,6 +167,7 @@ class EvaluationLoop:
 
     def _call_batch_hooks(self, end: str, share: Share, loader_index: int | None, *outputs: Any) -> None:
         name, extra = f"on_{self.stage}_batch_{end}", () if loader_index is None else (loader_index,)
+        (self.seeder.begin_batch if end == "start" else self.seeder.end_batch)(share.index)
         if self.hooks.of(name):
             batch = self.batcher.transfer.for_hooks(share, loader_index or 0)
             self.hooks.call(name, *outputs, batch, share.index, *extra)

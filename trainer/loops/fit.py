@@ -12,7 +12,7 @@ from instep.checkpoints.registry import Resume
 from instep.core import lightning_compat
 from instep.core.hooks import Hooks
 from instep.core.progress import Progress, SavePoint, Status
-from instep.core.rng import Seeder
+from instep.core.seeder import Seeder
 from instep.core.settings import Settings
 from instep.data.loaders import Loaders
 from instep.data.share import Share
@@ -59,15 +59,14 @@ class FitLoop:
         if not self._has_work() or not self.loaders.open("train"):
             return
         self._sanity_check()
-        self.status.enter("train")
-        self.hooks.call("on_train_start")
+        self._begin_training()
         while self._has_work():
             if self.progress.save_point is not SavePoint.AFTER_EPOCH:
                 self._begin_epoch()
                 if self.progress.save_point:  # a resume, from a checkpoint that a callback saved
                     self._log_validate_and_save()
                 for window in self._windows():
-                    update = self.step.run(window, (self.seeder.seed, "step", self.progress.epoch), self)
+                    update = self.step.run(window, ("step", self.progress.epoch), self)
                     self._count(update, window)
                     if not self._skipped_rest:
                         self.end_batch(window[-1], update.outputs, ends_window=True)
@@ -86,7 +85,9 @@ class FitLoop:
         self.wants_outputs = bool(self._window_end)
         self._hook_outputs = HookOutputs(self.transfer.splitter)
         plateau = any(config.reduce_on_plateau and config.interval == "step" for config in schedulers)
-        self._watches_every_step = plateau or any(map(lightning_compat.checks_between_log_steps, hooks.callbacks))
+        saves = any(map(lightning_compat.checks_between_log_steps, hooks.callbacks))
+        reads = self.world.size > 1 and any(self.world.gather(hooks.read_metrics_in_batches(), "the start of the fit"))
+        self._watches_every_step = plateau or saves or reads
         self._applied = True
         """Whether the latest update stepped the optimisers."""
         self._first_batch = True
@@ -106,21 +107,29 @@ class FitLoop:
             self.logs.results.callback.clear()
             self.logs.results.bar.clear()
 
+    def _begin_training(self) -> None:
+        seeds = self.seeder.state()
+        self.status.enter("train")
+        self.hooks.call("on_train_start")
+        if not self.fresh:  # a seed that the hook sets belongs to the run's start, and not to this point
+            self.seeder.load_state(seeds)
+
     # An epoch.
 
     def _begin_epoch(self) -> None:
         progress = self.progress
         self.loaders.epoch = progress.epoch
         (self._loader,) = self.loaders.open("train")
-        self._validate_every = self._validation_interval()
         self._updates_in_epoch = 0
         if progress.save_point is None:
             progress.log_step = progress.step
-        self.seeder.reseed("epoch", progress.epoch)
+        self.seeder.begin_pass(progress.total_batches - progress.batch, progress.batch)
+        self.seeder.reseed(("epoch", progress.epoch))
         self.hooks.call("on_train_epoch_start")
         if progress.batch and self.hooks.of("on_train_epoch_start"):
             self.resume.restore_again()
         self.resume.release()
+        self._validate_every = self._validation_interval()  # the hook may have changed the data set
         self.reporter.begin_epoch(progress, self._loader.length, self.settings.max_epochs, self.settings.max_steps)
 
     def _windows(self) -> Iterator[list[Share]]:
@@ -155,10 +164,9 @@ class FitLoop:
         self.prepare_to_save()
         if progress.save_point is not SavePoint.AFTER_EPOCH:
             replicas.compare(self.hooks.model, self.world, progress.step)
+            self.step.window.model.buffers.compare()
             results.show(aggregator.reduce_step() | aggregator.reduce_epoch())
-            if self.hooks.of("on_train_epoch_end"):
-                self.hooks.call("on_train_epoch_end")
-                results.show(aggregator.reduce_epoch())
+            self.logs.call_epoch_end(self.hooks, "on_train_epoch_end")
             progress.save_point = SavePoint.AFTER_EPOCH if progress.last_batch else None
             self.hooks.call("on_train_epoch_end", late=True)
         reduced = aggregator.reduce_epoch()
@@ -183,10 +191,12 @@ class FitLoop:
     def begin_batch(self, share: Share) -> bool:
         """Run the hooks before `share`. False if the module's returned -1, to skip the rest of the epoch."""
         self.logs.training.begin_batch(share.size)
+        self.seeder.begin_batch(share.index)
         self.status.in_last_batch = share.last
         if self._batch_start:
             batch = self.transfer.for_hooks(share, 0)
-            self.seeder.reseed("hooks", self.progress.epoch, share.index, self.world.mesh.data_rank)
+            data_rank = self.world.mesh.data_rank
+            self.seeder.reseed(("hooks", self.progress.epoch, share.index, data_rank), share.index, data_rank)
             answer = self.hooks.run(self._batch_start, batch, share.index)
             self._skipped_rest = isinstance(answer, int) and answer == -1
             if self._skipped_rest and self.world.rendezvous("skipping the rest of the epoch"):
@@ -200,6 +210,7 @@ class FitLoop:
         """Run the hooks after `share`, with its `outputs`. Checkpoint callbacks run only if it `ends_window`."""
         hooks = self._window_end if ends_window else self._batch_end
         self.progress.save_point = SavePoint.AFTER_BATCH if ends_window else None
+        self.seeder.end_batch(share.index)
         watched = self._watches_every_step or self.control.metrics_read
         if self._first_batch or watched or (hooks and ends_window and self._logs_now()):
             self.logs.reduce_step()

@@ -1,6 +1,6 @@
 """Prediction deals out whole batches, so that outputs of any shape come back as they are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -9,11 +9,13 @@ import torch
 
 from instep.checkpoints.predictions import Folder
 from instep.core.rng import Key
-from instep.data.batches import merge
 from instep.data.distribute import DistributedLoader
+from instep.data.merge import Merger
 from instep.data.share import Share
 from instep.metrics.aggregator import Aggregator
 from instep.step.memory_retry import is_out_of_memory
+from instep.step.snapshot import Snapshot
+from instep.step.trial import try_other_size
 from instep.strategies import tree
 from instep.strategies.bundle import Arguments
 from instep.strategies.errors import ConfigError
@@ -45,6 +47,7 @@ class PredictionLoop(EvaluationLoop):
             self.reporter.say(f"going on after the {len(done)} batches that {self.folder.path} holds")
         own = self._shares(loader, wanted=lambda index: index % mesh.data_size == mesh.data_rank and index not in done)
         self.outputs.append({})
+        self._merger = Merger()
         try:
             for shares in self._one_for_each_replica(own):
                 for share in shares:
@@ -57,7 +60,7 @@ class PredictionLoop(EvaluationLoop):
                         self.outputs[-1][share.index] = tree.to_device(output, _CPU)
                     self.reporter.advance(share.size * mesh.data_size, share.index + 1, {})
             for call in self._schedule.dummy_predictions():
-                self._forward([call], self._key)
+                self._forward([call], self.seeder.key(self._key))
         finally:
             if writer is not None:
                 with self.world.heartbeat.during(Phase.CHECKPOINT):
@@ -95,10 +98,19 @@ class PredictionLoop(EvaluationLoop):
                 moved = batch if device == devices[0] else tree.to_device(batch, device)
                 calls.append(self.model.arguments(self.step, moved, index, loader_index))
             self._schedule.before_prediction(calls[0])
-            results = self._forward(calls, (*self._key, loader_index or 0, *group[0][:2]))
+            results = self._forward(calls, self.seeder.pass_key((*self._key, loader_index or 0), *group[0][:2]))
             for (index, _, _, size), result in zip(group, results, strict=True):
                 outputs[index].append((result, size))
-        return [merge(*zip(*own, strict=True)) for own in outputs.values()]
+        return [self._merged(share, loader_index, *zip(*outputs[share.index], strict=True)) for share in shares]
+
+    def _merged(self, share: Share, loader_index: int | None, outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
+        def trial() -> Any:
+            if not self._schedule.ranks_run_alone:
+                return None
+            transfer, snapshot = self.batcher.transfer, Snapshot(self.model.module)
+            return try_other_size(self.model, self.step, transfer, share, loader_index, sizes[0], snapshot)
+
+        return self._merger.merge(outputs, sizes, trial=trial)
 
     def _forward(self, calls: list[Arguments], key: Key) -> list[Any]:
         with self.model.in_step(key):

@@ -100,6 +100,17 @@ def _combine(exports: Iterable[dict[str, Any]]) -> dict[str, Tally]:
     return tallies
 
 
+def _differing_means(names: Iterable[str], exports: Sequence[dict[str, Any]]) -> dict[str, list[float | None]]:
+    """Each share's mean of those `names` on which the shares disagree. None for a share that did not log it."""
+    differing = {}
+    for name in names:
+        found = [export.get(name) for export in exports]
+        values = [own[3] / own[4] if own and own[0] == "mean" and own[4] else None for own in found]
+        if len({f"{value:.6g}" if value is not None else None for value in values}) > 1:
+            differing[name] = values
+    return differing
+
+
 class Aggregator:
     """Adds up the logged values of training, or of one evaluation.
 
@@ -121,6 +132,12 @@ class Aggregator:
         """The size of the running batch's share, which weighs what hooks log. None between batches."""
         self.loader: int | None = None
         self.stamp = 0
+        self.reduced_stamp = 0
+        """The `stamp` at the latest `reduce_step`."""
+        self.unreduced: set[str] = set()
+        """The names that have been logged between batches since the latest `reduce_epoch`."""
+        self.by_share: dict[str, list[float | None]] = {}
+        """Of those that it then took a mean of: each share's own value, if they were not all the same."""
         self._plans: dict[tuple[Any, ...], list[tuple[bool, str, str, Route]]] = {}
 
     def begin_loader(self, loader: int | None) -> None:
@@ -156,6 +173,8 @@ class Aggregator:
                 key = (name, options, self.samples is None, self.loader)
                 plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(name, *options))
                 for by_step, full_name, reduction, route in plan:
+                    if self.samples is None:
+                        self.unreduced.add(full_name)
                     if type(value) is not tuple:
                         self._add(by_step, full_name, reduction, route, value, size if weight is None else weight)
                         continue
@@ -211,13 +230,18 @@ class Aggregator:
 
     def reduce_step(self) -> dict[str, Reduced]:
         """A collective: the newest value of each name that is logged by step."""
+        self.reduced_stamp = self.stamp
         return _values(_combine(self.world.gather_shares(_export(self.steps), "the logging of a step")))
 
     def reduce_epoch(self) -> dict[str, Reduced]:
         """A collective: the epoch's values so far."""
-        exports = self.world.gather_shares((_export(self.epoch), self.objects), "the logging of an epoch")
-        for _, objects in exports:
+        exports = self.world.gather_shares(
+            (_export(self.epoch), self.objects, self.unreduced), "the logging of an epoch"
+        )
+        for _, objects, names in exports:
             self.objects = objects | self.objects
+            self.by_share |= _differing_means(names, [tallies for tallies, _, _ in exports])
+        self.unreduced = set()
         for name in sorted(self.objects.keys() - self.computed.keys()):
             path, route = self.objects[name]
             if route is None:
@@ -228,7 +252,18 @@ class Aggregator:
                     f"The metric logged as {name!r} computes several values. Log each in an epoch-end hook."
                 )
             self.computed[name] = Reduced(value.item(), route)
-        return _values(_combine(tallies for tallies, _ in exports)) | self.computed
+        return _values(_combine(tallies for tallies, _, _ in exports)) | self.computed
+
+    def pending(self) -> set[str]:
+        """The names whose newest value has not been reduced yet."""
+        names = {entry[0] for queue in self.context.queues for entry in queue if self._shows_at_once(entry[3][2])}
+        for name, tally in self.steps.items():
+            if tally.stamp > self.reduced_stamp:
+                names |= {name, tally.route.alias or name}
+        return names | self.unreduced
+
+    def _shows_at_once(self, on_step: bool | None) -> bool:
+        return self.samples is None or (self.training if on_step is None else on_step)
 
     def end_epoch(self) -> None:
         """Forget all values, and reset the torchmetrics objects that were logged."""

@@ -1,21 +1,22 @@
 """The state of torchmetrics objects: saved, restored, and merged over ranks. Contract tests pin the private names."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from instep.core.context import StepContext
 from instep.strategies import tree
 from instep.strategies.distributed.world import World
 
 __all__ = ["Metric"]
 
-_worlds: dict[int, World] = {}
+_CPU = torch.device("cpu")
 
 
 def named_metrics(model: nn.Module) -> dict[str, Metric]:
@@ -36,9 +37,17 @@ def load_state(metric: Metric, state: dict[str, Any]) -> None:
     metric._update_count, metric._computed = state["updates"], None
 
 
+def _has_samples(metric: Metric, state: dict[str, Any]) -> bool:
+    """The count alone cannot tell: in a collection, a wrapped metric is handed the state of another, uncounted."""
+    return bool(state["updates"]) or any(
+        len(own) if isinstance(own, list) else not torch.equal(own.cpu(), metric._defaults[name].to(_CPU, own.dtype))  # type: ignore[union-attr]
+        for name, own in state["states"].items()
+    )
+
+
 def merged(metric: Metric, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """As torchmetrics would merge the ranks' states, but leaving out those that saw no samples."""
-    states = [state for state in states if state["updates"]] or states[:1]
+    states = [state for state in states if _has_samples(metric, state)] or states[:1]
     if len(states) == 1:
         return states[0]
     result: dict[str, Any] = {}
@@ -64,32 +73,52 @@ def compute(metric: Metric) -> Any:
         return metric.compute()
 
 
-def _sync_dist(metric: Metric, *args: Any, **kwargs: Any) -> None:
-    """torchmetrics' own version gathers tensor by tensor, and hangs when a rank has fewer or none."""
-    if id(metric) not in _worlds:  # a copy
-        return Metric._sync_dist(metric, *args, **kwargs)
-    updates = metric._update_count
-    own = tree.to_device(state_of(metric), torch.device("cpu"))
-    state = merged(metric, _worlds[id(metric)].gather_shares(own, "a metric's `compute`"))
-    for name, value in state["states"].items():
-        if isinstance(value, list) and value and callable(reduce := metric._reductions[name]):
-            state["states"][name] = reduce(value)
-    load_state(metric, {**state, "updates": updates})
-    return None
-
-
 @contextmanager
-def synchronised_over(model: nn.Module, world: World) -> Iterator[None]:
-    """In this context, the metrics in `model` merge their states over `world` when they compute."""
-    metrics = [m for m in named_metrics(model).values() if type(m)._sync_dist is Metric._sync_dist]
-    caching = [metric.compute_with_cache for metric in metrics]
-    for metric in metrics:
-        _worlds[id(metric)] = world
-        vars(metric)["_sync_dist"] = MethodType(_sync_dist, metric)
-        metric.compute_with_cache &= world.size == 1  # a rank that answers from its cache would skip the gather
+def synchronised_over(world: World, context: StepContext) -> Iterator[None]:
+    """In this context, every metric merges its state over `world` when it computes. `context` counts that.
+
+    torchmetrics' own way gathers tensor by tensor, and hangs when a rank has fewer or none.
+    """
+    theirs, caching = Metric._sync_dist, []
+
+    def sync(metric: Metric, *args: Any, **kwargs: Any) -> None:
+        if metric.process_group is not None:
+            return theirs(metric, *args, **kwargs)
+        if metric.compute_with_cache and world.size > 1:  # a rank that answers from its cache would skip the gather
+            metric.compute_with_cache = False
+            caching.append(weakref.ref(metric))
+        context.gathers += 1
+        state = merged(metric, world.gather_shares(tree.to_device(state_of(metric), _CPU), "a metric's `compute`"))
+        for name, value in state["states"].items():
+            if isinstance(value, list) and value and callable(reduce := metric._reductions[name]):
+                state["states"][name] = reduce(value)
+        return load_state(metric, {**state, "updates": metric._update_count})
+
+    if not world.has_process_group:
+        yield
+        return
+    Metric._sync_dist = sync  # type: ignore[assignment,method-assign]
     try:
         yield
     finally:
-        for metric, cached in zip(metrics, caching, strict=True):
-            del _worlds[id(metric)], vars(metric)["_sync_dist"]
-            metric.compute_with_cache = cached
+        Metric._sync_dist = theirs  # type: ignore[method-assign]
+        for metric in (own() for own in caching):
+            if metric is not None:
+                metric.compute_with_cache = True
+
+
+def leave_to_first_share(metrics: Mapping[str, Metric], world: World) -> None:
+    """Every rank of `world` has got a copy of `metrics`. What they had counted before must count once."""
+    for metric in metrics.values():
+        metric._computed = None
+        if world.mesh.data_rank and metric.sync_on_compute:
+            load_state(metric, {"states": metric._defaults, "updates": 0})
+
+
+def merge_states(metrics: Mapping[str, Metric], world: World) -> None:
+    """A collective: give each of `metrics` the state that one process would have. They are matched by their keys."""
+    own = {path: state_of(metric) for path, metric in metrics.items() if metric.sync_on_compute}
+    everyone = world.gather_shares(tree.to_device(own, _CPU), "the end of the run")
+    for path in own if len(everyone) > 1 else ():
+        states = [share[path] for share in everyone if path in share]
+        load_state(metrics[path], merged(metrics[path], states))

@@ -80,6 +80,13 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
+def takes_closure(optimizer: Optimizer) -> bool:
+    """Whether `optimizer` may use a closure. Those of torch's own that do not need one only call it first."""
+    step = type(optimizer).step
+    is_torchs = step.__module__.startswith("torch.optim.")
+    return needs_closure(optimizer) or (not is_torchs and "closure" in inspect.signature(step).parameters)
+
+
 class Optimizers:
     """A fit's optimisers and schedulers.
 
@@ -89,15 +96,26 @@ class Optimizers:
         strategy: Gathers and shards the optimisers' state.
         fuse: Whether to choose the fused Adam kernel where that is safe.
         sparse: The parameters that get sparse gradients.
+        replacements: The shards that have taken the place of parameters which the user's code has kept.
     """
 
-    def __init__(self, returned: Any, automatic: bool, strategy: Strategy, fuse: bool, sparse: set[Tensor]) -> None:
+    def __init__(
+        self,
+        returned: Any,
+        automatic: bool,
+        strategy: Strategy,
+        fuse: bool,
+        sparse: set[Tensor],
+        replacements: Mapping[Tensor, Tensor] | None = None,
+    ) -> None:
         self.all, self.schedulers = parse(returned, automatic)
         self.strategy = strategy
         self.ours: dict[int, tuple[str, bool]] = {}
         """The implementation option that we set, by the `id` of a group's list of parameters."""
         for optimizer in self.all:
             for group in optimizer.param_groups:
+                if replacements:
+                    group["params"][:] = [replacements.get(p, p) for p in group["params"]]
                 kinds = {isinstance(p, DTensor) for p in group["params"]}
                 if group.get("fused") is None and group.get("foreach", False) is None:
                     if len(kinds) > 1:  # torch's grouped kernels cannot mix shards with plain tensors

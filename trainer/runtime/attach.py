@@ -32,7 +32,7 @@ def attached(model: nn.Module, callbacks: list[Any], context: StepContext) -> It
         if lightning_compat.is_module(module) or isinstance(module, Constraint):
             give(module, CONTEXT, context)
         if lightning_compat.is_module(module) and not isinstance(module, Module):
-            for name in RUN_METHODS:
+            for name in (*RUN_METHODS, *["gather_objects"] * (not hasattr(type(module), "gather_objects"))):
                 give(module, name, MethodType(getattr(Module, name), module))
     for callback in callbacks:
         for name in ("log", "log_dict"):

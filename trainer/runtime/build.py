@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from instep.checkpoints.predictions import Folder
 from instep.checkpoints.registry import Resume, StateRegistry
 from instep.constraints.multipliers import Multipliers
 from instep.core import lightning_compat
 from instep.core.hooks import Hooks
 from instep.core.precision import Precision
-from instep.core.rng import Seeder
+from instep.core.rng import seed_all
+from instep.core.seeder import Seeder
 from instep.data.batches import digest
 from instep.data.loaders import Loaders
 from instep.data.transfer import Transfer
@@ -28,6 +31,7 @@ from instep.optim.optimizers import Optimizers
 from instep.step import replicas
 from instep.step.manual import ManualStep
 from instep.step.micro_batches import MicroBatcher
+from instep.step.parameter_hooks import ParameterHooks
 from instep.step.placed_model import PlacedModel
 from instep.step.statistics import sync_batchnorm
 from instep.step.train_step import TrainStep
@@ -39,9 +43,10 @@ from instep.strategies.gradients import sparse_parameters
 from instep.strategies.launch.job import RankContext
 from instep.strategies.schedule import Lockstep
 
-from . import checkpointing, state
+from . import checkpointing, lazy_layers, state
 from .attach import attached
-from .request import Request
+from .request import LOADER_STAGES, STEPS, Request
+from .wrapping import Wrapping
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +78,7 @@ def build(
     hooks: Hooks,
     logs: Logs,
     reporter: Reporter,
+    wrapping: Wrapping,
     cleanup: ExitStack,
 ) -> Parts:
     """Set up, restore the weights, parallelise, and build the optimisers.
@@ -85,6 +91,7 @@ def build(
         hooks: The user's. Like `logs` and `reporter` it is made earlier, to be there if the set-up fails.
         logs: The run's logging.
         reporter: The run's output.
+        wrapping: Notes what the strategy does to the model.
         cleanup: Undoes what this does to the user's objects.
     """
     module, datamodule, strategy, world = trainer.lightning_module, trainer.datamodule, trainer.strategy, rank.world
@@ -94,7 +101,8 @@ def build(
     state.add_objects(registry, trainer, lambda: strategy.state_dict(module), source=str(request.ckpt_path))
     checkpoint = None if request.ckpt_path is None else checkpointing.read(trainer, request, registry)
     _check_same_start(trainer)
-    seeder = Seeder(trainer.run_seed if request.seed is None else request.seed, rank.devices)
+    seeds = [trainer.run_seed if own is None else own for own in (request.seed, request.setup_seed)]
+    seeder = hooks.seeder = Seeder(seeds[0], seeds[1], rank.devices)
 
     # 2. Run the user's set-up hooks. They may already ask the Trainer about the data.
     precision = Precision(str(trainer.precision), rank.devices[0].type)
@@ -114,8 +122,10 @@ def build(
     trainer.active_run = active = ActiveRun(loaders, logs, precision, saver)
     _prepare_data(trainer)
     loaders.world_size_was_read = False  # `prepare_data` builds no loaders
-    seeder.reseed("setup")  # the same on all ranks, so that a random split agrees
-    _set_up(trainer, hooks, precision, replay_earlier_stages=not rank.in_caller)
+    cleanup.enter_context(attached(module, trainer.callbacks, logs.context))
+    cleanup.enter_context(torchmetrics_compat.synchronised_over(world, logs.context))
+    _set_up(trainer, hooks, precision, seeder, replay_earlier_stages=not rank.in_caller)
+    cleanup.enter_context(attached(module, trainer.callbacks, logs.context))  # again, for what the hooks have made
 
     # 3. Give every rank the same, whole weights.
     precision.convert_model(module)
@@ -123,19 +133,27 @@ def build(
     if checkpoint is not None:
         saved = checkpointing.restore_objects(trainer, request, checkpoint, registry)
         resume = Resume(registry, saved, str(request.ckpt_path))
+    if (world.has_process_group or len(strategy.replica_devices) > 1) and lazy_layers.lazy_names(module):
+        step, stage = STEPS[request.command], LOADER_STAGES[request.command][0]
+        key = seeder.pass_key(("step", trainer.progress.epoch), 0, 0, 0)
+        lazy_layers.materialise(module, datamodule, step, loaders.open(stage), precision, logs.context, key)
     replicas.make_equal(module, world)
     fingerprint = f"{digest(list(module.state_dict().values()), most=None):08x}" if request.output_dir else None
 
-    # 4. Tie the module to the run, and parallelise it: place, bundle, compile, wrap.
-    cleanup.enter_context(attached(module, trainer.callbacks, logs.context))
-    cleanup.enter_context(torchmetrics_compat.synchronised_over(module, world))
+    # 4. Parallelise it: place, bundle, compile, wrap.
     if trainer.sync_batchnorm:
         cleanup.enter_context(sync_batchnorm.synchronised(module, logs.context))
+    elif fitting and trainer.micro_batch_size is None and world.mesh.data_size * len(strategy.replica_devices) > 1:
+        sync_batchnorm.warn_of_shares(module)
+    wrapping.begin()
+    cleanup.callback(wrapping.undo, with_weights=False)
     placement = strategy.place(module)
     bundle = Bundle(module, precision.autocast)
     if strategy.compile is not None:
         bundle.compiled = CompiledSteps(module, strategy.compile)
-    wrapped = strategy.wrap(bundle, training=fitting and module.automatic_optimization)
+    with ParameterHooks(module):  # DDP tries a backward
+        wrapped = strategy.wrap(bundle, training=fitting and module.automatic_optimization)
+    wrapping.done()
     model = active.model = PlacedModel(module, wrapped, strategy, precision, logs.context)
     multipliers = Multipliers(module)
     transfer = Transfer(datamodule, module, model.device, precision, partial(_seed_transfer, trainer, seeder))
@@ -145,7 +163,7 @@ def build(
     if fitting:
         returned, automatic = module.configure_optimizers(), module.automatic_optimization
         active.optimizers = Optimizers(
-            returned, automatic, strategy, trainer.fuse_optimizers, sparse_parameters(module)
+            returned, automatic, strategy, trainer.fuse_optimizers, sparse_parameters(module), wrapping.replacements
         )
         state.add_optimizers(registry, active.optimizers)
         state.add_training(
@@ -157,6 +175,7 @@ def build(
             multipliers=multipliers,
             logs=logs,
             progress=trainer.progress,
+            seeder=seeder,
             world=world,
         )
     return Parts(
@@ -202,6 +221,7 @@ def fit_loop(trainer: Facade, request: Request, parts: Parts) -> FitLoop:
         # A manual step holds collectives of its own, in `manual_backward`, under any strategy.
         schedule=trainer.strategy.build_schedule() if automatic else Lockstep(world, parts.model.device),
         aggregator=parts.logs.training,
+        seeder=parts.seeder,
         reads_losses=automatic,
         always_meets=not automatic,
     )
@@ -250,7 +270,7 @@ def prediction_loop(trainer: Facade, request: Request, parts: Parts) -> Predicti
             "precision": str(trainer.precision),
             "data": [f"{loader.source.fingerprint()}-{loader.limit}" for loader in parts.loaders.open("predict")],
         }
-        folder = Folder(request.output_dir, identity, parts.seeder.seed, parts.rank.world)
+        folder = Folder(request.output_dir, identity, (parts.seeder.seed, parts.seeder.setup_seed), parts.rank.world)
     keeps = request.return_predictions
     return PredictionLoop(
         stage="predict", in_fit=False, folder=folder, keeps_outputs=keeps, **_evaluation_parts(trainer, parts)
@@ -292,8 +312,10 @@ def _prepare_data(trainer: Facade) -> None:
             world.barrier()
 
 
-def _set_up(trainer: Facade, hooks: Hooks, precision: Precision, replay_earlier_stages: bool) -> None:
+def _set_up(trainer: Facade, hooks: Hooks, precision: Precision, seeder: Seeder, replay_earlier_stages: bool) -> None:
     module, datamodule, stage = trainer.lightning_module, trainer.datamodule, trainer.state.fn
+    seed_all((seeder.setup_seed, "setup"), seeder.devices)  # the same on all ranks, so that a random split agrees
+    torch_seed = torch.initial_seed()
     if datamodule is not None:
         for earlier in trainer.data_stages if replay_earlier_stages else ():
             if earlier != stage:  # one process would still hold what those set up
@@ -305,8 +327,10 @@ def _set_up(trainer: Facade, hooks: Hooks, precision: Precision, replay_earlier_
     with precision.default_dtype():
         module.configure_model()
     module.trainer = trainer  # also for the modules that those hooks made
+    if trainer.seed is None:  # the Trainer's own seed comes before one that is only meant to fix a split
+        seeder.note_seeding(torch_seed, all_generators=True)
 
 
 def _seed_transfer(trainer: Facade, seeder: Seeder, loader_index: int, batch_index: int) -> None:
     stage, share = getattr(trainer.state.stage, "value", ""), trainer.strategy.world.mesh.data_rank
-    seeder.reseed(stage, trainer.progress.epoch, loader_index, batch_index, share)
+    seeder.reseed((stage, trainer.progress.epoch, loader_index, batch_index, share), batch_index, share)

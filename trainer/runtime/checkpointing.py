@@ -26,6 +26,8 @@ def read(trainer: Facade, request: Request, registry: StateRegistry) -> dict[str
         if "progress" not in state:  # Lightning wrote it
             state["progress"] = lightning_counters.progress_of(checkpoint)
         registry.load(state, Kind.POSITION)
+    elif trainer.seed is None:  # so that `setup` splits the data as it did in training
+        trainer.run_seed = schema.unpack(checkpoint, None).get("seed", trainer.run_seed)
     return checkpoint
 
 
@@ -44,7 +46,7 @@ def restore_objects(trainer: Facade, request: Request, checkpoint: dict[str, Any
         _require(checkpoint, request, "optimizers", "schedulers")
     state = schema.unpack(checkpoint, trainer.datamodule)
     registry.load(state, Kind.CALLBACKS)
-    return state
+    return {"hook_seeds": [{"hooks": {}, "epoch": {}}]} | state  # a file without them followed its own seed alone
 
 
 def _require(checkpoint: dict[str, Any], request: Request, *names: str) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 LOADER_STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
 @dataclass
@@ -25,7 +26,11 @@ class Request:
     return_predictions: bool = True
     output_dir: str | None = None
     seed: int | None = None
+    """Of this call's noise, if that is not the run's: a new one, or that of the job which began `output_dir`."""
+    setup_seed: int | None = None
     """That of the job which began `output_dir`."""
+    compile: dict[str, Any] | None = None
+    """The options of `torch.compile`, if the model was passed compiled."""
 
     def take_carried(self) -> dict[str, Any]:
         """Hand over `carried`, so that this request does not keep its memory for the whole fit."""

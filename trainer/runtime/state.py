@@ -15,6 +15,7 @@ from instep.checkpoints.weights import load_weights
 from instep.constraints.multipliers import Multipliers
 from instep.core.precision import Precision
 from instep.core.progress import Progress
+from instep.core.seeder import Seeder
 from instep.data.batches import digest
 from instep.data.loaders import Loaders
 from instep.lightning.facade import Facade
@@ -73,6 +74,7 @@ def add_training(
     multipliers: Multipliers,
     logs: Logs,
     progress: Progress,
+    seeder: Seeder,
     world: World,
 ) -> None:
     """Register in `registry` the rest of what a fit needs to go on. The other arguments are the fit's parts."""
@@ -111,6 +113,7 @@ def add_training(
         lambda shares: _load_buffers(model, own_of(shares)),
         per_share=True,
     )
+    add("hook_seeds", training, seeder.state, lambda shares: seeder.load_state(own_of(shares)), per_share=True)
     add("csv_rows", Kind.LOG_FILES, logs.writer.mark, lambda rows: logs.writer.rewind(rows, progress.step))
 
 

@@ -13,7 +13,7 @@ from instep.strategies.base import Strategy
 from instep.strategies.errors import ConfigError
 
 from .attach import RUN_METHODS
-from .request import LOADER_STAGES
+from .request import LOADER_STAGES, STEPS
 
 _CALLBACKS = {
     "ProgressBar": "instep draws one bar for the whole job; enable_progress_bar=False turns it off.",
@@ -35,7 +35,6 @@ _GONE = {
     "test_epoch_end": "on_test_epoch_end",
     "configure_sharded_model": "configure_model",
 }
-STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
 def check_callbacks(callbacks: list[Any], strategy: Strategy, ranks: int) -> None:

@@ -1,6 +1,5 @@
 """One run, from a rank's point of view: build, loop, tear down, and say what came of it."""
 
-import copy
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,24 +10,27 @@ import torch
 
 from instep.callbacks import summaries
 from instep.checkpoints import selection
-from instep.checkpoints.registry import END_OF_FIT, SYNC_BACK, Kind, State, StateRegistry
+from instep.checkpoints.registry import END_OF_FIT, Kind, State, StateRegistry
 from instep.core import lightning_compat
 from instep.core.context import StepContext
 from instep.core.hooks import Hooks
 from instep.core.rng import generators_kept
+from instep.core.seeder import sole_user
 from instep.lightning.facade import Facade
 from instep.loops.control import Stopped
 from instep.loops.reporter import Reporter
+from instep.metrics import torchmetrics_compat
 from instep.metrics.logs import Logs
 from instep.optim.optimizers import Optimizers
 from instep.strategies import torch_compat
 from instep.strategies.distributed.world import World
-from instep.strategies.errors import Interrupted
+from instep.strategies.errors import ConfigError, Interrupted
 from instep.strategies.launch.job import RankContext
 from instep.strategies.watchdog.heartbeat import Phase
 
 from . import build, sync_back
 from .request import LOADER_STAGES, Request
+from .wrapping import Wrapping
 
 _COUNTS = {
     "fit": ("estimated_stepping_batches", "num_training_batches", "num_val_batches"),
@@ -68,32 +70,31 @@ class Job:
     def __call__(self, rank: RankContext) -> Outcome:
         """Do the work in the process that `rank` describes."""
         trainer, request = self.trainer, self.request
-        on_copy = rank.in_caller and trainer.strategy.alters_model
-        syncs_back = on_copy or not rank.in_caller
-        new_weights = request.command == "fit" or request.ckpt_path is not None
-        with ExitStack() as cleanup:
-            cleanup.enter_context(self._installed(rank, copy.deepcopy(self.model) if on_copy else self.model))
-            registry = StateRegistry(rank.world)
-            if syncs_back:
-                sync_back.add_in_memory(registry, trainer, with_weights=new_weights)
-            outcome = self._run(rank, registry, cleanup)
+        with self._installed(rank), ExitStack() as cleanup:
+            if not rank.in_caller:
+                torchmetrics_compat.leave_to_first_share(sync_back.metrics_of(trainer), rank.world)
+            registry, wrapping = StateRegistry(rank.world), Wrapping(self.model, trainer.strategy)
+            outcome = self._run(rank, registry, wrapping, cleanup)
             if request.command == "fit":
                 outcome.end_of_fit = registry.save(*END_OF_FIT)
-                outcome.optimizers = None if syncs_back or not trainer.active_run else trainer.active_run.optimizers
-            if syncs_back:
-                outcome.for_caller = registry.save(*(k for k in SYNC_BACK if new_weights or k is not Kind.WEIGHTS))
+                on_own_parameters = rank.in_caller and not trainer.strategy.alters_model
+                outcome.optimizers = trainer.active_run.optimizers if on_own_parameters and trainer.active_run else None
+            wrapping.undo(with_weights=True)
+        if not rank.in_caller:
+            torchmetrics_compat.merge_states(sync_back.metrics_of(trainer), rank.world)
+            outcome.for_caller = sync_back.save(trainer, rank.send_changes(wrapping.stand_ins))
         if not rank.in_caller and rank.world.rank:  # rank 0 speaks for all, but for their predictions
             return Outcome(outcome.value if request.command == "predict" else None)
         return outcome
 
-    def _run(self, rank: RankContext, registry: StateRegistry, cleanup: ExitStack) -> Outcome:
+    def _run(self, rank: RankContext, registry: StateRegistry, wrapping: Wrapping, cleanup: ExitStack) -> Outcome:
         trainer, request, world = self.trainer, self.request, rank.world
         module = trainer.lightning_module
         logs = Logs(StepContext(len(trainer.strategy.replica_devices)), world, module, trainer.results, trainer.loggers)
         hooks = Hooks(trainer, module, trainer.callbacks, world.heartbeat, after=logs.collect)
         reporter = Reporter(None if world.rank or trainer.silent else rank.emit, trainer.enable_progress_bar)
         try:
-            parts = build.build(trainer, request, rank, registry, hooks, logs, reporter, cleanup)
+            parts = build.build(trainer, request, rank, registry, hooks, logs, reporter, wrapping, cleanup)
             self._announce(parts)
             logs.writer.log_hyperparameters(module, trainer.datamodule)
             outcome = {"fit": self._fit, "predict": self._predict}.get(request.command, self._evaluate)(parts)
@@ -110,6 +111,8 @@ class Job:
                 if trainer.datamodule is not None:
                     trainer.datamodule.on_exception(error)
             logs.writer.close("failed")
+            if (explanation := trainer.strategy.explain(error)) is not None:
+                raise ConfigError(explanation) from error
             raise
         logs.writer.close("failed" if outcome.signal else "success")
         return outcome
@@ -181,28 +184,31 @@ class Job:
         self.trainer.final_counts |= {name: getattr(self.trainer, name) for name in _COUNTS[self.request.command]}
 
     @contextmanager
-    def _installed(self, rank: RankContext, model: Any) -> Iterator[None]:
-        """Tie the trainer to this rank and to `model`, and afterwards leave the caller's process as it was."""
-        trainer, strategy, world = self.trainer, self.trainer.strategy, rank.world
+    def _installed(self, rank: RankContext) -> Iterator[None]:
+        """Tie the trainer to this rank, and afterwards leave the caller's process as it was."""
+        trainer, request, model = self.trainer, self.request, self.model
+        strategy, world = trainer.strategy, rank.world
         homes = {parameter.device for parameter in model.parameters()}
         before = dict(vars(strategy))
         strategy.world = world
         strategy.devices = rank.devices
+        if request.compile is not None:
+            strategy.compile = request.compile | (strategy.compile or {})
         world.mesh = strategy.build_mesh()
         trainer.default_root_dir = rank.folder
-        trainer.lightning_module = model
         trainer.status.in_last_batch = False
         model.trainer = trainer
         if trainer.datamodule is not None:
             trainer.datamodule.trainer = trainer
         if world.joined:
-            trainer.run_seed = world.broadcast(trainer.run_seed, tag="start-up")
+            trainer.run_seed, request.seed = world.broadcast((trainer.run_seed, request.seed), tag="start-up")
             trainer.open_default_logger()
         selection.give_default_folder(trainer)
         lightnings_rank = lightning_compat.set_rank(world.rank)
         phases: list[int] = [Phase.STARTUP]
         try:
             with (
+                sole_user(),
                 generators_kept(rank.devices),
                 _algorithms(trainer.deterministic, trainer.benchmark),
                 torch.enable_grad(),
@@ -217,8 +223,7 @@ class Job:
             vars(strategy).clear()
             vars(strategy).update(before, world=World())
             trainer.active_run = None
-            trainer.lightning_module = self.model
-            if rank.in_caller and model is self.model and len(homes) == 1:
+            if rank.in_caller and len(homes) == 1:
                 model.to(*homes)
 
 

@@ -14,6 +14,7 @@ from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Phase
 
 from .outputs import Pass
+from .parameter_hooks import ParameterHooks
 from .window import Window
 
 ControlValues = Tensor | list[Any]
@@ -69,6 +70,7 @@ class GradientAccumulator:
         self.local_only = False
         """Leave out the average, to see this rank's own gradient."""
         self._run_backward = hooks.override("backward") or methodcaller("backward")
+        self._parameter_hooks = ParameterHooks(self.model.module)
         precise = any(p.dtype == torch.float64 for p in self.model.module.parameters())
         self._control_dtype = torch.float64 if precise else torch.float32
 
@@ -92,12 +94,13 @@ class GradientAccumulator:
         final = micro_batch.last and micro_batch.number == len(window.shares) - 1
         # If the backward needs other collectives, average only afterwards. Otherwise the ranks could deadlock.
         sends_messages = collectives.differentiable or window.statistics.two_pass or window.batcher.automatic
-        if final and not sends_messages and not self.local_only:
-            self._synchronize(lambda: self._backward(result, takes_part))
-        else:
-            self._backward(result, takes_part)
-            if micro_batch.last:
-                collectives.end_backward()
+        with self._parameter_hooks:
+            if final and not sends_messages and not self.local_only:
+                self._synchronize(lambda: self._backward(result, takes_part))
+            else:
+                self._backward(result, takes_part)
+                if micro_batch.last:
+                    collectives.end_backward()
         if result.weight and not final:  # after the final pass, `rescale` calls it, with the whole gradient
             self.hooks.call("on_after_backward")
         result.loss = None
@@ -106,10 +109,11 @@ class GradientAccumulator:
         """A collective: average the gradients over the ranks, unless the last backward has done so."""
         if self._control is None:
             self._zero_once()
-            if self.window.statistics.two_pass is not None:
-                self.window.statistics.two_pass.finish_backward()
-            if not self.local_only:
-                self._synchronize(lambda: None)
+            with self._parameter_hooks:
+                if self.window.statistics.two_pass is not None:
+                    self.window.statistics.two_pass.finish_backward()
+                if not self.local_only:
+                    self._synchronize(lambda: None)
         return [] if self._control is None else self._control
 
     def factor(self, control: Sequence[float]) -> float:
@@ -121,10 +125,11 @@ class GradientAccumulator:
         gradients = Gradients(self.optimizers.all, self.world)
         if isinstance(factor, Tensor) or factor != 1:
             gradients.scale(factor)
-        if not self.hooks.of("on_after_backward"):
+        if not (self._parameter_hooks.hooked or self.hooks.of("on_after_backward")):
             return gradients
+        self._parameter_hooks.run()
         self.hooks.call("on_after_backward")
-        return Gradients(self.optimizers.all, self.world)  # the hook may have replaced some
+        return Gradients(self.optimizers.all, self.world)  # a hook may have replaced some
 
     def _zero_once(self) -> None:
         if not self._zeroed:

@@ -15,12 +15,13 @@ from instep.core import lightning_compat
 from instep.core.rng import Key
 from instep.data.share import Share
 from instep.optim.gradients import Gradients
-from instep.optim.optimizers import needs_closure
+from instep.optim.optimizers import needs_closure, takes_closure
 from instep.strategies import gradients as averaging
 from instep.strategies.errors import ConfigError
 
 from .finite_check import UpdateRecord
 from .interface import BatchHooks, Step, Update
+from .parameter_hooks import ParameterHooks
 
 
 @dataclass(kw_only=True, eq=False)
@@ -38,6 +39,7 @@ class ManualStep(Step):
         self.lightning_module = self.model.module  # Lightning's optimiser wrapper looks for it here
         self.wrapped_optimizers = [lightning_compat.hooked_optimizer(own, self) for own in self.optimizers.all]
         """What `self.optimizers()` gives the user. Their `step` comes to `optimizer_step`."""
+        self._parameter_hooks = ParameterHooks(self.lightning_module)
         self._fraction = 1.0
         """This share's samples over those of an average share."""
         self._losses: list[tuple[Tensor, float]] = []
@@ -109,17 +111,22 @@ class ManualStep(Step):
         self.hooks.call("on_before_backward", loss)
         self._losses.append((loss.detach(), self._fraction))
         scale = self.model.precision.scale
+        self._parameter_hooks.look()
+        earlier = {own: own.grad for own in self._parameter_hooks.hooked if own.grad is not None}
+        for parameter in earlier:  # their hooks must see the gradient of this backward alone
+            parameter.grad = None
         held = Gradients(self.optimizers.all, self.world)
         if scale != 1:  # gradients stay unscaled between calls, so that the user can read and clip them
             held.scale(scale)
         self._in_backward = True
-        with torch.autocast(self.model.precision.device_type, enabled=False):
+        with torch.autocast(self.model.precision.device_type, enabled=False), self._parameter_hooks:
             self.model.module.backward(loss * (self._fraction * scale), *args, **kwargs)
         self._in_backward = False
         self.window.collectives.token = None
         if scale != 1:
             Gradients(self.optimizers.all, self.world).scale(1 / scale)
         self._average(loss.detach().sum() * self._fraction if self._fraction else loss.new_zeros(()))
+        self._parameter_hooks.run(earlier)
         self.hooks.call("on_after_backward")
 
     def average_plain_backward(self) -> None:
@@ -127,6 +134,14 @@ class ManualStep(Step):
         if self._unaveraged and self.world.size > 1:
             if self.window.collectives.differentiable:
                 raise ConfigError("After `global_mean` or a constraint, use `self.manual_backward(loss)`.")
+            self._parameter_hooks.look()
+            if hooked := self._parameter_hooks.hooked:
+                name = next(name for name, own in self.lightning_module.named_parameters() if own is hooked[0])
+                warnings.warn(
+                    f"After a plain `loss.backward()`, the hook on `{name}` sees the gradient of one rank's share. "
+                    "With `self.manual_backward(loss)` it sees that of the whole batch.",
+                    stacklevel=1,
+                )
             Gradients(self.optimizers.all, self.world).scale(self._fraction)
             self._average(None)
         self._unaveraged = False
@@ -141,7 +156,9 @@ class ManualStep(Step):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         """Run `closure`, and step `optimizer` with `kwargs` if its gradients are finite."""
-        if not needs_closure(optimizer):
+        may_skip = self.model.precision.scaler is not None or self.settings.on_nonfinite == "skip"
+        passes_it_on = takes_closure(optimizer) and not (may_skip or lightning_compat.is_no_closure(closure))
+        if not (passes_it_on or needs_closure(optimizer)):
             result = closure()
             if self._check_finite(optimizer):
                 optimizer.step(**kwargs)
@@ -151,12 +168,12 @@ class ManualStep(Step):
             loss = closure()
             if not self._check_finite(optimizer):
                 raise ConfigError("A closure optimiser cannot skip a step whose gradient is not finite.")
-            if self.world.size == 1 or loss is None:
+            if self.world.size == 1 or not isinstance(loss, Tensor):
                 return loss
             losses = self.world.gather_shares(float(loss.detach()) * self._fraction, "an optimiser's closure")
             return torch.tensor(sum(losses) / len(losses), dtype=torch.float64)
 
-        return optimizer.step(evaluate, **kwargs)
+        return optimizer.step(closure=evaluate, **kwargs)
 
     def _check_finite(self, optimizer: Optimizer) -> bool:
         self.average_plain_backward()

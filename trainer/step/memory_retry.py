@@ -10,7 +10,6 @@ import torch
 
 from instep.strategies.distributed.host_channel import Message
 
-from .snapshot import Snapshot
 from .statistics.collectives import OUT_OF_MEMORY, RankOutOfMemory
 from .window import Window
 
@@ -48,7 +47,7 @@ class MemoryRetry:
 
     def _until_it_fits(self, number: int) -> Iterator[AbstractContextManager[None]]:
         window = self.window
-        snapshot = Snapshot(window.model.module)
+        snapshot = window.writes.snapshot()
         yield self._attempt()
         while self._failed:
             snapshot.restore()

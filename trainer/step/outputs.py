@@ -1,4 +1,4 @@
-"""What a forward pass returned: its loss and weight, and the outputs that hooks get."""
+"""What a forward pass returned: its outputs, and their loss and weight."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep.data.batches import merge
 from instep.strategies.errors import ConfigError
 
 from .micro_batches import MicroBatch
@@ -70,21 +69,8 @@ def _declared(weight: Any) -> float:
     return number
 
 
-def merged_output(passes: Sequence[Pass]) -> Any:
-    """What the step would have returned for the whole share that `passes` went through."""
-    outputs = [output for result in passes for output in result.outputs]
-    sizes = [size for result in passes for size in result.sizes]
-    weights = [weight for result in passes for weight in result.weights]
-    return merge(outputs, sizes, weights or None)
-
-
-def training_outputs(passes: Sequence[Pass]) -> dict[str, Any]:
-    """What `on_train_batch_end` gets for the share that `passes` went through."""
-    for result in passes:
-        result.outputs = [{"loss": own} if isinstance(own, Tensor) else own for own in result.outputs]
-    outputs = dict(merged_output(passes) or {})
-    if "loss" in outputs:
-        outputs["loss"] = outputs["loss"].detach()
-    if "weight" in outputs and (len(passes) > 1 or len(passes[0].outputs) > 1):
-        outputs["weight"] = sum(result.weight for result in passes)
-    return outputs
+def as_dict(output: Any) -> Any:
+    """An `output` of `training_step` as a dict, without its weight."""
+    if isinstance(output, Tensor):
+        return {"loss": output}
+    return {key: value for key, value in output.items() if key != "weight"} if isinstance(output, Mapping) else output

@@ -13,6 +13,15 @@ from instep.strategies.bundle import Arguments
 from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Phase
 
+from .replicas import Buffers
+
+
+def takes_batch_index(step: Any) -> bool:
+    """Whether the method `step` has an argument for the batch's index."""
+    parameters = inspect.signature(step).parameters.values()
+    named = [p for p in parameters if p.name != "dataloader_idx" and p.kind != p.VAR_KEYWORD]
+    return len(named) > 1 or any(p.kind == p.VAR_POSITIONAL for p in named)
+
 
 class PlacedModel:
     """The user's `module`, ready to run: `strategy` calls its steps through `wrapped`, in `precision` and `context`."""
@@ -27,6 +36,7 @@ class PlacedModel:
         self.context = context
         self.device = strategy.replica_devices[0]
         """Where the first replica takes its input."""
+        self.buffers = Buffers(module, strategy.world)
         self.last_key: Key = ()
         """The RNG key of the latest forward pass. `verify` uses it to tell whether the pass drew any noise."""
         self._homes = [(name, p, p.device) for name, p in module.named_parameters() if self.device.type != "cpu"]
@@ -35,9 +45,7 @@ class PlacedModel:
     def arguments(self, step: str, batch: Any, index: int, loader_index: int | None) -> Arguments:
         """The arguments of the method `step`: `batch`, its `index` if the method takes one, and any `loader_index`."""
         if step not in self._takes_index:
-            parameters = list(inspect.signature(getattr(self.module, step)).parameters.values())
-            named = [p for p in parameters if p.name != "dataloader_idx" and p.kind != p.VAR_KEYWORD]
-            self._takes_index[step] = len(named) > 1 or any(p.kind == p.VAR_POSITIONAL for p in named)
+            self._takes_index[step] = takes_batch_index(getattr(self.module, step))
         arguments = (batch, index) if self._takes_index[step] else (batch,)
         return arguments if loader_index is None else (*arguments, loader_index)
 

@@ -1,17 +1,18 @@
 """Checks that the ranks hold the same model: by structure at the start, and by weights at intervals."""
 
+import warnings
 from itertools import chain
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from instep.constraints import multipliers
+from instep.strategies.checksums import checksum
 from instep.strategies.distributed.world import World
-from instep.strategies.errors import ConfigError, DivergenceError
+from instep.strategies.errors import DivergenceError, listed
+from instep.strategies.torch_compat import BatchNorm
 
 _TAG = "the comparison of the replicas"
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def make_equal(model: nn.Module, world: World) -> None:
@@ -19,11 +20,6 @@ def make_equal(model: nn.Module, world: World) -> None:
     if world.size == 1:
         return
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
-    for name, tensor in tensors.items():
-        if nn.parameter.is_lazy(tensor):
-            raise ConfigError(
-                f"`{name}` belongs to a lazy module, and has no shape yet. Run one batch through it first."
-            )
     frozen = {False: ", frozen", True: ""}
     own = {
         name: f"{tuple(t.shape)} {t.dtype}{frozen[t.requires_grad or not isinstance(t, nn.Parameter)]}"
@@ -40,19 +36,13 @@ def make_equal(model: nn.Module, world: World) -> None:
     world.broadcast_tensors(tensors[name] for name in everyone[0])
 
 
-def _checksum(tensor: Tensor) -> Tensor:
-    """A sum of the bits as integers, which no order of addition can change."""
-    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return real.detach().view(_INTEGERS[real.element_size()]).sum(dtype=torch.int64).cpu()
-
-
 def compare(model: nn.Module, world: World, step: int) -> None:
     """A collective: raise DivergenceError if the weights of `model` differ between ranks, naming `step`."""
     if world.size == 1:
         return
     tensors: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if not isinstance(p, DTensor)}
     tensors |= {f"{name}.multiplier": constraint.multiplier for name, constraint in multipliers.find(model).items()}
-    everyone = world.gather({name: int(_checksum(tensor)) for name, tensor in tensors.items()}, _TAG)
+    everyone = world.gather({name: int(checksum(tensor)) for name, tensor in tensors.items()}, _TAG)
     for rank, theirs in enumerate(everyone):
         for name in everyone[0]:
             if theirs.get(name) != everyone[0][name]:
@@ -61,3 +51,35 @@ def compare(model: nn.Module, world: World, step: int) -> None:
                     "gradients or the learning rate on some ranks only: look for code under `if rank == 0`, or for "
                     "a change in place that depends on a rank's own batch or noise."
                 )
+
+
+class Buffers:
+    """Compares the buffers of `model` over `world`. Each rank's step changes its own, from its own share."""
+
+    def __init__(self, model: nn.Module, world: World) -> None:
+        self.model = model
+        self.world = world
+        self._named: set[str] = set()
+
+    def compare(self) -> list[Tensor]:
+        """A collective: warn of those that differ, each once. Returns the ones among them that have one shape."""
+        if self.world.size == 1:
+            return []
+        buffers = dict(self.model.named_buffers())
+        everyone = self.world.gather({name: (own.shape, int(checksum(own))) for name, own in buffers.items()}, _TAG)
+        differing = [name for name in everyone[0] if any(own.get(name) != everyone[0][name] for own in everyone)]
+        owners = {name: self.model.get_submodule(name.rpartition(".")[0]) for name in differing if name in buffers}
+        new = [name for name, owner in owners.items() if name not in self._named and not isinstance(owner, BatchNorm)]
+        if new and self.world.rank == 0:
+            warnings.warn(
+                f"The step changes the buffer {listed(new)} from each rank's own share, so the ranks differ from each "
+                "other and from one process. Evaluation and checkpoints use rank 0's. For the same values everywhere, "
+                "update it from `self.global_mean` or `self.all_gather`.",
+                stacklevel=1,
+            )
+        self._named.update(new)
+        return [buffers[name] for name in differing if len({own.get(name, [None])[0] for own in everyone}) == 1]
+
+    def make_equal(self) -> None:
+        """A collective: `compare`, and give every rank those of rank 0."""
+        self.world.broadcast_tensors(self.compare())

@@ -11,15 +11,15 @@ from torch.optim import Optimizer
 from instep.core.rng import Key
 from instep.data.share import Share
 from instep.optim.gradients import Gradients
-from instep.optim.optimizers import needs_closure
+from instep.optim.optimizers import needs_closure, takes_closure
 from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Phase
 
 from .accumulator import LOSS, WEIGHT, ControlValues, GradientAccumulator, on_host
+from .closure import Closures
 from .finite_check import FiniteCheck, LateFiniteCheck
 from .interface import BatchHooks, Step, Update
 from .memory_retry import MemoryRetry
-from .outputs import training_outputs
 
 
 @dataclass(kw_only=True, eq=False)
@@ -71,23 +71,25 @@ class TrainStep(Step):
         self._own_zero_grad = hooks.override("optimizer_zero_grad")
         self._own_clip = hooks.override("configure_gradient_clipping")
         self._own_step = hooks.override("optimizer_step")
-        self._with_closure = [optimizer for optimizer in self.optimizers.all if needs_closure(optimizer)]
-        if self._with_closure:
+        self._closures = {own: Closures(own) for own in self.optimizers.all if self._own_step or takes_closure(own)}
+        needs_closures = any(map(needs_closure, self.optimizers.all))
+        if needs_closures:
             model.strategy.require("closure optimisers")
-            if model.precision.scaler is not None:
-                raise ConfigError(
-                    "A closure optimiser cannot skip a step that overflows. Use 'bf16-mixed' or '32-true'."
-                )
+            self._check_no_loss_scale()
         self.accumulator = GradientAccumulator(self.window, self.optimizers, hooks, self.own_flags, self._zero_grad)
         self.retry = MemoryRetry(self.window, self._replay)
         skips = self.settings.on_nonfinite == "skip"
-        needs_result_now = model.precision.scaler or skips or self._with_closure or self._own_step
+        needs_result_now = model.precision.scaler or skips or needs_closures or self._own_step
         kind = FiniteCheck if model.device.type == "cpu" or needs_result_now else LateFiniteCheck
         self.check = kind(self.accumulator, self.progress, skips, self._recompute)
 
     def _take_outputs(self, wanted: bool) -> dict[str, Any] | None:
-        passes = self.window.take_passes()
-        return training_outputs(passes) if wanted else None
+        if not wanted:
+            self.window.take_passes()
+            return None
+        output = self.window.take_output()
+        outputs = {"loss": output} if isinstance(output, Tensor) else dict(output or {})
+        return outputs | {"loss": outputs["loss"].detach()} if outputs else outputs
 
     def _zero_grad(self) -> None:
         for optimizer in self.optimizers.all:
@@ -110,25 +112,29 @@ class TrainStep(Step):
         if self._own_step is not None:
             closure = self._closure(optimizer, control)
             self._own_step(self.progress.epoch, self.window.shares[-1].index, optimizer, closure)
-        elif optimizer in self._with_closure:
-            optimizer.step(self._closure(optimizer, control))
+        elif optimizer in self._closures:
+            optimizer.step(closure=self._closure(optimizer, control))
         else:
             self.optimizers.step(optimizer)
 
     def _closure(self, optimizer: Optimizer, control: ControlValues) -> Callable[[], Any]:
-        """Its first call finds the gradient ready. Later ones run the window again, with the same noise."""
-        ready = [on_host(control)]
+        """It gives the update's loss. Once the weights have moved, it runs the window again, with the same noise."""
 
-        def closure() -> Tensor:
-            if ready:
-                values = ready.pop()
-            else:
-                values = on_host(self._recompute())
-                self.accumulator.rescale(self.accumulator.factor(values))
-                self._clip(optimizer)
-            return torch.tensor(values[LOSS] / values[WEIGHT], dtype=torch.float64)
+        def loss_of(values: ControlValues) -> Tensor:
+            return torch.as_tensor(values[LOSS], dtype=torch.float64) / values[WEIGHT]
 
-        return closure
+        def recompute() -> Tensor:
+            self._check_no_loss_scale()
+            values = on_host(self._recompute())
+            self.accumulator.rescale(self.accumulator.factor(values))
+            self._clip(optimizer)
+            return loss_of(values)
+
+        return self._closures[optimizer].make(lambda: loss_of(control), recompute)
+
+    def _check_no_loss_scale(self) -> None:
+        if self.window.model.precision.scaler is not None and self._own_step is None:
+            raise ConfigError("A closure optimiser cannot skip a step that overflows. Use 'bf16-mixed' or '32-true'.")
 
     def _recompute(self) -> ControlValues:
         with torch.enable_grad():

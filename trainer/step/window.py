@@ -1,13 +1,17 @@
 """The forward passes of a window: the batches that make one update, or the one batch of an evaluation step."""
 
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from instep.core.rng import Key
+from instep.core.seeder import Seeder
+from instep.data.merge import Merger
 from instep.data.share import Share
 from instep.metrics.aggregator import Aggregator
 from instep.strategies.distributed.host_channel import Message
@@ -15,11 +19,14 @@ from instep.strategies.errors import ConfigError
 from instep.strategies.schedule import Schedule
 
 from .micro_batches import MicroBatch, MicroBatcher
-from .outputs import Pass
+from .outputs import Pass, as_dict
+from .parameter_writes import ParameterWrites
 from .placed_model import PlacedModel
 from .snapshot import Snapshot
 from .statistics.batch_statistics import BatchStatistics
 from .statistics.collectives import FIRST_PASS, SAME_CALLS
+from .statistics.two_pass import names_means
+from .trial import try_other_size
 
 
 @dataclass(kw_only=True, eq=False)
@@ -39,6 +46,7 @@ class Window:
     batcher: MicroBatcher
     schedule: Schedule
     aggregator: Aggregator
+    seeder: Seeder
     loader_index: int | None = None
     """Passed to the step, if there are several loaders."""
     reads_losses: bool = False
@@ -50,15 +58,20 @@ class Window:
         self.world = self.model.strategy.world
         self.statistics = BatchStatistics(self.world)
         self.collectives = self.statistics.collectives
+        self.writes = ParameterWrites(self.model.module, possible=self.step == "training_step")
         self._passes: list[Pass] = []
+        self._merger = Merger()
         self._first_batch = True
         self._muted = False
+        self._names_means: bool | None = None
 
     def begin(self, shares: Sequence[Share], key: Key) -> None:
-        """Start a window, in which this rank has `shares`. All noise in its passes depends on `key`."""
+        """Start a window, in which this rank has `shares`. The keys of its passes' noise start with `key`."""
         batcher = self.batcher
         self.shares = shares
         self.key = key
+        self._keys: dict[tuple[int, int], Key] = {}
+        """Kept, so that a pass is repeated with the same noise even if a hook has set a seed in between."""
         self.samples = sum([sum(share.sizes) for share in shares])
         """Of the whole window, on all ranks."""
         self.weight = 0.0
@@ -71,7 +84,9 @@ class Window:
 
     def rewind(self) -> None:
         """Start the same window again."""
+        keys = self._keys
         self.begin(self.shares, self.key)
+        self._keys = keys
 
     @property
     def means(self) -> list[tuple[str, Tensor]]:
@@ -103,17 +118,23 @@ class Window:
         """Run the step on `micro_batch`, on all of this rank's replicas."""
         model, statistics = self.model, self.statistics
         index = self.shares[micro_batch.number].index
-        snapshot = Snapshot(model.module) if statistics.may_need_two_passes and not self.weight else None
+        may_repeat = statistics.may_need_two_passes and not self.weight and self._may_take_means()
+        snapshot = self.writes.snapshot() if may_repeat else None
         parts = self.batcher.spread(micro_batch)
+        if self.writes.written is None and parts:
+            self.writes.watch()
         model.context.rows = [range(part.start, part.start + part.rows[0]) for part in parts]
         result = Pass(micro_batch, list(map(len, model.context.rows)), [])
         if self._sees_a_part:
             statistics.begin_pass(micro_batch, result.sizes, self._in_micro_batches)
 
         calls = [model.arguments(self.step, part.batch, index, self.loader_index) for part in parts]
-        with model.in_step((*self.key, index, self.world.mesh.data_rank, micro_batch.position)):
+        key = self.seeder.pass_key(self.key, index, self.world.mesh.data_rank, micro_batch.position)
+        with model.in_step(self._keys.setdefault((index, micro_batch.position), key)):
             result.outputs = model.strategy.run_forward(model.wrapped, self.step, calls)
 
+        if self.writes.watching and parts:
+            self.writes.note(self.step, self._in_micro_batches)
         result.logs = self.aggregator.take()
         if self.reads_losses:
             result.read_loss(model.device)
@@ -132,6 +153,30 @@ class Window:
         passes, self._passes = self._passes, []
         return passes
 
+    def take_output(self) -> Any:
+        """Hand over what the step would have returned for the latest batch's whole share."""
+        passes = self.take_passes()
+        outputs = [output for result in passes for output in result.outputs]
+        if len(outputs) < 2:
+            return next(iter(outputs), None)
+        sizes = [size for result in passes for size in result.sizes]
+        weights = [weight for result in passes for weight in result.weights]
+        prepare = as_dict if self.reads_losses else lambda output: output
+        share = self.shares[passes[0].micro_batch.number]
+
+        def trial() -> Any:
+            if not self.schedule.ranks_run_alone:
+                return None
+            transfer, snapshot = self.batcher.transfer, self.writes.snapshot()
+            return prepare(
+                try_other_size(self.model, self.step, transfer, share, self.loader_index, sizes[0], snapshot)
+            )
+
+        merged = self._merger.merge([prepare(own) for own in outputs], sizes, weights or None, trial)
+        if self.reads_losses and any(isinstance(own, Mapping) and "weight" in own for own in outputs):
+            merged["weight"] = sum(weights)
+        return merged
+
     def discard(self) -> None:
         """Drop all that the current batch's passes hold, and free their memory."""
         for result in self.take_passes():
@@ -141,7 +186,7 @@ class Window:
     @contextmanager
     def muted(self) -> Iterator[None]:
         """A context for passes that are run again: they log nothing, and their side effects are undone."""
-        snapshot, was_muted = Snapshot(self.model.module), self._muted
+        snapshot, was_muted = self.writes.snapshot(), self._muted
         self._muted = True
         try:
             yield
@@ -163,10 +208,26 @@ class Window:
         if micro_batch.last:
             self.collectives.end_forward(any(result.weights), lambda: self._first_pass(micro_batch.number))
 
+    def _may_take_means(self) -> bool:
+        """A snapshot is slow. So after the first pass, one is taken only if the model's code could make it needed."""
+        if self._names_means is None:
+            self._names_means = names_means(self.model.module)
+            return True
+        return self._names_means
+
     def _switch_to_two_passes(self, snapshot: Snapshot | None, number: int) -> None:
-        if snapshot is None:
+        if self.weight or self.statistics.two_pass is not None:
             raise ConfigError(f"A pass took a mean that the update's earlier passes did not. {SAME_CALLS}")
-        snapshot.restore()
+        if snapshot is not None:
+            snapshot.restore()
+        else:
+            self._names_means = True
+            warnings.warn(
+                f"`{self.step}` has called `global_mean` for the first time, through code that instep cannot see. "
+                "This one pass is run again, and what it changed in the model, such as BatchNorm's statistics, "
+                "counts twice.",
+                stacklevel=1,
+            )
         self.collectives.round(Message(FIRST_PASS))  # calls in the ranks that have no samples
         self._first_pass(number)
 

@@ -9,7 +9,8 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 import instep
-from instep.data.batches import Splitter, count_rows, merge
+from instep.data.batches import Splitter, count_rows
+from instep.data.merge import Merger
 
 Pair = namedtuple("Pair", "left right")
 
@@ -37,7 +38,7 @@ def test_nested_containers_split_by_sample_and_merge_back():
     assert torch.equal(first["sample"].image, x[:3])
     assert (second["sample"].names, second["pair"].left.tolist(), second["kind"]) == (["d", "e"], [3, 4], "train")
     assert [len(own) for own in second["pair"].right] == [3, 4]
-    merged = merge([first, second], [3, 2])
+    merged = Merger().merge([first, second], [3, 2])
     assert (merged["sample"].names, merged["kind"], merged["scale"]) == (list("abcde"), "train", 2.0)
     torch.testing.assert_close([merged["sample"].image, merged["pair"].right], [x, boxes])
 
@@ -61,7 +62,7 @@ def test_rows_are_counted():
 
 
 def test_states_with_the_samples_second_are_joined_there_and_counts_are_added():
-    merged = merge([(torch.zeros(2, 3, 4), torch.tensor(3)), (torch.ones(2, 1, 4), torch.tensor(1))], [3, 1])
+    merged = Merger().merge([(torch.zeros(2, 3, 4), torch.tensor(3)), (torch.ones(2, 1, 4), torch.tensor(1))], [3, 1])
     assert (merged[0].shape, merged[1]) == ((2, 4, 4), 4)
 
 
@@ -80,4 +81,4 @@ def test_what_cannot_be_split_is_named(leaf, message):
 
 def test_what_cannot_be_merged_is_named():
     with pytest.raises(instep.ConfigError, match=r"`output\['tag'\]` \(str\)"):
-        merge([{"tag": "a"}, {"tag": "b"}], [3, 2])
+        Merger().merge([{"tag": "a"}, {"tag": "b"}], [3, 2])

@@ -1,5 +1,6 @@
 """BatchNorm over the global batch, on any backend and for uneven shares."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import MethodType
@@ -15,6 +16,16 @@ from instep.strategies.torch_compat import BatchNorm
 def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
     """The BatchNorm layers of `model`, by name."""
     return {name: module for name, module in model.named_modules() if isinstance(module, BatchNorm)}
+
+
+def warn_of_shares(model: nn.Module) -> None:
+    """Say so if `model` trains BatchNorm layers. Call it where several replicas do not synchronise them."""
+    if names := [name for name, layer in batch_norms(model).items() if layer.training]:
+        warnings.warn(
+            f"BatchNorm (`{names[0]}`) takes its statistics from each replica's share, so the number of devices "
+            "changes the result. Set sync_batchnorm=True for that of one device.",
+            stacklevel=1,
+        )
 
 
 @contextmanager

@@ -9,13 +9,18 @@ else is refused.
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from instep.constraints import multipliers
+from instep.core.settings import Settings
 from instep.strategies.distributed.host_channel import Message
 from instep.strategies.errors import ConfigError
+from instep.strategies.object_graph import ObjectGraph
+from instep.strategies.own_code import mentions
 
 from .collectives import SAME_CALLS, StepCollectives
 
@@ -33,6 +38,13 @@ class PassCalls:
     vectors: list[Tensor] = field(default_factory=list)
     slopes: dict[int, Tensor] = field(default_factory=dict)
     weight: float = 0.0
+
+
+def names_means(model: nn.Module) -> bool:
+    """Whether `model` holds a constraint, or leads to code of the user's that names `global_mean`."""
+    graph = ObjectGraph({"model": model}, lambda own: issubclass(type(own), Tensor | Settings), code=True, longest=256)
+    functions = [own for own in graph.objects if type(own) is FunctionType]
+    return bool(multipliers.find(model)) or any(mentions(own, "global_mean") for own in functions)
 
 
 def _close(a: Tensor, b: Tensor, scale: Tensor) -> bool:

@@ -1,0 +1,294 @@
+"""The caller's modules, as a rank gets them.
+
+The user's own modules that the job needs travel with all their variables. Of every other module, the user's code that
+has been put into it travels, and a survey. A rank compares that with its own copy as soon as it has imported one.
+"""
+
+import inspect
+import marshal
+import sys
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from instep.strategies.changes import ITEMS, Change
+from instep.strategies.launch.transport import OR_TORCHRUN, checksum_of
+from instep.strategies.object_graph import ATOMS, container_type
+from instep.strategies.own_code import holds_own, is_own, is_own_module
+
+from .authorship import is_scripts_doing, names_in_running_code, set_by_rank
+from .survey import GROUP, NAMED, OTHER, PLAIN, Mark, Path, Survey, mark_of, pristine, survey_all, survey_of, value_of
+
+_ABSENT = object()
+_CONFIG_STATE: dict[str, Path] = {
+    "omegaconf.basecontainer": ("BaseContainer", "_resolvers"),
+    "hydra.core.singleton": ("Singleton", "_instances"),
+}
+"""The tables that a config needs in order to resolve."""
+
+
+@dataclass
+class Variable:
+    """A `value` that travels with the job, for the place `path` in the module named `module`."""
+
+    module: str
+    path: Path
+    value: Any
+
+
+def own_variables(module: ModuleType) -> Iterator[Variable]:
+    """The globals of one of the user's modules, with its classes' attributes and its functions' defaults."""
+    name, by_rank = module.__name__, set_by_rank(module)
+
+    def variables(owner: Any, path: Path) -> Iterator[Variable]:
+        for key, value in list(vars(owner).items()):
+            function = value.__func__ if type(value) in (staticmethod, classmethod) else value
+            function = function.fget if type(function) is property else function
+            if _is_defined_as(function, module, ".".join([*map(str, path), key])):
+                if isinstance(value, type) and not issubclass(value, Enum):
+                    yield from variables(value, (*path, key))
+                for defaults in ("__defaults__", "__kwdefaults__") if type(value) is FunctionType else ():
+                    if getattr(value, defaults):
+                        yield Variable(name, (*path, key, defaults), getattr(value, defaults))
+            elif type(function) is FunctionType and (path or key[:2] == "__"):
+                yield from [Variable(name, (*path, key), value)] * is_own(inspect.unwrap(function))
+            elif key[:2] == "__" or (path and (key == "_abc_impl" or hasattr(type(value), "__get__"))):
+                continue
+            elif key not in by_rank and not isinstance(value, ModuleType) and not _is_a_librarys(key, value):
+                yield Variable(name, (*path, key), value)
+
+    return variables(module, ())
+
+
+def _is_defined_as(value: Any, module: ModuleType, name: str) -> bool:
+    """Whether `value` is the function or class that the source of `module` defines as `name`, decorated or not."""
+    if issubclass(type(value), type):
+        return (value.__module__, value.__qualname__) == (module.__name__, name)
+    if type(value) is not FunctionType:
+        return False
+    layers = [value, inspect.unwrap(value)]
+    foreign = is_own(value) and value.__globals__ is not vars(module)
+    return not foreign and any(getattr(own, "__qualname__", None) == name for own in layers)
+
+
+def _is_a_librarys(name: str, value: object) -> bool:
+    """Whether the object `value` was imported from a library, such as `environ` from `os`. It must stay the same."""
+    if type(value) in ATOMS or issubclass(type(value), FunctionType | type):
+        return False
+    homes = (key for key, own in list(sys.modules.items()) if getattr(own, "__dict__", {}).get(name) is value)
+    return any(not is_own_module(home) for home in homes)
+
+
+def _config_variables() -> Iterator[Variable]:
+    for name, path in _CONFIG_STATE.items():
+        for key, value in list(_find(sys.modules[name], path).items()) if name in sys.modules else ():
+            if isinstance(key, str):
+                wanted = not key.startswith("oc.") or holds_own(value)
+            else:
+                wanted = key.__name__ in ("HydraConfig", "JobRuntime") and _hydra_is_running()
+            yield from [Variable(name, (*path, (mark_of(key),)), value)] * wanted
+
+
+def _hydra_is_running() -> bool:
+    module = sys.modules.get("hydra.core.hydra_config")
+    return module is not None and bool(module.HydraConfig.initialized())
+
+
+class Surveys:
+    """What the caller knows of its modules, but for the `needed` ones of the user's, whose variables all travel."""
+
+    def __init__(self, needed: Iterable[ModuleType]) -> None:
+        surveys = survey_all()
+        self.mentioned = names_in_running_code()
+        self.data = {name: (own.checksum, own.data) for name, own in surveys.items() if own.marks}
+        self.variables = [*_config_variables(), *(own for module in needed for own in own_variables(module))]
+        for name, survey in surveys.items():
+            for path, value in survey.own.items():
+                if isinstance(path[-1], tuple) or callable(value) or _by_script(survey, path, self.mentioned, True):
+                    self.variables.append(Variable(name, path, value))
+        for variable in self.variables:
+            if type(variable.value) not in ATOMS and checksum_of(variable.value) is None:
+                variable.value = _Unsendable(type(variable.value).__name__, holds_own(variable.value))
+
+
+@dataclass
+class _Unsendable:
+    """Stands for a value that cannot be pickled: the name of its `kind`, and whether it is the user's `own` code."""
+
+    kind: str
+    own: bool
+
+
+def _find(module: ModuleType, path: Path) -> Any:
+    found: Any = module
+    for step in path:
+        if isinstance(step, tuple):
+            found = dict.get(found, _key_of(step[0]), _ABSENT) if isinstance(found, dict) else _ABSENT
+        elif step in ("__defaults__", "__kwdefaults__"):
+            found = getattr(found, step, _ABSENT)
+        else:
+            found = getattr(found, "__dict__", {}).get(step, _ABSENT)
+    return found
+
+
+def _key_of(mark: Mark) -> Any:
+    return mark[1] if mark[0] == "own" else value_of(mark)
+
+
+def _assign(module: ModuleType, path: Path, value: Any, in_place: bool) -> None:
+    """With `in_place` a list or set is refilled, since other modules may hold it too."""
+    owner, step, old = _find(module, path[:-1]), path[-1], _find(module, path)
+    if in_place and type(old) is type(value) and type(old) in (list, set):
+        Change(old, {ITEMS: list(value)}).apply()
+    elif isinstance(step, tuple) and isinstance(owner, dict):
+        Change(owner, {(_key_of(step[0]),): value}).apply()
+    elif isinstance(owner, FunctionType):
+        setattr(owner, str(step), value)
+    elif isinstance(step, str) and owner is not _ABSENT and hasattr(owner, "__dict__"):
+        Change(owner, {step: value}).apply()
+
+
+def _warn(name: str, path: Path, what: str) -> None:
+    place = "".join(f".{step}" if isinstance(step, str) else f"[{step[0][-1]!r}]" for step in path)
+    warnings.warn(
+        f"`{name}{place}` was changed after its module was imported, to a {what} that cannot be sent to the ranks. "
+        f"They have the value of a fresh import. Change it in the `setup` hook, which runs in each rank, {OR_TORCHRUN}",
+        stacklevel=1,
+    )
+
+
+def import_all(names: Iterable[str]) -> list[ModuleType | None]:
+    """In a rank: the modules with these `names`, or None for one that the caller did not get from the path."""
+    for name in names:
+        with suppress(ModuleNotFoundError):
+            __import__(name)
+    return [sys.modules.get(name) for name in names]
+
+
+def install(variables: Sequence[Variable]) -> None:
+    """In a rank: put `variables` in their places."""
+    for variable in variables:
+        (module,), path, value = import_all([variable.module]), variable.path, variable.value
+        if module is None:
+            continue
+        fresh, own = _find(module, path), is_own_module(variable.module)
+        if isinstance(value, _Unsendable):
+            if type(fresh).__name__ != value.kind or (value.own and not holds_own(fresh)):
+                _warn(variable.module, path, value.kind)
+        elif fresh is not value and (fresh is _ABSENT or (own and _is_data(value)) or _differ(fresh, value)):
+            _assign(module, path, value, in_place=not own)
+
+
+def _is_data(value: object) -> bool:
+    """Such a value replaces an equal one, so that the module and the job go on holding one object."""
+    mutable = container_type(value) or issubclass(type(value), Tensor | np.ndarray | nn.Module)
+    return bool(mutable) or (is_own(value) and not callable(value))
+
+
+def _differ(fresh: object, value: object) -> bool:
+    return checksum_of(fresh) != checksum_of(value)
+
+
+def _by_script(survey: Survey, path: Path, mentioned: frozenset[str], grouped: bool) -> bool:
+    last = max(index for index, step in enumerate(path) if isinstance(step, str))
+    owner, in_container = _find(survey.module, path[:last]), grouped or last < len(path) - 1
+    return survey.is_own or is_scripts_doing(survey.module, owner, str(path[last]), in_container, mentioned)
+
+
+class Follower(MetaPathFinder):
+    """In a rank: makes each module follow the caller's survey in `data`, now or as soon as it has been imported.
+
+    Args:
+        data: `Surveys.data`.
+        mentioned: `Surveys.mentioned`.
+        installed: Variables that came whole, and need nothing more.
+    """
+
+    def __init__(
+        self, data: dict[str, tuple[int, bytes]], mentioned: frozenset[str], installed: Sequence[Variable]
+    ) -> None:
+        self.installed = {(own.module, own.path) for own in installed if not isinstance(own.value, _Unsendable)}
+        self.waiting = {name: own[1] for name, own in data.items() if own[0] != pristine.get(name)}
+        self.mentioned = mentioned
+        self.imported = [name for name in self.waiting if name in sys.modules]
+        self.depth = threading.local()
+        sys.meta_path.insert(0, self)
+        self.follow()
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name not in self.waiting:
+            return None
+        others = (finder.find_spec(name, path, target) for finder in list(sys.meta_path) if finder is not self)
+        spec = next(filter(None, others), None)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Watched(spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+    def follow(self) -> None:
+        """Update the modules that have been imported since the last call."""
+        while self.imported:
+            name = self.imported.pop(0)
+            if name in self.waiting and (survey := survey_of(name)) is not None:
+                for path, mark in marshal.loads(self.waiting.pop(name)).items():
+                    if repr(survey.marks.get(path)) != repr(mark) and path not in survey.own:
+                        self._carry(survey, path, mark)
+
+    def _carry(self, survey: Survey, path: Path, mark: Mark) -> None:
+        if any((survey.name, path[:length]) in self.installed for length in range(1, len(path) + 1)):
+            return
+        if path[0] in set_by_rank(survey.module) or not all(_is_imported(s[0]) for s in path if isinstance(s, tuple)):
+            return
+        fresh, is_entry = _find(survey.module, path), isinstance(path[-1], tuple)
+        if (fresh is _ABSENT and not is_entry and mark[0] in (NAMED, OTHER)) or (
+            holds_own(fresh) and not survey.is_own
+        ):
+            return  # a name that its package fills in on first use, or one that `install` has set
+        if mark[0] == OTHER:
+            public = not is_entry and (survey.is_own or not str(path[-1]).startswith("_"))
+            if public and type(fresh).__name__ != mark[1] and _by_script(survey, path, self.mentioned, False):
+                _warn(survey.name, path, mark[1])
+            return
+        if (is_entry or mark[0] == GROUP) and not _is_imported(mark):
+            return  # if this rank ever imports that module, it will register itself
+        if (is_entry and mark[0] == NAMED) or _by_script(survey, path, self.mentioned, mark[0] == GROUP):
+            with suppress(ImportError, AttributeError):  # a function that is not found under its name
+                _assign(survey.module, path, value_of(mark), in_place=True)
+
+
+def _is_imported(mark: Mark) -> bool:
+    return all(map(_is_imported, mark[2:])) if mark[0] == GROUP else mark[0] == PLAIN or mark[1] in sys.modules
+
+
+class _Watched:
+    """Wraps a module's `loader`, and tells `follower` when the outermost import has ended.
+
+    Until then, other modules may still add to this one's registries, and would find their entries taken.
+    """
+
+    def __init__(self, loader: Any, follower: Follower) -> None:
+        self._loader, self._follower = loader, follower
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        depth, name = self._follower.depth, module.__spec__.name
+        module.__spec__.loader = module.__loader__ = self._loader
+        depth.count = getattr(depth, "count", 0) + 1
+        try:
+            self._loader.exec_module(module)
+            self._follower.imported.append(name)
+        finally:
+            depth.count -= 1
+        if not depth.count:
+            self._follower.follow()

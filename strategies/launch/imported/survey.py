@@ -1,0 +1,203 @@
+"""A survey of what a script can change in a module: its settings, its registries, and its functions and classes.
+
+Nobody saw the module before the script did. So a rank surveys its fresh copy, and compares that with the caller's.
+"""
+
+import marshal
+import operator
+import sys
+import zlib
+from collections import OrderedDict
+from enum import Enum
+from functools import cache, partial, partialmethod
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from instep.strategies.object_graph import ATOMS, container_type
+from instep.strategies.own_code import holds_own, is_own_module
+
+Mark = tuple[Any, ...]
+"""A value in a form that can be compared and marshalled. It starts with one of the four kinds below."""
+PLAIN, NAMED, GROUP, OTHER = "plain", "named", "group", "other"
+
+Path = tuple[str | tuple[Mark], ...]
+"""From a module to a value: names of attributes, and marks of keys in tuples of their own."""
+
+_DEPTH = 3  # such as module, class, dict, entry
+_LONGEST = 2000
+_GROUPS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
+_CODE = (FunctionType, BuiltinFunctionType, type)
+
+_NOT_SURVEYED = (
+    # What these hold describes a process, and not a computation.
+    *("instep", "__main__", "__mp_main__", "cloudpickle", "IPython", "ipykernel", "jupyter_client", "traitlets"),
+    *("zmq", "tornado", "debugpy", "pydevd", "prompt_toolkit", "jedi", "parso", "pygments", "psutil", "hydra"),
+    *("pytest", "_pytest", "pluggy", "xdist", "execnet", "hypothesis", "coverage", "setuptools", "pkg_resources"),
+    *("wandb", "torch.cuda", "torch.xpu", "torch.distributed", "torch.multiprocessing", "torch._C", "torch._ops"),
+    # The compiler's insides, which are large. `ProcessSettings` carries its configuration.
+    *("sympy", "mpmath", "networkx", "triton", "torchgen", "torch._dynamo", "torch._inductor", "torch._functorch"),
+    *("torch._subclasses", "torch._export", "torch._higher_order_ops", "torch._refs", "torch._prims", "torch._decomp"),
+    *("torch._logging", "torch._library", "torch._guards", "torch.library", "torch.fx", "torch.jit", "torch.export"),
+    *("torch.onnx", "torch.ops", "torch.classes", "torch.utils._sympy", "torch.utils._config_module"),
+)
+
+
+@cache
+def is_surveyed(name: str) -> bool:
+    """Whether the module `name` is looked at. `ProcessSettings` carries the standard library's settings."""
+    skipped = any(name == other or name.startswith(f"{other}.") for other in _NOT_SURVEYED)
+    return not skipped and (name.partition(".")[0] not in sys.stdlib_module_names or is_own_module(name))
+
+
+def mark_of(value: Any, depth: int = 2) -> Mark:
+    """The mark of `value`. One of the kind OTHER tells only its type."""
+    kind = type(value)
+    if kind in ATOMS:
+        return (PLAIN, value) if kind not in (str, bytes) or len(value) < _LONGEST else (OTHER, kind.__name__)
+    if issubclass(kind, _CODE):
+        module, name = getattr(value, "__module__", None), value.__qualname__
+        name = value.__name__ if kind is BuiltinFunctionType else name
+        return (NAMED, module, name) if isinstance(module, str) and "<" not in name else (OTHER, kind.__name__)
+    if kind is torch.dtype:
+        return NAMED, "torch", str(value).removeprefix("torch.")
+    if issubclass(kind, Enum) and isinstance(value._name_, str):
+        return NAMED, kind.__module__, f"{kind.__qualname__}.{value._name_}"
+    if kind is torch.device or issubclass(kind, PurePath):
+        return NAMED, kind.__module__, kind.__name__, str(value)
+    if kind in _GROUPS.values() and depth and len(value) <= _LONGEST // 10:
+        marks = [mark_of(item, depth - 1) for item in value]
+        if all(own[0] != OTHER for own in marks):
+            return GROUP, kind.__name__, *(sorted(marks, key=repr) if kind in (set, frozenset) else marks)
+    return OTHER, kind.__name__
+
+
+def value_of(mark: Mark) -> Any:
+    """The reverse of `mark_of`, which imports what `mark` names."""
+    if mark[0] == PLAIN:
+        return mark[1]
+    if mark[0] == GROUP:
+        return _GROUPS[mark[1]](map(value_of, mark[2:]))
+    __import__(mark[1])
+    found = operator.attrgetter(mark[2])(sys.modules[mark[1]])
+    return found(mark[3]) if len(mark) > 3 else found
+
+
+class Survey:
+    """The `marks` of the values in `module`, and the values that hold the user's `own` code, by their paths.
+
+    A function or class that stands under its own name, in its own package, is left out. That is most of them.
+    """
+
+    def __init__(self, module: ModuleType, name: str) -> None:
+        self.module, self.name = module, name
+        self.package = name.partition(".")[0]
+        self.is_own = is_own_module(name)
+        self.marks: dict[Path, Mark] = {}
+        self.own: dict[Path, Any] = {}
+        self._tables: list[Any] = []
+        self._values: list[Any] = []
+        self._open(vars(module), (), by_key=False)
+        self.data = marshal.dumps(self.marks, 2)  # later versions depend on which strings are one object
+        self.checksum = zlib.crc32(self.data)
+
+    def is_current(self) -> bool:
+        """Whether every table still holds the same objects. This is much faster than a new survey."""
+        now: list[Any] = []
+        for table in self._tables:
+            now += table
+        return len(now) == len(self._values) and all(map(operator.is_, now, self._values))
+
+    def _watch(self, values: Any) -> None:
+        self._tables.append(values)
+        self._values += values
+
+    def _open(self, table: Any, path: Path, by_key: bool) -> None:
+        kind: Any = container_type(table) or type(table)
+        self._watch(kind.values(table))
+        for key, value in list(kind.items(table)):
+            if by_key:
+                step: Any = (mark_of(key),)
+                if step[0][0] == OTHER or (not self.is_own and holds_own(key)):
+                    if not self.is_own and holds_own(key):
+                        self.own[*path, (("own", key),)] = value
+                    continue
+            elif type(step := key) is not str or (key[:2] == "__" and type(value) is not FunctionType):
+                continue
+            self._look(value, (*path, step))
+
+    def _look(self, value: Any, path: Path) -> None:
+        kind, name = type(value), path[-1]
+        if kind in ATOMS:
+            self.marks[path] = mark_of(value)
+        elif issubclass(kind, ModuleType):
+            return
+        elif kind in (list, set) and len(value) > _LONGEST:
+            self.marks[path] = OTHER, kind.__name__
+        elif not self.is_own and self._is_patch(value, name):
+            self.own[path] = value
+        elif issubclass(kind, _CODE):
+            home = getattr(value, "__module__", None)
+            package = home.partition(".")[0] if isinstance(home, str) else self.package
+            if value.__name__ != name or not (package == self.package or package in sys.stdlib_module_names):
+                self.marks[path] = mark_of(value)
+            elif issubclass(kind, type) and home == self.name and len(path) == 1 and not issubclass(value, Enum):
+                self._open(vars(value), path, by_key=False)
+        elif not hasattr(kind, "__get__"):
+            self._look_at_data(value, path)
+
+    def _is_patch(self, value: Any, name: object) -> bool:
+        kind = type(value)
+        if kind is FunctionType and value.__closure__ is None:  # the usual case, decided quickly
+            home = value.__globals__.get("__name__")
+            return home != self.name and is_own_module(home)
+        if kind in (list, set):
+            self._watch(value)
+            return any(type(item) not in ATOMS and holds_own(item) for item in value)
+        return holds_own(value) or (kind in (partial, partialmethod) and getattr(value.func, "__name__", 0) == name)
+
+    def _look_at_data(self, value: Any, path: Path) -> None:
+        kind = type(value)
+        self.marks[path] = mark = mark_of(value)
+        if self.is_own and kind in (list, set):
+            self._watch(value)
+        if mark[0] != OTHER or len(path) >= _DEPTH or "cache" in str(path[-1]).lower():
+            return
+        if container_type(value) in (dict, OrderedDict) and dict.__len__(value) <= _LONGEST:
+            self._open(value, path, by_key=True)
+        ours = str(kind.__module__).partition(".")[0]
+        is_record = ours not in sys.stdlib_module_names or ours in ("argparse", "types")
+        if kind.__dictoffset__ and is_record and not issubclass(kind, torch.nn.Module):
+            self._open(object.__getattribute__(value, "__dict__"), path, by_key=False)
+
+
+_surveys: dict[str, Survey] = {}
+
+
+def survey_of(name: str) -> Survey | None:
+    """The survey of the imported module `name` as it is now, if it is one that is surveyed."""
+    module = sys.modules.get(name)
+    if not is_surveyed(name) or not issubclass(type(module), ModuleType) or vars(module).get("__name__") != name:
+        return None
+    assert module is not None
+    known = _surveys.get(name)
+    if known is None or known.module is not module or not known.is_current():
+        known = _surveys[name] = Survey(module, name)
+    return known
+
+
+def survey_all() -> dict[str, Survey]:
+    """Those of all imported modules."""
+    return {name: survey for name in list(sys.modules) if (survey := survey_of(name)) is not None}
+
+
+pristine: dict[str, int] = {}
+"""In the fork server and its ranks: the checksum of each preloaded module, so that no rank need survey it."""
+
+
+def note_pristine() -> None:
+    """Fill in `pristine`."""
+    pristine.update({name: survey.checksum for name, survey in survey_all().items()})
+    _surveys.clear()

@@ -1,0 +1,195 @@
+"""How to pickle what pickle would refuse, or would change without a word: hooks, parametrized modules, open files."""
+
+import gc
+import inspect
+import io
+import linecache
+import marshal
+import multiprocessing
+import os
+import sys
+import types
+from collections import OrderedDict
+from functools import reduce
+from multiprocessing.sharedctypes import Synchronized, SynchronizedArray
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from instep.strategies import torch_compat
+from instep.strategies.own_code import home_of, is_own
+
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+
+written_files: list[tuple[Any, int]] = []
+"""In a rank: the files that were opened again for writing, each with its position at the start."""
+
+
+def reducer(value: Any) -> Any:
+    """What `value.__reduce__` should have returned, or None where pickle does well by itself."""
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        return _reduce_tensor(value)
+    if issubclass(kind, nn.Module):
+        return _reduce_parametrized(value) if "parametrizations" in torch_compat.own_children(value) else None
+    if kind is OrderedDict and any(map(torch_compat.is_our_hook, filter(inspect.isfunction, value.values()))):
+        return kind, ([item for item in value.items() if not torch_compat.is_our_hook(item[1])],)  # a copied layer's
+    if issubclass(kind, np.ndarray):
+        return _reduce_memmap(value)
+    if kind is types.FunctionType or issubclass(kind, type):
+        return _reduce_patched(value)
+    if kind is types.CodeType:
+        # cloudpickle drops the file's name, which tracebacks and hang reports need. A cell's text is in no file.
+        source = () if os.path.exists(value.co_filename) else linecache.cache.get(value.co_filename, ())
+        return _code, (marshal.dumps(value), source if len(source) > 1 else None)
+    if issubclass(kind, types.ModuleType) and kind is not types.ModuleType:
+        return by_name, (value.__name__,)  # such as torch.backends.cudnn
+    if kind in _FILES and not any(value is stream for stream in (sys.stdin, sys.stdout, sys.stderr)):
+        return _reduce_file(value)
+    if kind in (Synchronized, SynchronizedArray):
+        shared = value.get_obj()
+        make = _shared_value if kind is Synchronized else _shared_array
+        return make, (type(shared), shared.value) if kind is Synchronized else (shared._type_, list(shared))
+    return None
+
+
+def by_name(module: str, name: str = "") -> Any:
+    """Import `module`, and return it or what the dotted `name` leads to in it."""
+    __import__(module)
+    return reduce(getattr, name.split(".") if name else [], sys.modules[module])
+
+
+def _code(data: bytes, source: Any) -> types.CodeType:
+    code: types.CodeType = marshal.loads(data)
+    if source is not None:
+        linecache.cache[code.co_filename] = source
+    return code
+
+
+def _reduce_patched(value: Any) -> Any:
+    """A library's function or class whose place a patch has taken. A rank finds it there, and is patched afterwards."""
+    name = value.__qualname__
+    if "<" in name or value.__module__ not in sys.modules or is_own(value) or home_of(value) is not None:
+        return None
+    if isinstance(value, type):
+        replaced = name in vars(sys.modules[value.__module__])
+    else:
+        replaced = value.__code__.co_qualname == name and value.__globals__ is vars(sys.modules[value.__module__])
+    return (by_name, (value.__module__, name)) if replaced else None
+
+
+def _reduce_tensor(tensor: Tensor) -> Any:
+    hooks = torch_compat.users_hooks(tensor) if tensor.is_leaf else {}
+    gradient = tensor.grad if tensor.is_leaf else None
+    rest = (vars(tensor), hooks, gradient), None, None, _complete_tensor
+    if nn.parameter.is_lazy(tensor):  # torch forgets its dtype
+        return type(tensor), (tensor.requires_grad, None, tensor.dtype), *rest
+    if (
+        type(tensor) is Tensor
+        and tensor.layout == torch.strided
+        and tensor.numel() > 0 == tensor.untyped_storage().nbytes()
+    ):
+        raise TypeError("it is a view of weights that FSDP has freed, and needs a `.clone()`")
+    if type(tensor).__reduce_ex__ is nn.Parameter.__reduce_ex__:  # which forgets a subclass
+        return torch_compat.as_subclass, (type(tensor), tensor.data, tensor.requires_grad), *rest
+    if type(tensor) is Tensor and tensor.device.type not in ("cpu", "meta"):
+        return to_device, (tensor.detach().cpu(), tensor.device, tensor.requires_grad and tensor.is_leaf), *rest
+    if type(tensor) is Tensor and (hooks or gradient is not None or not tensor.is_leaf):
+        return Tensor.requires_grad_, (tensor.detach(), tensor.requires_grad and tensor.is_leaf), *rest
+    return None
+
+
+def _complete_tensor(tensor: Tensor, state: tuple[dict[str, Any], dict[str, Any], Tensor | None]) -> None:
+    attributes, hooks, gradient = state
+    vars(tensor).update(attributes)
+    for name, table in hooks.items():
+        setattr(tensor, name, table)
+    if gradient is not None and (gradient.shape, gradient.dtype) == (tensor.shape, tensor.dtype):
+        tensor.grad = gradient.to(tensor.device)
+
+
+def to_device(tensor: Tensor, device: torch.device, requires_grad: bool) -> Tensor:
+    """The `tensor` that came over the host, back on `device`, and with `requires_grad` set."""
+    return tensor.to(device).requires_grad_(requires_grad)
+
+
+def _reduce_parametrized(module: nn.Module) -> Any:
+    """torch gives such a module a class of its own, which refuses to be pickled."""
+    if not parametrize.is_parametrized(module):
+        return None
+    kind = parametrize.type_before_parametrizations(module)
+    return object.__new__, (kind,), (kind.__getstate__(module), list(module.parametrizations)), None, None, _parametrize  # type: ignore[arg-type,call-arg]
+
+
+def _parametrize(module: nn.Module, state: tuple[Any, list[str]]) -> None:
+    module.__setstate__(state[0])
+    torch_compat.give_parametrized_class(module, state[1])
+
+
+def _reduce_memmap(array: np.ndarray[Any, Any]) -> Any:
+    """A view of a mapped file travels as its name, because its contents may not fit in memory."""
+    root = mapped_file(array)
+    if root is None:
+        return None
+    offset, mode = root.offset + array.ctypes.data - root.ctypes.data, "r" if root.mode == "r" else "r+"
+    return _view_file, (root.filename, mode, array.shape, array.dtype, offset, array.strides)
+
+
+def mapped_file(array: np.ndarray[Any, Any]) -> Any:
+    """The `numpy.memmap` of which `array` is a view, if other processes can map the same file."""
+    root: Any = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    named = isinstance(root, np.memmap) and root.filename and root.mode != "c" and os.path.exists(root.filename)
+    return root if named else None
+
+
+def _view_file(path: str, mode: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> np.ndarray[Any, Any]:
+    return np.ndarray(shape, dtype, np.memmap(path, mode=mode), offset, strides)
+
+
+def _reduce_file(file: Any) -> Any:
+    """Each rank opens the file again, at the same position. cloudpickle would copy its text, which moves offsets."""
+    text = isinstance(file, io.TextIOWrapper)
+    if file.closed:
+        return _closed_file, (file.name, text)
+    path = os.path.realpath(f"/proc/self/fd/{file.fileno()}")
+    if not os.path.isfile(path):
+        raise TypeError("it is a pipe, a terminal or a deleted file, which a rank cannot open again")
+    position = file.tell()
+    file.seek(position)  # writes out what waits, and drops what was read ahead
+    mode = "r+" if file.readable() and file.writable() else "a" if file.writable() else "r"
+    options = {"encoding": file.encoding, "errors": file.errors, "newline": _newline_of(file)} if text else {}
+    return _open_again, (path, file.name, mode + "b" * (not text), options, position)
+
+
+def _newline_of(file: io.TextIOWrapper) -> str | None:
+    """The `newline` that `file` was opened with. It has no attribute for that, but holds the string."""
+    return next((own for own in gc.get_referents(file) if type(own) is str and own in ("", "\n", "\r", "\r\n")), None)
+
+
+def _open_again(path: str, name: Any, mode: str, options: dict[str, Any], position: int) -> Any:
+    file: Any = open(path, mode, buffering=1 if options and "a" in mode else -1, **options)  # noqa: SIM115
+    (file.buffer if options else file).raw.name = name
+    if "a" not in mode:
+        file.seek(position)
+    if file.writable():
+        written_files.append((file, file.tell()))
+    return file
+
+
+def _closed_file(name: Any, text: bool) -> Any:
+    with open(os.devnull, "rb") as file:
+        file.raw.name = name  # type: ignore[attr-defined]
+        return io.TextIOWrapper(file) if text else file
+
+
+def _shared_value(kind: Any, value: Any) -> Any:
+    return multiprocessing.Value(kind, value)
+
+
+def _shared_array(kind: Any, values: list[Any]) -> Any:
+    return multiprocessing.Array(kind, values)

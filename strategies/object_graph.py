@@ -1,0 +1,155 @@
+"""Walks the objects that can be reached from a model, a callback or a data set, each once.
+
+`tree.py` walks nested values, and rebuilds them. This one follows attributes too, and goes by identity.
+"""
+
+import copyreg
+import re
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from .own_code import cells_of, home_of, is_own, is_own_module, names_in
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+Step = str | tuple[Any]
+"""From an object to one of its parts: an attribute's name, or a key or index in a tuple of its own."""
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """A copy of the variables that `value` holds: its attributes and slots, or a function's cells and globals."""
+    kind = type(value)
+    if kind is FunctionType:
+        namespace = value.__globals__
+        return {name: namespace[name] for name in names_in(value.__code__) if name in namespace} | cells_of(value)
+    if issubclass(kind, type | ModuleType):
+        return {name: own for name, own in vars(value).items() if name[:2] != "__" and type(own) is not ModuleType}
+    attributes = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    for name in copyreg._slotnames(kind) if hasattr(kind, "__slots__") else ():  # type: ignore[attr-defined]
+        with suppress(AttributeError):
+            attributes[name] = object.__getattribute__(value, name)
+    return attributes
+
+
+def container_type(value: object) -> Any:
+    """The built-in container that `value` is or derives from, whose methods reach the items as they are stored."""
+    return next((kind for kind in (OrderedDict, dict, list, deque, set) if issubclass(type(value), kind)), None)
+
+
+def items_of(value: Any) -> dict[Any, Any] | list[Any] | None:
+    """A copy of the items in a mutable container, or in an array of objects."""
+    if (kind := container_type(value)) is not None:
+        return dict(kind.items(value)) if issubclass(kind, dict) else list(kind.__iter__(value))
+    return list(value.flat) if type(value) is np.ndarray and value.dtype == object else None
+
+
+def _parts(value: Any, code: bool, longest: float) -> Iterable[tuple[Step, Any]]:
+    kind = type(value)
+    if kind is MethodType:
+        return [("__self__", value.__self__), ("__func__", value.__func__)]
+    if kind is FunctionType or issubclass(kind, type | ModuleType):
+        return _parts_of_code(value) if code else ()
+    parts: list[tuple[Step, Any]] = list(attributes_of(value).items())
+    if kind is partial:
+        parts += [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+    if issubclass(kind, tuple | frozenset) or container_type(value) or kind is np.ndarray:
+        size = value.size if kind is np.ndarray else (container_type(value) or kind).__len__(value)
+        items = None if size > longest else list(value) if isinstance(value, tuple | frozenset) else items_of(value)
+        pairs = items.items() if isinstance(items, dict) else enumerate(items or ())
+        parts += [((key,), item) for key, item in pairs if type(item) not in ATOMS]
+    if code and is_own(kind):
+        parts.append(("__class__", kind))
+    return parts
+
+
+def _parts_of_code(value: Any) -> Iterator[tuple[Step, Any]]:
+    """Libraries' code is not opened."""
+    if isinstance(value, ModuleType):
+        if is_own_module(value.__name__) and value.__name__ != "__main__":
+            yield from ((name, own) for name, own in vars(value).items() if name[:2] != "__")
+    elif is_own(value):
+        yield "__module__", home_of(value)
+        if isinstance(value, type):
+            yield "__bases__", value.__bases__
+            for name, own in vars(value).items():
+                own = own.fget if type(own) is property else own.__func__ if type(own) in _METHODS else own
+                if name[:2] != "__" or type(own) is FunctionType:
+                    yield name, own
+        else:
+            yield from attributes_of(value).items()
+            yield "__defaults__", value.__defaults__
+            yield from ((name, sys.modules[name]) for name in names_in(value.__code__) if is_own_module(name))
+    if type(value) is FunctionType:
+        yield "__wrapped__", vars(value).get("__wrapped__")
+
+
+_METHODS = (staticmethod, classmethod)
+
+
+class ObjectGraph:
+    """The objects that can be reached from some roots, nearest first.
+
+    Args:
+        roots: By the names that their parts' paths start with. An object belongs to the first root that reaches it.
+        stop: Says which objects to leave out, with all that only they lead to.
+        code: Whether to follow the user's classes and functions too, to their variables and their modules.
+        longest: A container with more items is not opened.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, object],
+        stop: Callable[[Any], bool] = lambda _: False,
+        code: bool = False,
+        longest: float = float("inf"),
+    ) -> None:
+        self.objects: list[Any] = []
+        self._routes: dict[int, tuple[int | None, Step, str]] = {}
+        """For each object's id: that of the object which leads to it, the step, and the root's name."""
+        later: deque[tuple[Any, int | None, Step, str]] = deque()
+        for name, root in roots.items():
+            self._visit(deque([(root, None, name, name)]), later, stop, code, longest)
+        self._visit(later, None, stop, code, longest)
+
+    def _visit(self, queue: deque[Any], later: deque[Any] | None, stop: Any, code: bool, longest: float) -> None:
+        """Code waits in `later`, so that an object which a root holds as data is named by that path."""
+        while queue:
+            value, parent, step, root = entry = queue.popleft()
+            if type(value) in ATOMS or id(value) in self._routes or stop(value):
+                continue
+            if later is not None and issubclass(type(value), FunctionType | type | ModuleType):
+                later.append(entry)
+                continue
+            if later is None and issubclass(type(value), FunctionType | type | ModuleType):
+                parent, root = None, ""
+                step = "" if type(value) is FunctionType else value.__name__
+            self._routes[id(value)] = parent, step, root
+            self.objects.append(value)
+            queue.extend((part, id(value), own, root) for own, part in _parts(value, code, longest))
+
+    def __contains__(self, value: object) -> bool:
+        return id(value) in self._routes
+
+    def root_of(self, value: object) -> str:
+        """The name of the root that `value` belongs to. It is empty for what only code leads to."""
+        return self._routes[id(value)][2]
+
+    def path_of(self, value: object, *steps: Step) -> str:
+        """How the user would write `value`, or the part of it that `steps` lead to."""
+        at: int | None = id(value)
+        while at is not None:
+            at, step, _ = self._routes[at]
+            steps = (step, *steps)
+        path = "".join(f".{step}" if isinstance(step, str) else f"[{_key_text(step[0])}]" for step in steps)
+        return re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", path).lstrip(".")
+
+
+def _key_text(key: object) -> str:
+    return repr(key) if type(key) in ATOMS else "..."

@@ -1,0 +1,93 @@
+"""Tells the user's own code from that of libraries, and says which names a piece of code uses."""
+
+import inspect
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache, partial, partialmethod
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+@cache
+def _is_own_file(path: str) -> bool:
+    return path.endswith(".py") and not path.startswith(_STANDARD_LIBRARY) and not _INSTALLED & {*path.split(os.sep)}
+
+
+def is_own_module(name: object) -> bool:
+    """Whether the module `name` is the script, the notebook, or a file of the user's project."""
+    if not isinstance(name, str) or name.partition(".")[0] == "instep":
+        return False
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    return name == "__main__" or (isinstance(file, str) and _is_own_file(file))
+
+
+def is_own(value: object) -> bool:
+    """Whether `value` is a function or class of the user's, or an instance of such a class."""
+    if type(value) is FunctionType:
+        return is_own_module(value.__globals__.get("__name__"))
+    return is_own_module(getattr(value if issubclass(type(value), type) else type(value), "__module__", None))
+
+
+def wrapped_by(value: Any) -> list[Any]:
+    """What a method, partial, property, closure or tuple holds."""
+    kind = type(value)
+    if kind in (MethodType, staticmethod, classmethod):
+        return [value.__func__]
+    if kind in (partial, partialmethod):
+        return [value.func, *value.args, *value.keywords.values()]
+    if kind is property:
+        return [value.fget, value.fset]
+    if kind is FunctionType:
+        return list(cells_of(value).values())
+    return list(value[:8]) if issubclass(kind, tuple) else []
+
+
+def holds_own(value: object, depth: int = 2) -> bool:
+    """Whether `value` is the user's own, or a thin wrapper around something that is."""
+    return is_own(value) or (depth > 0 and any(holds_own(part, depth - 1) for part in wrapped_by(value)))
+
+
+def cells_of(function: FunctionType) -> dict[str, Any]:
+    """The variables that `function` has from enclosing functions."""
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            cells[name] = cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    return cells
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of the functions, classes and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
+@cache
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """The globals, attributes and imports that `code` names."""
+    return tuple(dict.fromkeys(name for inner in codes_in(code) for name in inner.co_names))
+
+
+def mentions(function: Any, word: str) -> bool:
+    """Whether `word` is part of a name in `function` itself. What it calls is not looked at."""
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    return code is not None and any(word in name for name in names_in(code))
+
+
+def home_of(value: Any) -> ModuleType | None:
+    """The module from which another process can import the function or class `value`, if there is one."""
+    module = sys.modules.get(getattr(value, "__module__", None) or "")
+    found: Any = module
+    for name in value.__qualname__.split("."):
+        found = inspect.getattr_static(found, name, None)
+    found = found.__func__ if type(found) in (staticmethod, classmethod) else found
+    return module if found is value and value.__module__ != "__main__" else None

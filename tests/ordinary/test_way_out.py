@@ -1,0 +1,214 @@
+"""What goes to the ranks arrives as it was, or is named."""
+
+import importlib
+import os
+import resource
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from kit import Regression, assert_matches_plain, loader, note, notes, pairs, run, trainer, write
+from omegaconf import OmegaConf
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, Subset
+
+import instep
+
+
+@pytest.fixture
+def imported(tmp_path, monkeypatch):
+    """Writes a module and imports it. In a folder named site-packages it counts as a library."""
+    names = []
+
+    def make(name, text, folder="."):
+        write(f"{folder}/{name}.py", text)
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        names.append(name)
+        return importlib.import_module(name)
+
+    yield make
+    for name in names:
+        del sys.modules[name]
+
+
+def in_ranks(function):
+    """What `function` returns in each of two ranks."""
+
+    class Asking(Regression):
+        def predict_step(self, batch):
+            return function()
+
+    return trainer(2).predict(Asking(), loader(2, 1))
+
+
+def test_settings_registries_and_patches_in_the_users_modules(imported):
+    own = imported(
+        "own_settings",
+        """
+        RATE, LAYERS, REGISTRY = 0.001, [1], {}
+        class Config:
+            width = 1
+        def activation(x): return x
+        def read(): return RATE, LAYERS, sorted(REGISTRY), Config.width, activation(1)
+        """,
+    )
+    own.RATE, own.Config.width, own.activation = 0.05, 8, lambda x: -x
+    own.LAYERS.append(2)
+    own.REGISTRY["mine"] = lambda: None
+    assert in_ranks(own.read) == [(0.05, [1, 2], ["mine"], 8, -1)] * 2
+
+
+def test_settings_registries_and_patches_in_a_library(imported, monkeypatch):
+    library = imported(
+        "some_library",
+        """
+        MAX_PIXELS, _backend, _started, _models = 10, "slow", False, {}
+        def set_backend(name):
+            global _backend
+            _backend = name
+        def start():
+            global _started
+            _started = True
+        def register(function): _models[function.__name__] = function
+        class Layer:
+            def forward(self): return "theirs"
+        """,
+        folder="site-packages",
+    )
+
+    def mine():
+        return "registered"
+
+    library.MAX_PIXELS, library.Layer.forward = None, lambda self: "patched"
+    library.set_backend("fast"), library.register(mine), library.start()
+    monkeypatch.setattr(nn.functional, "gelu", lambda x: x + 1)
+
+    def read():
+        import some_library as lib
+
+        patched = nn.GELU().forward.__globals__["F"].gelu(1)
+        return lib.MAX_PIXELS, lib._backend, lib._started, lib._models["mine"](), lib.Layer().forward(), patched
+
+    assert in_ranks(read) == [(None, "fast", False, "registered", "patched", 2)] * 2
+
+
+def test_a_global_that_cannot_be_sent_is_named(imported):
+    own = imported("own_handles", "LOCK = None\ndef read(): return LOCK is None\n")
+    own.LOCK = threading.Lock()
+    with pytest.warns(UserWarning, match=r"`own_handles\.LOCK`.*torchrun"):
+        in_ranks(own.read)
+
+
+def test_the_settings_of_the_process_and_resolvers(monkeypatch):
+    def read():
+        os.umask(mask := os.umask(0))
+        limit, sharing = resource.getrlimit(resource.RLIMIT_NOFILE)[0], torch.multiprocessing.get_sharing_strategy()
+        return mask, limit, sharing, np.geterr()["divide"], torch._dynamo.config.recompile_limit, config.rate
+
+    OmegaConf.register_new_resolver("halve", lambda value: value / 2, replace=True)
+    config = OmegaConf.create({"base": 0.1, "rate": "${halve:${base}}"})
+    limits, mask = resource.getrlimit(resource.RLIMIT_NOFILE), os.umask(0o077)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (999, limits[1]))
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    try:
+        with np.errstate(divide="raise"), torch._dynamo.config.patch(recompile_limit=3):
+            assert in_ranks(read) == [(0o077, 999, "file_system", "raise", 3, 0.05)] * 2
+    finally:
+        os.umask(mask), resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        torch.multiprocessing.set_sharing_strategy("file_descriptor")
+        OmegaConf.clear_resolver("halve")
+
+
+def test_hydras_runtime_config():
+    write(
+        "app.py",
+        """
+        import hydra
+        from hydra.core.hydra_config import HydraConfig
+        from kit import Regression, loader, trainer
+
+        class Asking(Regression):
+            def predict_step(self, batch):
+                return HydraConfig.get().job.name, self.config.where
+
+        @hydra.main(version_base="1.3", config_path=None)
+        def main(config):
+            model = Asking()
+            model.config = config
+            print(trainer(2).predict(model, loader(2, 1)))
+
+        main()
+        """,
+    )
+    out, _ = run(sys.executable, "app.py", "+where=${hydra:job.name}-folder")
+    assert str([("app", "app-folder")] * 2) in out
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_an_open_file_keeps_its_offsets(newline):
+    class Lines(Dataset):
+        def __init__(self, file):
+            self.file, self.offsets = file, []
+            for _ in range(12):
+                self.offsets.append(file.tell())
+                file.readline()
+
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            self.file.seek(self.offsets[index])
+            return self.file.readline()
+
+    class Echo(Regression):
+        def predict_step(self, batch):
+            return batch
+
+    lines = [f"{number} café crème\n" for number in range(12)]
+    with open("rows.txt", "w", encoding="latin-1", newline=newline) as file:
+        file.writelines(lines)
+    with open("rows.txt", encoding="latin-1") as file:
+        batches = trainer(2).predict(Echo(), DataLoader(Lines(file), 4))
+    assert [line for batch in batches for line in batch] == lines
+
+
+def test_ranks_with_different_splits_are_stopped():
+    class Splitting(Regression):
+        def train_dataloader(self):
+            return DataLoader(Subset(pairs(40), np.random.default_rng().permutation(40)[:24].tolist()), 6)
+
+    with pytest.raises(instep.ConfigError, match=r"different data sets \(Subset\).*without a seed"):
+        trainer(2).fit(Splitting())
+
+
+def test_a_harmless_difference_between_data_sets_is_allowed():
+    class Tagged(Subset):
+        pass
+
+    class Tagging(Regression):
+        def setup(self, stage):
+            data.dataset.process = os.getpid()
+
+    data = DataLoader(Tagged(pairs(12), range(12)), 6)
+    with pytest.warns(UserWarning, match="process"):
+        assert_matches_plain(Tagging(), trainer(2), data)
+
+
+def test_the_options_of_a_compiled_model_are_kept_and_belong_to_it():
+    def backend(graph, inputs):
+        note("graphs", 1)
+        return graph
+
+    own = trainer()
+    own.fit(torch.compile(Regression(), backend=backend, fullgraph=True), loader(7, 7))
+    assert notes("graphs") == [1]
+
+    class Eager(Regression):
+        def loss(self, batch):
+            assert not torch.compiler.is_compiling()
+            return super().loss(batch)
+
+    own.fit(Eager(), loader(7, 7))
+    assert (own.global_step, notes("graphs")) == (1, [1])

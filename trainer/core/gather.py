@@ -1,0 +1,116 @@
+"""`self.all_gather` and `self.gather_objects`: every replica's values, joined in the order of the samples."""
+
+import io
+import pickle
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor
+
+from instep.strategies import tree
+from instep.strategies.distributed.world import World
+from instep.strategies.errors import ConfigError
+
+from .context import StepContext
+
+_NUMERIC = (Tensor, int, float, np.ndarray)
+
+
+def gather_objects(context: StepContext | None, world: World, items: Iterable[Any]) -> list[Any]:
+    """A collective: every replica's `items` in one list. `context` is that of the run, and `world` its ranks."""
+    if isinstance(items, str | bytes | dict) or not isinstance(items, Iterable):
+        raise ConfigError(
+            f"`gather_objects` joins lists, and got a {type(items).__name__}. To get one value from each replica, "
+            "pass `[value]`."
+        )
+    items = list(items)
+    if context is None or (context.statistics is None if context.in_step else world.size == 1):
+        return items
+    context.gathers += 1
+    items = tree.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), items)
+    if context.statistics is None or not context.in_step:
+        return [item for share in world.gather_shares(items, "`self.gather_objects`") for item in share]
+    data = context.statistics.gather(torch.frombuffer(bytearray(cloudpickle.dumps(items)), dtype=torch.uint8))
+    stream, gathered = io.BytesIO(data.numpy().tobytes()), []
+    while stream.tell() < len(data):
+        gathered += pickle.load(stream)
+    return gathered
+
+
+def all_gather(context: StepContext | None, world: World, data: Any, device: torch.device, sync_grads: bool) -> Any:
+    """A collective: every replica's rows of `data`, concatenated.
+
+    Args:
+        context: That of the run, or None outside one.
+        world: Its ranks.
+        data: Tensors, arrays, numbers and lists of other values, in any containers.
+        device: Where numbers and arrays go.
+        sync_grads: In a step, whether gradients flow back.
+    """
+
+    def as_rows(value: Any) -> Any:
+        if not _is_numeric(value):
+            return value
+        rows = torch.atleast_1d(value if isinstance(value, Tensor) else torch.as_tensor(value, device=device))
+        return rows if sync_grads else rows.detach()
+
+    def in_step(value: Any) -> Any:
+        assert context is not None and context.statistics is not None
+        if isinstance(value, Tensor):
+            return context.statistics.gather(value)
+        return _like(value, gather_objects(context, world, value))
+
+    data = tree.map_where(_is_column, as_rows, data)
+    if context is None or (context.in_step and context.statistics is None):
+        return data
+    context.gathers += 1
+    if context.in_step:
+        return tree.map_where(_is_column, in_step, data)
+    own = tree.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), data)
+    return _join(world.gather_shares(own, "`self.all_gather`"), data, device, "data")
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, _NUMERIC) and (not isinstance(value, np.ndarray) or value.dtype.kind in "biufc")
+
+
+def _is_column(value: Any) -> bool:
+    """Whether `value` is joined as a whole: numbers, or a list of values that are neither numbers nor containers."""
+    if isinstance(value, _NUMERIC):
+        return True
+    return type(value) in (list, tuple) and not any(
+        isinstance(own, _NUMERIC) or tree.children(own) is not None for own in value
+    )
+
+
+def _like(column: Any, items: list[Any]) -> Any:
+    return np.array(items) if isinstance(column, np.ndarray) else type(column)(items)
+
+
+def _join(parts: Sequence[Any], own: Any, device: torch.device, path: str) -> Any:
+    """The shares' `parts` as one. `own` is this rank's, still on its device."""
+    if all(isinstance(part, Tensor) for part in parts):
+        filled = [part for part in parts if len(part)] or list(parts)
+        if len({part.shape[1:] for part in filled}) > 1:
+            raise ConfigError(
+                f"`all_gather` got rows of different shapes for `{path}`: {[tuple(part.shape) for part in parts]}. "
+                "Pad them to one size, or use `self.gather_objects`."
+            )
+        return torch.cat(filled).to(own.device)
+    lists = all(isinstance(part, list | tuple | np.ndarray) for part in parts)
+    if lists and (len(set(map(len, parts))) > 1 or all(map(_is_column, parts))):  # such as an entry for each batch
+        return _like(own, tree.to_device([item for part in parts for item in part], device))
+    children = [tree.children(part) for part in parts]
+    if children[0] is not None and all(part is not None and part.keys() == children[0].keys() for part in children):
+        mine = tree.children(own) or {}
+        columns = {key: [part[key] for part in children if part] for key in mine}
+        return tree.rebuild(own, {key: _join(columns[key], mine[key], device, f"{path}[{key!r}]") for key in mine})
+    if children[0] is None and all(cloudpickle.dumps(part) == cloudpickle.dumps(parts[0]) for part in parts):
+        return own
+    raise ConfigError(
+        f"`all_gather` cannot join `{path}`, a {type(own).__name__} that differs between the ranks. For any Python "
+        "value, use `self.gather_objects([value])`."
+    )

@@ -1,0 +1,81 @@
+"""A batch is what the collate function returned. It may have dropped samples, or made several rows of each."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from instep.core.rng import generators_kept
+from instep.strategies import tree
+
+from .batches import count_rows
+
+Place = tuple[Any, ...]
+_OPENED_ITEMS = 16
+
+
+class CountingCollate:
+    """Calls `collate`, and returns the batch with its count of rows.
+
+    A first dimension need not hold rows: it may be time, or a constant's length. So the first time that it differs from
+    the count of samples, `collate` is tried on other counts, to see which part of a batch grows with them.
+    """
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self.collate = collate
+        self.tried = collate is default_collate
+        self.place: Place | None = None
+        """Of the array or list that has an item for each row."""
+
+    def __call__(self, samples: Any) -> tuple[Any, int | None]:
+        """The count is None for `samples` that are no list, as a data set's `__getitems__` may return."""
+        batch = self.collate(samples)
+        if not isinstance(samples, list):
+            return batch, None
+        if batch is None or (isinstance(batch, list | tuple | dict) and not batch):
+            return batch, 0
+        if not self.tried and (rows := count_rows(batch)) not in (None, len(samples)):
+            if rows == 0:
+                return batch, 0
+            self.tried, self.place = True, self._find_rows(batch, samples)
+        shape = None if self.place is None else dict(_shapes(batch)).get(self.place)
+        return batch, len(samples) if shape is None else shape[0]
+
+    def _find_rows(self, batch: Any, samples: list[Any]) -> Place | None:
+        shapes, doubled = dict(_shapes(batch)), self._try(samples + samples)
+        growing = [
+            place
+            for place, shape in shapes.items()
+            if place in doubled and doubled[place][0] > shape[0] and doubled[place][1:] == shape[1:]
+        ]
+        singles = [self._try([sample]) for sample in samples[:4]]
+        by_sample = [place for place in growing if all(own.get(place, (0,))[0] <= 1 for own in singles)]
+        return by_sample[0] if by_sample else min(growing, key=lambda place: shapes[place][0], default=None)
+
+    def _try(self, samples: list[Any]) -> dict[Place, tuple[int, ...]]:
+        copies = [tree.map_where(lambda own: isinstance(own, Tensor | np.ndarray), _copy, own) for own in samples]
+        with suppress(Exception), generators_kept([torch.device("cpu")]):
+            return dict(_shapes(self.collate(copies)))
+        return {}
+
+
+def _copy(array: Any) -> Any:
+    return array.clone() if isinstance(array, Tensor) else array.copy()
+
+
+def _shapes(node: Any, place: Place = ()) -> Iterator[tuple[Place, tuple[int, ...]]]:
+    """The shape of each array in a batch, and the length of each list."""
+    if isinstance(node, Tensor | np.ndarray):
+        if node.ndim:
+            yield place, tuple(node.shape)
+        return
+    if type(node) in (list, tuple):
+        yield place, (len(node),)
+        if len(node) > _OPENED_ITEMS:
+            return
+    for key, part in (tree.children(node) or {}).items():
+        yield from _shapes(part, (*place, key))

@@ -1,0 +1,99 @@
+"""What a data set and its transforms hold: generators of their own, and the values that tell it from another."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
+from pathlib import PurePath
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from instep.core import generators, lightning_compat
+from instep.core.rng import Key, seed_of
+from instep.core.settings import Settings
+from instep.strategies.object_graph import ATOMS, ObjectGraph, attributes_of
+
+from .batches import digest
+
+_OPENED_ITEMS = 128
+_SAMPLED = 32
+
+
+def _graph(dataset: Any, collate: Any, code: bool) -> ObjectGraph:
+    def stop(value: Any) -> bool:
+        if type(value) in (list, dict, tuple):
+            return False
+        return issubclass(type(value), Settings | ModuleType) or lightning_compat.is_module(value)
+
+    return ObjectGraph({"dataset": dataset, "collate_fn": collate}, stop, code, _OPENED_ITEMS)
+
+
+class HeldGenerators:
+    """Finds the generators in data sets, and keeps the state in which each was found until `restore`."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, tuple[Any, Any]] = {}
+
+    def find(self, dataset: Any, collate: Any) -> list[tuple[Any, int]]:
+        """Those that `dataset` and `collate` hold, each with a number to seed it by.
+
+        Generators that were in the same state get the same number: they transform an image and its mask alike.
+        """
+        objects = _graph(dataset, collate, code=True).objects
+        kinds = dict.fromkeys(base for own in objects for base in type(own).__mro__)
+        objects += [own for kind in kinds for own in vars(kind).values()]  # MONAI keeps one in a base class
+        held = {id(own): own for own in objects if generators.is_generator(own) and not generators.is_global(own)}
+        for key, generator in held.items():
+            self._found.setdefault(key, (generator, generators.state_of(generator)))
+        states = [self._found[key][1] for key in held]
+        return [(own, states.index(state)) for own, state in zip(held.values(), states, strict=True)]
+
+    def restore(self) -> None:
+        """Leave each generator as the run found it, as the global ones are left."""
+        for generator, state in self._found.values():
+            generators.set_state(generator, state)
+
+
+def with_held(seed: Callable[[int], None], held: Sequence[tuple[Any, int]], key: Key) -> Callable[[int], None]:
+    """`seed`, which takes a sample's position under `key`, extended to the generators in `held`."""
+
+    def seed_all(position: int) -> None:
+        seed(position)
+        for generator, number in held:
+            generators.seed(generator, seed_of((*key, "held", number, position)))
+
+    return seed_all if held else seed
+
+
+def outline(dataset: Any) -> int:
+    """A checksum of some of the values that `dataset` holds. It reads no sample."""
+    checksum = 0
+    for own in _graph(dataset, None, code=False).objects:
+        values: list[Any] = [
+            value for value in attributes_of(own).values() if type(value) in ATOMS and not callable(own)
+        ]
+        if isinstance(own, Tensor | np.ndarray):
+            readable = own.ndim and (isinstance(own, np.ndarray) or (type(own) is Tensor and not own.is_sparse))
+            values += _spread(own) if readable else []
+        elif type(own) in (list, tuple, range):
+            values += _spread(own)
+        elif type(own) is dict:
+            values += islice(own.items(), _SAMPLED)
+        shallow = [[_leaf(part) for part in value[:4]] if type(value) is tuple else _leaf(value) for value in values]
+        checksum = zlib.crc32(repr(shallow).encode(), checksum)
+    return checksum
+
+
+def _spread(items: Any) -> list[Any]:
+    some = items[:: 1 + len(items) // _SAMPLED]
+    return [len(items), *([some] if isinstance(some, Tensor | np.ndarray) and some.dtype != object else some)]
+
+
+def _leaf(value: Any) -> object:
+    if isinstance(value, Tensor | np.ndarray):
+        return None if getattr(value, "is_meta", False) else digest(value, most=256)
+    if isinstance(value, Mapping):
+        return [own for own in islice(value.values(), 4) if type(own) in ATOMS]
+    return str(value) if type(value) in ATOMS or isinstance(value, np.generic | PurePath) else None

@@ -1,0 +1,102 @@
+"""What a strategy does to the model, such as adding hooks and sharding parameters, and undoing that after the run."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from instep.strategies import torch_compat, tree
+from instep.strategies.base import Strategy
+from instep.strategies.changes import ITEMS, Change, Contents
+
+_HOME = "_instep_home"
+
+
+class _Replaced(nn.Parameter):
+    """A parameter whose place a shard has taken. Code that kept it, in a list or a helper, gets what is there now."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def current(value: Tensor) -> Any:
+            module, name = vars(value)[_HOME]
+            return torch_compat.own_parameters(module)[name]
+
+        args, kwargs = tree.map_where(lambda value: type(value) is cls, current, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+class Wrapping:
+    """Call `begin` before `strategy` places and wraps `model`, `done` after that, and `undo` after the run."""
+
+    def __init__(self, model: nn.Module, strategy: Strategy) -> None:
+        self.model = model
+        self.strategy = strategy
+        self.replacements: dict[Tensor, Tensor] = {}
+        """For each of the user's parameters that has lost its place, the tensor that is there now."""
+        self.stand_ins: dict[int, object] = {}
+        """The reverse, by `id`."""
+        self._before: list[Contents] = []
+        self._homes: list[tuple[nn.Module, str, Tensor]] = []
+        self._host_data: dict[Tensor, Tensor] = {}
+        self._reverse: list[Change] = []
+        self._kinds: dict[Tensor, type] = {}
+
+    def begin(self) -> None:
+        """Remember the model as it is."""
+        modules = list(self.model.modules())
+        self._homes = [(own, *item) for own in modules for item in torch_compat.own_parameters(own).items()]
+        self._homes = [home for home in self._homes if home[2] is not None]
+        if self.strategy.alters_model:
+            tables = [t for own in modules for t in (torch_compat.own_children(own), *torch_compat.hook_tables(own))]
+            self._before = [Contents(own) for own in (*modules, *tables)]
+            self._host_data = {parameter: parameter.data for _, _, parameter in self._homes}
+
+    def done(self) -> None:
+        """Note what the strategy has changed, and give each new parameter the attributes and hooks of the old one."""
+        self._reverse = [Contents(before.target).change_to(before) for before in self._before]
+        for module, name, original in self._homes if self._before else ():
+            new = torch_compat.own_parameters(module).get(name)
+            if new is None or new is original or original in self.replacements:
+                continue
+            self.replacements[original], self._kinds[original] = new, type(original)
+            self.stand_ins[id(new)] = original
+            vars(new).update(vars(original))
+            for table, hooks in torch_compat.users_hooks(original).items():
+                setattr(new, table, hooks)
+            keeps_weights = self.strategy.world.joined  # this rank is the caller, and the run may fail
+            original.data = self._host_data[original] if keeps_weights else original.new_empty(0, device="cpu")
+            original.grad = None
+            vars(original)[_HOME] = module, name
+            original.__class__ = _Replaced
+        self._before, self._host_data = [], {}
+
+    def undo(self, with_weights: bool) -> None:
+        """Give the model its own parts back. `with_weights` makes it a collective, which fills in their new values."""
+        if not self._homes:
+            return
+        weights = self._whole_weights() if with_weights else {}
+        for alias, shard in self.strategy.unwrap():
+            self.stand_ins[id(alias)] = self.stand_ins[id(shard)]
+        for original, kind in self._kinds.items():
+            original.__class__ = kind
+            del vars(original)[_HOME]
+            original.requires_grad_(self.replacements[original].requires_grad)
+        for original, weight in weights.items():
+            if not weight.is_meta:
+                original.data = weight.to(original.device)
+        for change in self._reverse:
+            change.parts.pop(ITEMS, None)  # hooks that the user has added since then stay
+            change.apply()
+        for module, name, original in self._homes:
+            if self.stand_ins.get(id(torch_compat.own_parameters(module).get(name))) is original:
+                setattr(module, name, original)
+        self._homes, self._reverse, self.replacements, self._kinds = [], [], {}, {}
+
+    def _whole_weights(self) -> dict[Tensor, Tensor]:
+        """By the user's parameter. The model's own `state_dict` may leave some out, so that is the second choice."""
+        if self.replacements:
+            wholes = self.strategy.state_dict(nn.ParameterList(self.replacements.values()))
+            return dict(zip(self.replacements, wholes.values(), strict=True))
+        if type(self.strategy).state_dict is Strategy.state_dict:
+            return {}
+        wholes = self.strategy.state_dict(self.model)
+        return {own: wholes[name] for name, own in self.model.named_parameters() if name in wholes}
