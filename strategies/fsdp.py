@@ -1,5 +1,8 @@
 """Parameters, gradients and optimiser state sharded over the ranks, with FSDP2."""
 
+import inspect
+import os
+import traceback
 import warnings
 from collections import UserList
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -103,7 +106,7 @@ class FSDP(Strategy):
         return [(whole, self._sharded.shards[name]) for name, whole in self._sharded.wholes.tensors.items()]
 
     def explain(self, error: BaseException) -> str | None:
-        text = str(error)
+        text = str(error).partition("\n")[0]
         if not isinstance(error, RuntimeError | AssertionError | NotImplementedError):
             return None
         if self.lockstep and any(sign in text for sign in _FREED):
@@ -117,9 +120,10 @@ class FSDP(Strategy):
                 "Your code copies a module that holds one of FSDP's blocks, which torch cannot do. Make the copy in "
                 "`__init__` or `setup`, as a submodule, or use `FSDP(blocks=[])`."
             )
-        if "DTensor" in text:
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if "DTensor" in text or any(file.startswith(os.path.dirname(inspect.getfile(DTensor))) for file in files):
             return (
-                f"Your code used a parameter where each rank holds only a shard of it ({text.splitlines()[0]}). Under "
+                f"Your code used a parameter where each rank holds only a shard of it ({text}). Under "
                 "FSDP, weights are whole in the steps and in the hooks of an evaluation, and a block's only in its own "
                 "forward. Elsewhere, call `parameter.full_tensor()` on every rank, make copies of the weights in "
                 "`on_fit_start` so that they are shards too, or use strategy=ddp."

@@ -9,7 +9,7 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,6 +18,10 @@ import numpy as np
 from .own_code import cells_of, home_of, is_own, is_own_module, names_in
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+_CODE = (FunctionType, type, ModuleType)
+_PLAIN_HOMES = ("builtins", "collections", "numpy", "torch")
+_METHODS = (staticmethod, classmethod)
 
 Step = str | tuple[Any]
 """From an object to one of its parts: an attribute's name, or a key or index in a tuple of its own."""
@@ -64,33 +68,42 @@ def _parts(value: Any, code: bool, longest: float) -> Iterable[tuple[Step, Any]]
         items = None if size > longest else list(value) if isinstance(value, tuple | frozenset) else items_of(value)
         pairs = items.items() if isinstance(items, dict) else enumerate(items or ())
         parts += [((key,), item) for key, item in pairs if type(item) not in ATOMS]
-    if code and is_own(kind):
-        parts.append(("__class__", kind))
+    if code:
+        modules = [own for _, own in parts if type(own) is ModuleType]
+        parts += [part for module in modules for part in _parts_of_module(module, None)]
+        parts += [("__class__", kind)] * is_own(kind)
     return parts
 
 
 def _parts_of_code(value: Any) -> Iterator[tuple[Step, Any]]:
-    """Libraries' code is not opened."""
-    if isinstance(value, ModuleType):
-        if is_own_module(value.__name__) and value.__name__ != "__main__":
-            yield from ((name, own) for name, own in vars(value).items() if name[:2] != "__")
-    elif is_own(value):
-        yield "__module__", home_of(value)
-        if isinstance(value, type):
-            yield "__bases__", value.__bases__
-            for name, own in vars(value).items():
-                own = own.fget if type(own) is property else own.__func__ if type(own) in _METHODS else own
-                if name[:2] != "__" or type(own) is FunctionType:
-                    yield name, own
-        else:
-            yield from attributes_of(value).items()
-            yield "__defaults__", value.__defaults__
-            yield from ((name, sys.modules[name]) for name in names_in(value.__code__) if is_own_module(name))
-    if type(value) is FunctionType:
+    """Libraries' code is not opened. Of a module, only what some code names is reached."""
+    if isinstance(value, type) and is_own(value):
+        yield from [("__module__", home_of(value)), ("__bases__", value.__bases__)]
+        for name, own in vars(value).items():
+            own = own.fget if type(own) is property else own.__func__ if type(own) in _METHODS else own
+            if name[:2] != "__" or type(own) is FunctionType:
+                yield name, own
+    elif type(value) is FunctionType:
         yield "__wrapped__", vars(value).get("__wrapped__")
+        if is_own(value):
+            names, variables = names_in(value.__code__), attributes_of(value)
+            yield from [("__module__", home_of(value)), ("__defaults__", value.__defaults__), *variables.items()]
+            for module in [*variables.values(), *map(sys.modules.get, names)]:
+                if type(module) is ModuleType:
+                    yield from _parts_of_module(module, names)
 
 
-_METHODS = (staticmethod, classmethod)
+def _parts_of_module(module: ModuleType, names: tuple[str, ...] | None) -> Iterator[tuple[Step, Any]]:
+    """What code with these `names` may take from one of the user's modules. With None or `getattr`: any data."""
+    if not is_own_module(module.__name__) or module.__name__ == "__main__":
+        return
+    yield module.__name__, module
+    any_data = names is None or not {"getattr", "vars", "__dict__"}.isdisjoint(names)
+    for name, own in list(vars(module).items()):
+        if type(own) is ModuleType and name in (names or ()) and own.__name__.startswith(f"{module.__name__}."):
+            yield from _parts_of_module(own, names)
+        elif name in (names or ()) or (any_data and name[:2] != "__" and not issubclass(type(own), _CODE)):
+            yield f"{module.__name__}.{name}", own
 
 
 class ObjectGraph:
@@ -99,7 +112,7 @@ class ObjectGraph:
     Args:
         roots: By the names that their parts' paths start with. An object belongs to the first root that reaches it.
         stop: Says which objects to leave out, with all that only they lead to.
-        code: Whether to follow the user's classes and functions too, to their variables and their modules.
+        code: Whether to follow the user's classes and functions too, to the variables that they name.
         longest: A container with more items is not opened.
     """
 
@@ -124,10 +137,10 @@ class ObjectGraph:
             value, parent, step, root = entry = queue.popleft()
             if type(value) in ATOMS or id(value) in self._routes or stop(value):
                 continue
-            if later is not None and issubclass(type(value), FunctionType | type | ModuleType):
+            if later is not None and issubclass(type(value), _CODE):
                 later.append(entry)
                 continue
-            if later is None and issubclass(type(value), FunctionType | type | ModuleType):
+            if later is None and issubclass(type(value), _CODE):
                 parent, root = None, ""
                 step = "" if type(value) is FunctionType else value.__name__
             self._routes[id(value)] = parent, step, root
@@ -140,6 +153,16 @@ class ObjectGraph:
     def root_of(self, value: object) -> str:
         """The name of the root that `value` belongs to. It is empty for what only code leads to."""
         return self._routes[id(value)][2]
+
+    @cached_property
+    def _by_id(self) -> dict[int, Any]:
+        return {id(own): own for own in self.objects}
+
+    def owner_of(self, value: Any) -> Any:
+        """`value`, or if that is a plain container or an array, the nearest object that holds it and is neither."""
+        while type(value).__module__ in _PLAIN_HOMES and (holder := self._routes[id(value)][0]) is not None:
+            value = self._by_id[holder]
+        return value
 
     def path_of(self, value: object, *steps: Step) -> str:
         """How the user would write `value`, or the part of it that `steps` lead to."""

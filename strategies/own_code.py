@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import cache, partial, partialmethod
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -14,8 +15,18 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 
 @cache
-def _is_own_file(path: str) -> bool:
-    return path.endswith(".py") and not path.startswith(_STANDARD_LIBRARY) and not _INSTALLED & {*path.split(os.sep)}
+def _is_own_file(path: str, name: str) -> bool:
+    if not path.endswith(".py") or path.startswith(_STANDARD_LIBRARY) or _INSTALLED & {*path.split(os.sep)}:
+        return False
+    parents = Path(path).parents
+    depth = name.count(".") + (os.path.basename(path) == "__init__.py")
+    return depth >= len(parents) or not _is_install_target(parents[depth])
+
+
+@cache
+def _is_install_target(folder: Path) -> bool:
+    """Whether pip has put packages in `folder`, which is on the path. An editable install leaves no record there."""
+    return any(folder.glob("*.dist-info/RECORD"))
 
 
 def is_own_module(name: object) -> bool:
@@ -23,7 +34,7 @@ def is_own_module(name: object) -> bool:
     if not isinstance(name, str) or name.partition(".")[0] == "instep":
         return False
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-    return name == "__main__" or (isinstance(file, str) and _is_own_file(file))
+    return name == "__main__" or (isinstance(file, str) and _is_own_file(file, name))
 
 
 def is_own(value: object) -> bool:

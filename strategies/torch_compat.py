@@ -84,6 +84,12 @@ def bytes_of(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """`tensor` without its graph, and without a subclass that gives slicing a meaning of its own, as MONAI's does."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.detach()
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts the in-place changes to a tensor."""
     return 0 if tensor.is_inference() else tensor._version
@@ -106,7 +112,8 @@ def own_children(module: nn.Module) -> dict[str, Any]:
 
 def hollow_copy(module: nn.Module) -> nn.Module:
     """A shallow copy whose tables of parameters, buffers and children can be filled anew."""
-    copy: nn.Module = module._replicate_for_data_parallel()
+    copy = object.__new__(type(module))  # its own `__new__` may need arguments
+    vars(copy).update(vars(module), _parameters={}, _buffers={}, _modules={}, _is_replica=True)
     return copy
 
 

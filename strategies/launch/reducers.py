@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import sys
 import types
+import weakref
 from collections import OrderedDict
 from functools import reduce
 from multiprocessing.sharedctypes import Synchronized, SynchronizedArray
@@ -34,7 +35,7 @@ def reducer(value: Any) -> Any:
     if issubclass(kind, Tensor):
         return _reduce_tensor(value)
     if issubclass(kind, nn.Module):
-        return _reduce_parametrized(value) if "parametrizations" in torch_compat.own_children(value) else None
+        return _reduce_module(value)
     if kind is OrderedDict and any(map(torch_compat.is_our_hook, filter(inspect.isfunction, value.values()))):
         return kind, ([item for item in value.items() if not torch_compat.is_our_hook(item[1])],)  # a copied layer's
     if issubclass(kind, np.ndarray):
@@ -49,6 +50,8 @@ def reducer(value: Any) -> Any:
         return by_name, (value.__name__,)  # such as torch.backends.cudnn
     if kind in _FILES and not any(value is stream for stream in (sys.stdin, sys.stdout, sys.stderr)):
         return _reduce_file(value)
+    if kind is weakref.ref:  # as packages for averaging weights hold parameters
+        return _weak_reference, (value(),)
     if kind in (Synchronized, SynchronizedArray):
         shared = value.get_obj()
         make = _shared_value if kind is Synchronized else _shared_array
@@ -60,6 +63,10 @@ def by_name(module: str, name: str = "") -> Any:
     """Import `module`, and return it or what the dotted `name` leads to in it."""
     __import__(module)
     return reduce(getattr, name.split(".") if name else [], sys.modules[module])
+
+
+def _weak_reference(target: Any) -> Any:
+    return weakref.ref(set() if target is None else target)
 
 
 def _code(data: bytes, source: Any) -> types.CodeType:
@@ -116,10 +123,14 @@ def to_device(tensor: Tensor, device: torch.device, requires_grad: bool) -> Tens
     return tensor.to(device).requires_grad_(requires_grad)
 
 
-def _reduce_parametrized(module: nn.Module) -> Any:
-    """torch gives such a module a class of its own, which refuses to be pickled."""
-    if not parametrize.is_parametrized(module):
-        return None
+def _reduce_module(module: nn.Module) -> Any:
+    """A parametrized module's class refuses to be pickled. Some other classes have a `__new__` that needs arguments."""
+    if "parametrizations" not in torch_compat.own_children(module) or not parametrize.is_parametrized(module):
+        own_new = inspect.isfunction(type(module).__new__) and type(module).__reduce_ex__ is object.__reduce_ex__
+        told = type(module).__reduce__ is not object.__reduce__ or any(
+            "__getnewargs" in name for name in dir(type(module)) if own_new
+        )
+        return (object.__new__, (type(module),), module.__getstate__()) if own_new and not told else None
     kind = parametrize.type_before_parametrizations(module)
     return object.__new__, (kind,), (kind.__getstate__(module), list(module.parametrizations)), None, None, _parametrize  # type: ignore[arg-type,call-arg]
 

@@ -5,22 +5,28 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from instep.strategies.object_graph import ObjectGraph
+from instep.strategies.object_graph import ATOMS, ObjectGraph
 from instep.strategies.own_code import is_own_module
 
 from .imported import carry
 from .job import Belongings
 from .tracker import can_change
-from .transport import Packer, Unpacker, explain
+from .transport import Packer, Payload, Unpacker, explain
 from .way_back import Sender
+
+_OF_THE_PROCESS = (logging.Logger, threading.Thread)
 
 
 class Shipment:
-    """In the caller: packs `job`, which holds `belongings`, with its large data in the file `bulk`."""
+    """In the caller: packs `job`, which holds `belongings`, with its large data in the file `bulk`.
+
+    Each variable of a module is pickled by itself. Most are as a fresh import has them, and one that cannot make the
+    trip must not stop the run.
+    """
 
     def __init__(self, job: Any, belongings: Belongings, bulk: int) -> None:
         self.belongings = belongings
-        apart = {id(own) for own in belongings.apart}
+        apart = {id(own): own for own in belongings.apart}
         self.graph = graph = ObjectGraph(
             belongings.roots,
             stop=lambda own: id(own) in apart or issubclass(type(own), belongings.foreign + _OF_THE_PROCESS),
@@ -28,23 +34,52 @@ class Shipment:
         )
         modules = [own for own in graph.objects if type(own) is ModuleType and is_own_module(own.__name__)]
         modules = [own for own in modules if own.__name__ != "__main__"]
-        surveys, packer = carry.Surveys(modules), Packer(bulk)
+        self.objects: list[Any] = []
+        """What the ranks may refer to. `unpack` makes the same list there."""
+        self._places = {id(own): place for place, own in enumerate(graph.objects)}
+        self._apart = apart
+        surveys, packer = carry.Surveys(modules, graph), Packer(bulk)
         packer.dump(([own.__name__ for own in modules], surveys.data, surveys.mentioned))
         try:
-            packer.dump((job, surveys.variables))
+            packer.dump((job, [own.placeholder() for own in surveys.variables]))
         except Exception as error:
             raise explain(job, error) from None
+        packer.dump(self._new_objects(packer))
+        packer.shared |= {id(own): index for index, own in enumerate(self.objects)}
+        parcels = [self._parcel(own.value, packer) for own in surveys.variables]
+        self.objects += modules
         self.classes, self.local_classes = list(packer.classes), packer.local_classes
+        roots = [graph.root_of(own) if own in graph else None for own in self.objects]
+        self.payload = packer.pack(
+            (parcels, roots, belongings.data, [packer.shared[id(own)] for own in self.local_classes])
+        )
+
+    def _new_objects(self, packer: Packer) -> list[Any]:
+        """Add to `objects` those that `packer` has just pickled, if their identity matters."""
         packed = packer.packed_ids()
-        followed = [own for own in graph.objects if id(own) in packed and can_change(own)]
-        others = [own for own in [*belongings.apart, *self.local_classes] if id(own) in packed]
-        self.objects = [*followed, *modules, *others]
-        """What the ranks may refer to. `unpack` makes the same list there."""
-        roots = [graph.root_of(own) for own in [*followed, *modules]]
-        self.payload = packer.pack((followed, others, roots, belongings.data, self.local_classes))
+        found = [
+            self.graph.objects[place] for place in sorted(self._places[key] for key in packed & self._places.keys())
+        ]
+        others = [*self._apart.values(), *packer.local_classes, *packer.globals_ref.values()]
+        new = {id(own): own for own in filter(can_change, found)} | {
+            id(own): own for own in others if id(own) in packed
+        }
+        self.objects += new.values()
+        return list(new.values())
 
-
-_OF_THE_PROCESS = (logging.Logger, threading.Thread)
+    def _parcel(self, value: Any, main: Packer) -> tuple[Payload | None, int]:
+        """The pickle of a variable's `value`, if it needs and has one, and the count of new objects in it."""
+        if type(value) in ATOMS:
+            return None, 0
+        packer, known, classes = main.branch(), len(self.objects), len(main.classes)
+        try:
+            packer.dump(value)
+        except Exception:
+            del main.classes[classes:]
+            return None, 0
+        payload = packer.pack(self._new_objects(packer))
+        main.shared |= {id(own): index for index, own in enumerate(self.objects[known:], known)}
+        return payload, len(self.objects) - known
 
 
 def unpack(source: Unpacker) -> tuple[Any, list[type], Sender]:
@@ -52,7 +87,16 @@ def unpack(source: Unpacker) -> tuple[Any, list[type], Sender]:
     names, surveys, mentioned = source.load()
     modules = carry.import_all(names)
     job, variables = source.load()  # before any patch, so that names lead to what they led to at first
-    followed, others, roots, data, classes = source.load()
+    source.shared = objects = source.load()
+    parcels, roots, data, class_places = source.load()
+    for variable, (payload, count) in zip(variables, parcels, strict=True):
+        if payload is not None:
+            try:
+                parcel = Unpacker(payload, source.bulk, objects, source.devices, source)
+                variable.value, new = parcel.load(), parcel.load()
+            except Exception:
+                new = [None] * count
+            objects += new
     carry.install(variables)
     carry.Follower(surveys, mentioned, [own for own in variables if own.module in names])
-    return job, classes, Sender([*followed, *modules, *others], roots, data, source)
+    return job, [objects[place] for place in class_places], Sender([*objects, *modules], roots, data, source)

@@ -68,6 +68,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump(value)
         return Payload(self.stream.getvalue(), self.buffers, sorted(self.devices, key=str))
 
+    def branch(self) -> "Packer":
+        """A Packer for a value that can be loaded, or fail to, by itself. It has the same `shared` objects and data."""
+        other = Packer(self.bulk)
+        other.shared, other.storages, other.classes = self.shared, self.storages, self.classes
+        other.globals_ref = self.globals_ref
+        return other
+
     @property
     def local_classes(self) -> list[type]:
         """Classes that travel by value. Sending them back by value would rebind the caller's own methods."""
@@ -145,18 +152,25 @@ class Unpacker(pickle.Unpickler):
         bulk: The file that it wrote to.
         shared: This side's list of the objects that both sides have.
         devices: A rank's own. They take the place of the sender's, in order.
+        parent: For the payload of a `Packer.branch`: what has loaded that of the Packer itself.
     """
 
     def __init__(
-        self, payload: Payload, bulk: int, shared: Sequence[object] = (), devices: Sequence[torch.device] = ()
+        self,
+        payload: Payload,
+        bulk: int,
+        shared: Sequence[object] = (),
+        devices: Sequence[torch.device] = (),
+        parent: "Unpacker | None" = None,
     ):
         size = os.fstat(bulk).st_size
-        self.memory, self.unwritten = (
-            memoryview(mmap.mmap(bulk, size, access=mmap.ACCESS_COPY) if size else bytearray(1)) for _ in range(2)
-        )
-        self.in_rank = bool(devices)
+        maps = (memoryview(mmap.mmap(bulk, size, access=mmap.ACCESS_COPY) if size else bytearray(1)) for _ in range(2))
+        self.memory: memoryview
+        self.unwritten: memoryview
+        self.memory, self.unwritten = maps if parent is None else (parent.memory, parent.unwritten)
+        self.bulk, self.devices = bulk, devices
         self.shared = shared
-        self.storages: dict[tuple[int, int], torch.UntypedStorage] = {}
+        self.storages: dict[tuple[int, int], torch.UntypedStorage] = {} if parent is None else parent.storages
         self.moves = {old: devices[index % len(devices)] for index, old in enumerate(payload.devices) if devices}
         super().__init__(io.BytesIO(payload.data), buffers=[self._view(*span) for span in payload.buffers])
 
@@ -171,12 +185,14 @@ class Unpacker(pickle.Unpickler):
 
     def persistent_load(self, key: Any) -> object:
         if key[0] == "shared":
+            if self.shared[key[1]] is None:
+                raise pickle.UnpicklingError("it holds an object that could not be loaded")
             return self.shared[key[1]]
         _, span, dtype, in_shared_memory = key
         if span not in self.storages or not span[1]:
             data = torch.frombuffer(self._view(*span), dtype=torch.uint8) if span[1] else torch.empty(0)
             self.storages[span] = (data if span[1] >= MAPPED_BYTES else data.clone()).untyped_storage()
-            if in_shared_memory and self.in_rank:  # each has a copy, which it shares with its loader workers
+            if in_shared_memory and self.devices:  # each has a copy, which it shares with its loader workers
                 self.storages[span] = self.storages[span].clone().share_memory_()
         return torch_compat.typed_storage(self.storages[span], dtype)
 

@@ -78,15 +78,16 @@ class Sender:
 
     Args:
         objects: Those that `source` has unpacked, in the caller's order.
-        roots: The name of each one's root. Objects beyond these are only referred to, and not followed.
+        roots: The name of each one's root. Those with None are only referred to, and not followed.
         data: `Belongings.data`.
         source: Still has the original bytes of large data.
     """
 
-    def __init__(self, objects: Sequence[Any], roots: Sequence[str], data: Sequence[str], source: Unpacker) -> None:
+    def __init__(self, objects: Sequence[Any], roots: Sequence[Any], data: Sequence[str], source: Unpacker) -> None:
         self.objects, self.roots, self.data = objects, roots, data
-        self.tracker = Tracker(objects[: len(roots)], source)
-        self.places = self.tracker.places | {id(own): i for i, own in enumerate(objects) if i >= len(roots)}
+        pairs = list(zip(objects, roots, strict=True))
+        self.tracker = Tracker([None if root is None else own for own, root in pairs], source)
+        self.places = self.tracker.places | {id(own): i for i, (own, root) in enumerate(pairs) if root is None}
         self.payload: Payload | None = None
 
     def finish(self, world: World, bulk: int, stand_ins: Mapping[int, object]) -> set[str]:
@@ -211,11 +212,17 @@ def receive(payload: Payload, bulk: int, objects: Sequence[Any], graph: ObjectGr
         index, step = place
         return graph.path_of(objects[index]) if step is None else graph.path_of(objects[index], step)
 
-    shown = [place for place in differing if place not in stuck and _concerns_user(objects[place[0]], place[1])]
-    shown = [place for place in shown if not belongings.compared_elsewhere(objects[place[0]])]
-    shown = [place for place in shown if graph.root_of(objects[place[0]]) not in belongings.quiet]
-    stays = [name(place) for place in shown if graph.root_of(objects[place[0]]) in belongings.data]
-    first = [own for own in map(name, shown) if own not in stays]
+    first: list[str] = []
+    stays: list[str] = []
+    for place in differing:
+        target = objects[place[0]]
+        root = graph.root_of(target)
+        if place in stuck or root in belongings.quiet or belongings.compared_elsewhere(target):
+            continue
+        if root not in belongings.data:
+            first += [name(place)] * _concerns_user(target, place[1])
+        elif is_own(graph.owner_of(target)):  # a library's transform keeps its last random draw, to no one's harm
+            stays.append(name(place))
     problems = [f"`{name(place)}` ({problem})" for place, problem in stuck.items()]
     for change in changes:
         _keep_devices(change)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import weakref
 from collections import defaultdict, deque
 from functools import partial
 
@@ -220,6 +221,30 @@ class AverageInAHelper(Program):
 
     def outcome(self):
         return dict(enumerate(self.shadow.values))
+
+
+class Averager(nn.Module):
+    """As in EMA packages: its `__new__` takes arguments, and it holds the weights by weak references."""
+
+    def __new__(cls, model):
+        return super().__new__(cls)
+
+    def __init__(self, model):
+        super().__init__()
+        self.copy = copy.deepcopy(model).requires_grad_(False)
+        self.sources = [weakref.ref(parameter) for parameter in model.parameters()]
+
+    def update(self):
+        for average, source in zip(self.copy.parameters(), self.sources, strict=True):
+            average.lerp_(source().detach(), 0.5)
+
+
+class AverageFromAPackage(Program):
+    def build(self):
+        self.averager = Averager(self.net)
+
+    def on_train_batch_end(self, *_):
+        self.averager.update()
 
 
 class AverageMadeAtTheStart(Program):

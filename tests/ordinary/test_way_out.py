@@ -212,3 +212,25 @@ def test_the_options_of_a_compiled_model_are_kept_and_belong_to_it():
 
     own.fit(Eager(), loader(7, 7))
     assert (own.global_step, notes("graphs")) == (1, [1])
+
+
+def test_the_globals_of_a_large_project_do_not_stop_a_run(imported):
+    """A library that is checked out beside the script counts as the user's own, with all its odd objects."""
+    own = imported(
+        "own_project",
+        """
+        import threading
+        def optional_import():
+            class Missing:
+                def __getattr__(self, name):
+                    raise self.error
+            return Missing()
+        extra, LOCK, HISTORY = optional_import(), threading.Lock(), []
+        def read(unused=False):
+            HISTORY.append(1)
+            return (extra, LOCK) if unused else len(HISTORY)
+        """,
+    )
+    own.HISTORY.append(0)
+    assert in_ranks(own.read) == [2, 2]
+    assert own.HISTORY == [0, 1]

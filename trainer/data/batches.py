@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from instep.strategies import tree
 from instep.strategies.errors import ConfigError
-from instep.strategies.torch_compat import bytes_of
+from instep.strategies.torch_compat import bytes_of, plain
 
 from .share import Rows, cut
 
@@ -51,7 +51,7 @@ def digest(batch: Any, most: int | None = 4096) -> int:
         if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             data = repr(leaf.shape).encode() + leaf.flat[:: 1 + leaf.size // most if most else 1].tobytes()
         elif isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-            values = leaf.detach().reshape(-1)[:: 1 + leaf.numel() // most if most else 1]
+            values = plain(leaf).reshape(-1)[:: 1 + leaf.numel() // most if most else 1]
             data = repr(leaf.shape).encode() + bytes_of(values.cpu().contiguous()).numpy().tobytes()
         else:
             data = repr(leaf if isinstance(leaf, SCALARS) else type(leaf).__name__).encode()

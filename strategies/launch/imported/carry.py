@@ -1,7 +1,7 @@
 """The caller's modules, as a rank gets them.
 
-The user's own modules that the job needs travel with all their variables. Of every other module, the user's code that
-has been put into it travels, and a survey. A rank compares that with its own copy as soon as it has imported one.
+Of the user's own modules, the variables that the job's code names travel whole. So does code of the user's that has
+been put into a library. Of all else a survey travels, which a rank compares with each module that it imports.
 """
 
 import inspect
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from instep.strategies.changes import ITEMS, Change
 from instep.strategies.launch.transport import OR_TORCHRUN, checksum_of
-from instep.strategies.object_graph import ATOMS, container_type
+from instep.strategies.object_graph import ATOMS, ObjectGraph, container_type
 from instep.strategies.own_code import holds_own, is_own, is_own_module
 
 from .authorship import is_scripts_doing, names_in_running_code, set_by_rank
@@ -45,15 +45,22 @@ class Variable:
     path: Path
     value: Any
 
+    def placeholder(self) -> "Variable":
+        """The variable as it stays if its value does not arrive."""
+        unsent = Unsendable(type(self.value).__name__, holds_own(self.value))
+        return self if type(self.value) in ATOMS else Variable(self.module, self.path, unsent)
 
-def own_variables(module: ModuleType) -> Iterator[Variable]:
-    """The globals of one of the user's modules, with its classes' attributes and its functions' defaults."""
+
+def own_variables(module: ModuleType, graph: ObjectGraph) -> Iterator[Variable]:
+    """What `graph` reaches in one of the user's modules: globals, classes' attributes and functions' defaults."""
     name, by_rank = module.__name__, set_by_rank(module)
 
     def variables(owner: Any, path: Path) -> Iterator[Variable]:
         for key, value in list(vars(owner).items()):
             function = value.__func__ if type(value) in (staticmethod, classmethod) else value
             function = function.fget if type(function) is property else function
+            if type(value) not in ATOMS and function not in graph:
+                continue
             if _is_defined_as(function, module, ".".join([*map(str, path), key])):
                 if isinstance(value, type) and not issubclass(value, Enum):
                     yield from variables(value, (*path, key))
@@ -64,7 +71,7 @@ def own_variables(module: ModuleType) -> Iterator[Variable]:
                 yield from [Variable(name, (*path, key), value)] * is_own(inspect.unwrap(function))
             elif key[:2] == "__" or (path and (key == "_abc_impl" or hasattr(type(value), "__get__"))):
                 continue
-            elif key not in by_rank and not isinstance(value, ModuleType) and not _is_a_librarys(key, value):
+            elif key not in by_rank and not issubclass(type(value), ModuleType):
                 yield Variable(name, (*path, key), value)
 
     return variables(module, ())
@@ -81,12 +88,14 @@ def _is_defined_as(value: Any, module: ModuleType, name: str) -> bool:
     return not foreign and any(getattr(own, "__qualname__", None) == name for own in layers)
 
 
-def _is_a_librarys(name: str, value: object) -> bool:
-    """Whether the object `value` was imported from a library, such as `environ` from `os`. It must stay the same."""
-    if type(value) in ATOMS or issubclass(type(value), FunctionType | type):
-        return False
-    homes = (key for key, own in list(sys.modules.items()) if getattr(own, "__dict__", {}).get(name) is value)
-    return any(not is_own_module(home) for home in homes)
+def _without_librarys(variables: list[Variable]) -> list[Variable]:
+    """Leave out the objects that were imported from a library, such as `environ` from `os`. They must stay the same."""
+    names, theirs = {own.path[-1] for own in variables if type(own.value) not in ATOMS}, set()
+    for name, module in list(sys.modules.items()) if names else ():
+        held = getattr(module, "__dict__", {})
+        if (common := names.intersection(held)) and not is_own_module(name) and name != "__mp_main__":
+            theirs |= {(key, id(held[key])) for key in common}
+    return [own for own in variables if type(own.value) in ATOMS or (own.path[-1], id(own.value)) not in theirs]
 
 
 def _config_variables() -> Iterator[Variable]:
@@ -105,24 +114,22 @@ def _hydra_is_running() -> bool:
 
 
 class Surveys:
-    """What the caller knows of its modules, but for the `needed` ones of the user's, whose variables all travel."""
+    """What the caller knows of its modules. Of the user's `needed` ones, the variables in `graph` travel whole."""
 
-    def __init__(self, needed: Iterable[ModuleType]) -> None:
+    def __init__(self, needed: Iterable[ModuleType], graph: ObjectGraph) -> None:
         surveys = survey_all()
         self.mentioned = names_in_running_code()
         self.data = {name: (own.checksum, own.data) for name, own in surveys.items() if own.marks}
-        self.variables = [*_config_variables(), *(own for module in needed for own in own_variables(module))]
+        variables = _without_librarys([own for module in needed for own in own_variables(module, graph)])
+        self.variables = [*_config_variables(), *variables]
         for name, survey in surveys.items():
             for path, value in survey.own.items():
                 if isinstance(path[-1], tuple) or callable(value) or _by_script(survey, path, self.mentioned, True):
                     self.variables.append(Variable(name, path, value))
-        for variable in self.variables:
-            if type(variable.value) not in ATOMS and checksum_of(variable.value) is None:
-                variable.value = _Unsendable(type(variable.value).__name__, holds_own(variable.value))
 
 
 @dataclass
-class _Unsendable:
+class Unsendable:
     """Stands for a value that cannot be pickled: the name of its `kind`, and whether it is the user's `own` code."""
 
     kind: str
@@ -176,17 +183,22 @@ def import_all(names: Iterable[str]) -> list[ModuleType | None]:
 
 
 def install(variables: Sequence[Variable]) -> None:
-    """In a rank: put `variables` in their places."""
+    """In a rank: put `variables` in their places, and in those of other names for what was there."""
+    replaced: dict[int, tuple[Any, Any]] = {}
     for variable in variables:
         (module,), path, value = import_all([variable.module]), variable.path, variable.value
         if module is None:
             continue
         fresh, own = _find(module, path), is_own_module(variable.module)
-        if isinstance(value, _Unsendable):
+        if isinstance(value, Unsendable):
             if type(fresh).__name__ != value.kind or (value.own and not holds_own(fresh)):
                 _warn(variable.module, path, value.kind)
         elif fresh is not value and (fresh is _ABSENT or (own and _is_data(value)) or _differ(fresh, value)):
             _assign(module, path, value, in_place=not own)
+            replaced |= {id(fresh): (fresh, value)} if own and _is_data(fresh) else {}
+    for name, module in list(sys.modules.items()) if replaced else ():
+        if is_own_module(name):
+            vars(module).update({key: replaced[id(old)][1] for key, old in vars(module).items() if id(old) in replaced})
 
 
 def _is_data(value: object) -> bool:
@@ -217,7 +229,7 @@ class Follower(MetaPathFinder):
     def __init__(
         self, data: dict[str, tuple[int, bytes]], mentioned: frozenset[str], installed: Sequence[Variable]
     ) -> None:
-        self.installed = {(own.module, own.path) for own in installed if not isinstance(own.value, _Unsendable)}
+        self.installed = {(own.module, own.path) for own in installed if not isinstance(own.value, Unsendable)}
         self.waiting = {name: own[1] for name, own in data.items() if own[0] != pristine.get(name)}
         self.mentioned = mentioned
         self.imported = [name for name in self.waiting if name in sys.modules]
@@ -254,7 +266,11 @@ class Follower(MetaPathFinder):
         ):
             return  # a name that its package fills in on first use, or one that `install` has set
         if mark[0] == OTHER:
-            public = not is_entry and (survey.is_own or not str(path[-1]).startswith("_"))
+            public = (
+                not is_entry
+                and (survey.is_own or not str(path[-1]).startswith("_"))
+                and "cache" not in str(path[-1]).lower()
+            )
             if public and type(fresh).__name__ != mark[1] and _by_script(survey, path, self.mentioned, False):
                 _warn(survey.name, path, mark[1])
             return
