@@ -39,11 +39,11 @@ def drop_unused(parameters: Sequence[Tensor], used: Sequence[bool], averaged: Te
     return control
 
 
-def average(world: World, module: nn.Module, control: Tensor) -> Tensor:
-    """A collective: average the gradients of `module`, and `control`, over `world`. Returns the latter."""
+def average(world: World, module: nn.Module, control: Tensor, others: Sequence[Tensor] = ()) -> Tensor:
+    """A collective: average the gradients of `module` and `others` over `world`. Returns `control`, averaged."""
     if world.size == 1:
         return control
-    parameters = [p for p in module.parameters() if p.requires_grad]
+    parameters = [p for p in (*module.parameters(), *others) if p.requires_grad]
     used = [p.grad is not None for p in parameters]
     control = with_usage(control, used)
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)

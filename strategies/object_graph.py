@@ -14,6 +14,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from .own_code import cells_of, home_of, is_own, is_own_module, names_in
 
@@ -21,6 +22,7 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 _CODE = (FunctionType, type, ModuleType)
 _PLAIN_HOMES = ("builtins", "collections", "numpy", "torch")
+_NESTED_PER_ITEM = 10
 _METHODS = (staticmethod, classmethod)
 
 Step = str | tuple[Any]
@@ -54,7 +56,7 @@ def items_of(value: Any) -> dict[Any, Any] | list[Any] | None:
     return list(value.flat) if type(value) is np.ndarray and value.dtype == object else None
 
 
-def _parts(value: Any, code: bool, longest: float) -> Iterable[tuple[Step, Any]]:
+def _parts(value: Any, code: bool, with_items: bool) -> Iterable[tuple[Step, Any]]:
     kind = type(value)
     if kind is MethodType:
         return [("__self__", value.__self__), ("__func__", value.__func__)]
@@ -63,9 +65,8 @@ def _parts(value: Any, code: bool, longest: float) -> Iterable[tuple[Step, Any]]
     parts: list[tuple[Step, Any]] = list(attributes_of(value).items())
     if kind is partial:
         parts += [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
-    if issubclass(kind, tuple | frozenset) or container_type(value) or kind is np.ndarray:
-        size = value.size if kind is np.ndarray else (container_type(value) or kind).__len__(value)
-        items = None if size > longest else list(value) if isinstance(value, tuple | frozenset) else items_of(value)
+    if with_items:
+        items = list(value) if issubclass(kind, tuple | frozenset) else items_of(value)
         pairs = items.items() if isinstance(items, dict) else enumerate(items or ())
         parts += [((key,), item) for key, item in pairs if type(item) not in ATOMS]
     if code:
@@ -113,7 +114,8 @@ class ObjectGraph:
         roots: By the names that their parts' paths start with. An object belongs to the first root that reaches it.
         stop: Says which objects to leave out, with all that only they lead to.
         code: Whether to follow the user's classes and functions too, to the variables that they name.
-        longest: A container with more items is not opened.
+        longest: A container with more items is bulk data, and is not opened, unless it holds layers or parameters.
+            Nor are containers within containers, once there have been many times as many of those.
     """
 
     def __init__(
@@ -126,12 +128,15 @@ class ObjectGraph:
         self.objects: list[Any] = []
         self._routes: dict[int, tuple[int | None, Step, str]] = {}
         """For each object's id: that of the object which leads to it, the step, and the root's name."""
+        self.unopened: set[int] = set()
+        """The `id` of each container that was taken for bulk data."""
+        self._longest, self._nested_left = longest, _NESTED_PER_ITEM * longest
         later: deque[tuple[Any, int | None, Step, str]] = deque()
         for name, root in roots.items():
-            self._visit(deque([(root, None, name, name)]), later, stop, code, longest)
-        self._visit(later, None, stop, code, longest)
+            self._visit(deque([(root, None, name, name)]), later, stop, code)
+        self._visit(later, None, stop, code)
 
-    def _visit(self, queue: deque[Any], later: deque[Any] | None, stop: Any, code: bool, longest: float) -> None:
+    def _visit(self, queue: deque[Any], later: deque[Any] | None, stop: Any, code: bool) -> None:
         """Code waits in `later`, so that an object which a root holds as data is named by that path."""
         while queue:
             value, parent, step, root = entry = queue.popleft()
@@ -145,7 +150,21 @@ class ObjectGraph:
                 step = "" if type(value) is FunctionType else value.__name__
             self._routes[id(value)] = parent, step, root
             self.objects.append(value)
-            queue.extend((part, id(value), own, root) for own, part in _parts(value, code, longest))
+            queue.extend((part, id(value), own, root) for own, part in _parts(value, code, self._opens(value, step)))
+
+    def _opens(self, value: Any, step: Step) -> bool:
+        kind = container_type(value)
+        if kind is None:
+            return type(value) is not np.ndarray or value.size <= self._longest
+        nested = isinstance(step, tuple)
+        self._nested_left -= nested
+        if kind.__len__(value) <= self._longest and not (nested and self._nested_left < 0):
+            return True
+        first = next(iter(kind.values(value)) if issubclass(kind, dict) else kind.__iter__(value), None)
+        if issubclass(type(first), nn.Module | nn.Parameter):
+            return True
+        self.unopened.add(id(value))
+        return False
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._routes

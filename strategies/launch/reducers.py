@@ -31,7 +31,7 @@ written_files: list[tuple[Any, int]] = []
 
 def reducer(value: Any) -> Any:
     """What `value.__reduce__` should have returned, or None where pickle does well by itself."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, Tensor):
         return _reduce_tensor(value)
     if issubclass(kind, nn.Module):
@@ -56,7 +56,28 @@ def reducer(value: Any) -> Any:
         shared = value.get_obj()
         make = _shared_value if kind is Synchronized else _shared_array
         return make, (type(shared), shared.value) if kind is Synchronized else (shared._type_, list(shared))
+    if kind.__new__ is object.__new__ and kind.__reduce_ex__ is object.__reduce_ex__:
+        return _reduce_sentinel(value)
     return None
+
+
+def _reduce_sentinel(value: Any) -> Any:
+    """An empty object that a module holds is there to be compared by identity, so a rank must use its own module's."""
+    kind: Any = type(value)
+    if kind.__reduce__ is not object.__reduce__ or hasattr(kind, "__slots__") or getattr(value, "__dict__", None):
+        return None
+    for name in list(sys.modules) if kind is object else [kind.__module__]:
+        held = getattr(sys.modules.get(name), "__dict__", {})
+        if held.get("__name__") == name != "__main__":
+            for key, own in list(held.items()):
+                if own is value:
+                    return _sentinel, (kind, name, key)
+    return None
+
+
+def _sentinel(kind: type, module: str, name: str) -> Any:
+    found = vars(by_name(module)).get(name)
+    return found if type(found) is kind else object.__new__(kind)
 
 
 def by_name(module: str, name: str = "") -> Any:

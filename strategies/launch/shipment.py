@@ -14,6 +14,8 @@ from .tracker import can_change
 from .transport import Packer, Payload, Unpacker, explain
 from .way_back import Sender
 
+_FOLLOWED_ITEMS = 1000
+"""The items of a longer container are compared all together, and come back as new objects if any has changed."""
 _OF_THE_PROCESS = (logging.Logger, threading.Thread)
 
 
@@ -31,14 +33,16 @@ class Shipment:
             belongings.roots,
             stop=lambda own: id(own) in apart or issubclass(type(own), belongings.foreign + _OF_THE_PROCESS),
             code=True,
+            longest=_FOLLOWED_ITEMS,
         )
         modules = [own for own in graph.objects if type(own) is ModuleType and is_own_module(own.__name__)]
         modules = [own for own in modules if own.__name__ != "__main__"]
         self.objects: list[Any] = []
         """What the ranks may refer to. `unpack` makes the same list there."""
-        self._places = {id(own): place for place, own in enumerate(graph.objects)}
-        self._apart = apart
+        self._candidates = [*filter(can_change, graph.objects), *apart.values()]
+        self._places = {id(own): place for place, own in enumerate(self._candidates)}
         surveys, packer = carry.Surveys(modules, graph), Packer(bulk)
+        packer.watched = self._places
         packer.dump(([own.__name__ for own in modules], surveys.data, surveys.mentioned))
         try:
             packer.dump((job, [own.placeholder() for own in surveys.variables]))
@@ -50,20 +54,18 @@ class Shipment:
         self.objects += modules
         self.classes, self.local_classes = list(packer.classes), packer.local_classes
         roots = [graph.root_of(own) if own in graph else None for own in self.objects]
+        bulk_places = [place for place, own in enumerate(self.objects) if id(own) in graph.unopened]
         self.payload = packer.pack(
-            (parcels, roots, belongings.data, [packer.shared[id(own)] for own in self.local_classes])
+            (parcels, roots, bulk_places, belongings.data, [packer.shared[id(own)] for own in self.local_classes])
         )
 
     def _new_objects(self, packer: Packer) -> list[Any]:
         """Add to `objects` those that `packer` has just pickled, if their identity matters."""
-        packed = packer.packed_ids()
-        found = [
-            self.graph.objects[place] for place in sorted(self._places[key] for key in packed & self._places.keys())
+        found = [self._candidates[place] for place in sorted(map(self._places.__getitem__, packer.packed))]
+        by_value = [
+            own for own in (*packer.local_classes, *packer.globals_ref.values()) if id(own) not in packer.shared
         ]
-        others = [*self._apart.values(), *packer.local_classes, *packer.globals_ref.values()]
-        new = {id(own): own for own in filter(can_change, found)} | {
-            id(own): own for own in others if id(own) in packed
-        }
+        new = {id(own): own for own in (*found, *by_value)}
         self.objects += new.values()
         return list(new.values())
 
@@ -88,7 +90,7 @@ def unpack(source: Unpacker) -> tuple[Any, list[type], Sender]:
     modules = carry.import_all(names)
     job, variables = source.load()  # before any patch, so that names lead to what they led to at first
     source.shared = objects = source.load()
-    parcels, roots, data, class_places = source.load()
+    parcels, roots, bulk_places, data, class_places = source.load()
     for variable, (payload, count) in zip(variables, parcels, strict=True):
         if payload is not None:
             try:
@@ -99,4 +101,8 @@ def unpack(source: Unpacker) -> tuple[Any, list[type], Sender]:
             objects += new
     carry.install(variables)
     carry.Follower(surveys, mentioned, [own for own in variables if own.module in names])
-    return job, [objects[place] for place in class_places], Sender([*objects, *modules], roots, data, source)
+    return (
+        job,
+        [objects[place] for place in class_places],
+        Sender([*objects, *modules], roots, bulk_places, data, source),
+    )

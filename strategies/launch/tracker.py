@@ -1,8 +1,9 @@
 """In a rank: finds what the run has changed in the objects that the caller sent, so that it can be repeated there."""
 
 import ctypes
+import marshal
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.sharedctypes import SynchronizedBase
 from types import FunctionType, MethodType, ModuleType
@@ -12,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from instep.strategies.changes import STATE, VALUES, Change, Contents
-from instep.strategies.object_graph import container_type
+from instep.strategies.changes import ITEMS, STATE, VALUES, Change, Contents
+from instep.strategies.object_graph import container_type, items_of
 from instep.strategies.own_code import home_of, is_own
 
 from .reducers import mapped_file
@@ -113,15 +114,19 @@ class Tracker:
     """Remembers the `objects` that `source` has just unpacked. The caller holds its own in the same order."""
 
     objects: Sequence[Any]
+    unopened: Sequence[int]
+    """The places of the containers whose items are not among the objects."""
     source: Unpacker
     places: dict[int, int] = field(init=False)
     """By `id`, the index of each object that can be updated in place."""
 
     def __post_init__(self) -> None:
         followed = [(index, own) for index, own in enumerate(self.objects) if own is not None]
-        self.places = {id(own): index for index, own in followed if _is_open(own) or hasattr(own, "__setstate__")}
+        self.places = {id(own): index for index, own in followed if _is_open(own) or _has_state(own)}
         self._contents = [Contents(own) for _, own in followed]
         self._states = {id(own): self._state_checksum(own) for _, own in followed if not _is_open(own)}
+        containers = [self.objects[place] for place in self.unopened if self.objects[place] is not None]
+        self._items = {id(own): self._items_checksum(items_of(own)) for own in containers}
         self._values = {id(own): _Values(own, self.source) for _, own in followed if _has_values(own)}
         self._trainable = {id(own): own.requires_grad for _, own in followed if isinstance(own, Tensor)}
 
@@ -148,6 +153,9 @@ class Tracker:
                 continue
             change = before.change_to(Contents(target), same)
             complete = not change.parts or not _drop_unpickled(change)
+            if key in self._items and self._items_checksum(before.items) != self._items[key]:  # changed within
+                items = items_of(target)
+                change.parts |= {(k,): own for k, own in items.items()} if isinstance(items, dict) else {ITEMS: items}
             if key in self._states:
                 change.parts = {STATE: _state_of(target)} if key in stale else {}
             if key in self._values and self._values[key].changed(compared):
@@ -158,10 +166,18 @@ class Tracker:
                 yield change, complete
 
     def _state_checksum(self, target: Any) -> int | None:
-        packer = _StatePacker(None)
+        return self._checksum(_StatePacker(None), lambda: _state_of(target) if id(target) in self.places else target)
+
+    def _items_checksum(self, items: Any) -> int | None:
+        try:
+            return zlib.crc32(marshal.dumps(items, 2))  # ten times faster, for plain data
+        except ValueError:
+            return self._checksum(Packer(None), lambda: items)
+
+    def _checksum(self, packer: Packer, value: Callable[[], Any]) -> int | None:
         packer.shared = self.places
         try:
-            return packer.checksum(_state_of(target) if id(target) in self.places else target)
+            return packer.checksum(value())
         except Exception:
             return None
 
@@ -172,8 +188,18 @@ def _has_values(value: Any) -> bool:
     return issubclass(type(value), Tensor)
 
 
+def _has_state(target: Any) -> bool:
+    """Whether `__setstate__` can update `target`. Some objects hand all that they hold to their constructor instead."""
+    try:
+        return hasattr(target, "__setstate__") and _state_of(target) is not None
+    except Exception:
+        return False
+
+
 def _state_of(target: Any) -> Any:
     """What `__setstate__` would get from pickle."""
+    if isinstance(target, np.random.Generator):
+        return target.bit_generator.state
     return (*target.__reduce_ex__(5), None)[2]
 
 

@@ -8,7 +8,7 @@ import pickle
 import tempfile
 import types
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -57,6 +57,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.stream, self.bulk, self.end = io.BytesIO(), bulk, 0 if bulk is None else os.fstat(bulk).st_size
         self.shared = {id(value): index for index, value in enumerate(shared)}
         self.stand_ins = stand_ins or {}
+        self.watched: Container[int] = ()
+        self.packed: set[int] = set()
+        """Of the `id`s in `watched`, those whose objects have been pickled."""
         self.classes: list[type] = []
         self.buffers: list[tuple[int, int]] = []
         self.storages: dict[tuple[int, int], tuple[object, tuple[int, int]]] = {}
@@ -72,17 +75,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         """A Packer for a value that can be loaded, or fail to, by itself. It has the same `shared` objects and data."""
         other = Packer(self.bulk)
         other.shared, other.storages, other.classes = self.shared, self.storages, self.classes
-        other.globals_ref = self.globals_ref
+        other.globals_ref, other.watched = self.globals_ref, self.watched
         return other
 
     @property
     def local_classes(self) -> list[type]:
         """Classes that travel by value. Sending them back by value would rebind the caller's own methods."""
         return [kind for kind in self.classes if kind.__module__ == "__main__" or "<locals>" in kind.__qualname__]
-
-    def packed_ids(self) -> set[int]:
-        """The `id` of each object so far."""
-        return set(self.memo.copy())
 
     def _store_buffer(self, buffer: pickle.PickleBuffer) -> None:
         self.buffers.append(self.store(buffer.raw()))
@@ -102,6 +101,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         if (key := id(self.stand_ins.get(id(value), value))) in self.shared:
             return "shared", self.shared[key]
+        if key in self.watched:
+            self.packed.add(key)
         found = torch_compat.storage_of(value)
         if found is None or found[0].device.type != "cpu":
             return None

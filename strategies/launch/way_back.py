@@ -1,6 +1,7 @@
 """What a run changed in the ranks is repeated on the caller's own objects, or named if it cannot be."""
 
 import io
+import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -27,6 +28,7 @@ MOST_DATA_BYTES = 1 << 30
 """New data beyond this, such as a data set that `setup` has loaded, stays in the ranks."""
 
 _SAMPLED_WEIGHTS = 256
+_LONGEST_RUN = 90 * 24 * 3600
 _TAG = "the end of the run"
 _WHOLE = (CLASS, ITEMS, STATE, VALUES)
 _EXACT_WAY = (
@@ -79,14 +81,22 @@ class Sender:
     Args:
         objects: Those that `source` has unpacked, in the caller's order.
         roots: The name of each one's root. Those with None are only referred to, and not followed.
+        unopened: The places of the containers whose items are not among them.
         data: `Belongings.data`.
         source: Still has the original bytes of large data.
     """
 
-    def __init__(self, objects: Sequence[Any], roots: Sequence[Any], data: Sequence[str], source: Unpacker) -> None:
+    def __init__(
+        self,
+        objects: Sequence[Any],
+        roots: Sequence[Any],
+        unopened: Sequence[int],
+        data: Sequence[str],
+        source: Unpacker,
+    ) -> None:
         self.objects, self.roots, self.data = objects, roots, data
         pairs = list(zip(objects, roots, strict=True))
-        self.tracker = Tracker([None if root is None else own for own, root in pairs], source)
+        self.tracker = Tracker([None if root is None else own for own, root in pairs], unopened, source)
         self.places = self.tracker.places | {id(own): i for i, (own, root) in enumerate(pairs) if root is None}
         self.payload: Payload | None = None
 
@@ -109,7 +119,7 @@ class Sender:
         differing = list(dict.fromkeys(p for own in everyone for p in own if own[p] != everyone[0].get(p, -1)))
         wholes = _gather_shards(pieces, world)
         stuck = {own.place: own.problem for own in pieces if own.problem is not None}
-        failed = {*stuck, *incomplete, *(place for place in differing if self.roots[place[0]] in self.data)}
+        failed = {*stuck, *(place for place in (*differing, *incomplete) if self.roots[place[0]] in self.data)}
         staying = self._staying(failed)
         if world.rank == 0:
             packer = Packer(bulk, stand_ins={**stand_ins, **wholes})
@@ -118,7 +128,7 @@ class Sender:
             packer.dump([change for change in changes if isinstance(change.target, nn.Parameter)])
             others = [change for change in changes if not isinstance(change.target, nn.Parameter)]
             self.payload = packer.pack((others, differing, stuck))
-        return world.broadcast({self.roots[index] for index, _ in failed}, tag=_TAG)
+        return world.broadcast({self.roots[index] for index, _ in failed | incomplete}, tag=_TAG)
 
     def _pieces(self, change: Change) -> Iterator[_Piece]:
         index, parts = self.places[id(change.target)], change.parts
@@ -135,6 +145,9 @@ class Sender:
         if isinstance(piece.change.target, nn.Parameter) and VALUES in piece.change.parts:
             values = piece.change.parts[VALUES].reshape(-1)  # all of them would take long, and a fit has compared them
             piece.checksum = checksum_of(values[:: 1 + len(values) // _SAMPLED_WEIGHTS].tolist())
+            return piece
+        if all(type(own) is float and 0 <= time.time() - own < _LONGEST_RUN for own in piece.change.parts.values()):
+            piece.checksum = 0  # a time of day, which is as good from any rank
             return piece
         is_data = self.roots[piece.place[0]] in self.data
         measurer = _Measurer(self.places, stand_ins, self._sharded, MOST_DATA_BYTES if is_data else float("inf"))
@@ -232,7 +245,7 @@ def receive(payload: Payload, bulk: int, objects: Sequence[Any], graph: ObjectGr
             with suppress(OSError):
                 file.seek(0, io.SEEK_END)  # past what the ranks wrote
     if first or stays:
-        outcomes = [f"{listed(first)} came back as rank 0 has it, which covers only its share."] * bool(first)
+        outcomes = [f"{listed(first)} came back as rank 0 has it, which may cover only its share."] * bool(first)
         outcomes += [f"{listed(stays)} stayed as it was."] * bool(stays)
         warnings.warn(f"The ranks ended with different values. {' '.join(outcomes)} {_EXACT_WAY}", stacklevel=2)
     if problems:

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import itertools
+import time
 import weakref
 from collections import defaultdict, deque
 from functools import partial
@@ -410,6 +412,86 @@ class SamplesCounted(Program):
         return {"positives": self.positives}
 
 
+class WarmUpBySamplesSeen(Program):
+    loud = dict.fromkeys(("dp", "ddp", "fsdp"), "`model.seen` seems to count samples")
+
+    def build(self):
+        self.seen = 0
+
+    def loss(self, batch):
+        self.seen += len(batch[0])
+        return super().loss(batch) * min(1, self.seen / 20)
+
+
+class StepsAndGatheredSamplesCounted(Program):
+    def build(self):
+        self.steps = self.seen = 0
+
+    def loss(self, batch):
+        self.steps += 1
+        self.seen += int(self.all_gather(len(batch[0])).sum())
+        return super().loss(batch) / self.steps
+
+    def outcome(self):
+        return {"steps": self.steps, "seen": self.seen}
+
+
+class RatioFromOwnGenerator(Program):
+    loud = {"dp": "`model.rng`"}
+
+    def build(self):
+        self.rng = np.random.default_rng(0)
+
+    def loss(self, batch):
+        return super().loss(batch) * self.rng.uniform()
+
+    def outcome(self):
+        return {"next": self.rng.uniform()}
+
+
+class SecondLoaderCycled(Program):
+    """As in FixMatch."""
+
+    loud = {"dp": "`model.unlabelled`"}
+
+    def on_fit_start(self):
+        self.unlabelled = itertools.cycle(pairs(12).tensors[0].split(4))
+
+    def loss(self, batch):
+        return super().loss(batch) + self(next(self.unlabelled)).square().mean()
+
+
+class TensorsOutsideTheModel(Program):
+    """As SAC's temperature, and heads in a plain list."""
+
+    def build(self):
+        self.log_alpha = torch.zeros((), dtype=F64, requires_grad=True)
+        self.heads = [nn.Linear(4, 1, dtype=F64)]
+
+    def loss(self, batch):
+        return super().loss(batch) * self.log_alpha.exp() + (self.heads[0](batch[0]) - batch[1]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([*self.parameters(), self.log_alpha, *self.heads[0].parameters()], lr=0.05)
+
+    def outcome(self):
+        return {"log_alpha": self.log_alpha, **self.heads[0].state_dict()}
+
+
+MISSING = object()
+
+
+class Sentinel(Program):
+    def build(self):
+        self.factor = MISSING
+
+    def on_train_start(self):
+        self.started = time.time()
+
+    def loss(self, batch):
+        return super().loss(batch) * (0.5 if self.factor is MISSING else 1)
+
+
 class HeadBuiltInSetup(Program):
     def setup(self, stage):
         self.net[2] = nn.Linear(6, 1, dtype=F64)
@@ -601,6 +683,23 @@ class Crops(Dataset):
 class CollateAddsRows(Program):
     def build(self):
         self.data = DataLoader(Crops(), 4, collate_fn=lambda lists: default_collate([c for own in lists for c in own]))
+
+
+def mixup(rows):
+    x, y = default_collate(rows)
+    return 0.7 * x + 0.3 * x.flip(0), 0.7 * y + 0.3 * y.flip(0)
+
+
+class MixupInTheCollate(Program):
+    loud = dict.fromkeys(("ddp", "fsdp"), "`mixup` mixes samples")
+
+    def build(self):
+        self.data = loader(22, 6, collate_fn=mixup)
+
+
+class CollateSorts(Program):
+    def build(self):
+        self.data = loader(22, 6, collate_fn=lambda rows: default_collate(sorted(rows, key=lambda row: row[1].item())))
 
 
 class CurriculumOfIndices(Program):

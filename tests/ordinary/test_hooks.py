@@ -250,3 +250,15 @@ def test_a_weight_written_from_a_share_stops_the_run(strategy):
 
     with pytest.raises(instep.DivergenceError, match=r"net\.0\.weight"):
         trainer(strategy).fit(Following(), loader(24, 6))
+
+
+def test_a_step_counter_is_named_under_micro_batches():
+    class Stepping(Regression):
+        steps = 0
+
+        def loss(self, batch):
+            self.steps += 1
+            return super().loss(batch)
+
+    with pytest.warns(UserWarning, match=r"moves `model.steps` on.*each micro-batch"):
+        trainer(micro_batch_size=4).fit(Stepping(), loader())

@@ -5,7 +5,7 @@ import enum
 
 import pytest
 import torch
-from kit import BySGD, Regression, assert_same, loader, pairs, plain, trainer
+from kit import BySGD, Regression, assert_matches_plain, assert_same, loader, pairs, plain, trainer
 from programs import Damaged, Sharp, without_damaged
 from torch import nn
 from torch.utils.data import DataLoader
@@ -150,3 +150,16 @@ def test_enum_keys_come_back_from_a_checkpoint():
     trainer(enable_checkpointing=True).fit(Keeping(), loader())
     trainer().validate(model := Keeping(), loader(), ckpt_path="checkpoints/last.ckpt", verbose=False)
     assert model.counts == {Split.TRAIN: 3, "train": 4}
+
+
+def test_sparse_embeddings_under_dp():
+    class Looking(BySGD):
+        def forward(self, x):
+            return self.net(x + self.table((x[:, 0] > 0).long()))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.05)
+
+    model = Looking()
+    model.table = nn.Embedding(2, 4, sparse=True).double()
+    assert_matches_plain(model, trainer("dp"), loader())

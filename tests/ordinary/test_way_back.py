@@ -6,9 +6,9 @@ import threading
 import lightning
 import pytest
 import torch
-from kit import Regression, loader, note, notes, pairs, trainer
+from kit import Regression, assert_same, loader, note, notes, pairs, run, trainer, write
 from torch.utils.data import DataLoader
-from torchmetrics import CatMetric, MeanMetric
+from torchmetrics import CatMetric, MeanMetric, PearsonCorrCoef
 
 from instep.strategies.launch import way_back
 
@@ -111,3 +111,85 @@ def test_an_error_in_validation_leaves_each_mode_as_it_was():
     with pytest.raises(KeyError):
         trainer().fit(model, loader(), loader())
     assert [own.training for own in (model, *model.net)] == [True, False, True, True]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_second_fit_goes_on_with_the_models_metrics_and_its_own_optimiser(strategy):
+    class Going(Regression):
+        def __init__(self):
+            torch.manual_seed(0)
+            super().__init__()
+            self.rows, self.pearson = CatMetric(), PearsonCorrCoef()
+            self.own = torch.optim.Adam(self.parameters())
+
+        def configure_optimizers(self):
+            return self.own
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.rows.update(batch[1].flatten())
+            self.pearson.update(batch[0][:, 0].float(), batch[1].flatten().float())
+
+    model, expected = Going(), Going()
+    for _ in range(2):
+        trainer(strategy).fit(model, loader(24, 6))
+        trainer().fit(expected, loader(24, 6))
+    assert_same(model, expected)
+    torch.testing.assert_close(model.own.state_dict()["state"], expected.own.state_dict()["state"])
+    assert len(model.rows.compute()) == 48
+    torch.testing.assert_close(model.pearson.compute(), expected.pearson.compute())
+
+
+def test_a_change_within_many_records_comes_back():
+    class Marking(Regression):
+        def on_train_end(self):
+            self.records[1500]["tags"].append("hard")
+            self.by_name["7"]["seen"] = True
+
+    model = Marking()
+    model.records = records = [{"id": number, "tags": []} for number in range(2000)]
+    model.by_name = {str(number): {"image": torch.zeros(1)} for number in range(2000)}
+    model.untouched = untouched = [{"id": number} for number in range(2000)]
+    first = untouched[0]
+    trainer(2).fit(model, loader())
+    assert (records[1500]["tags"], model.by_name["7"]["seen"], len(records)) == (["hard"], True, 2000)
+    assert untouched[0] is first
+
+
+def test_under_torchrun_no_shard_outlives_the_run():
+    write(
+        "script.py",
+        """
+        import copy, torch
+        from kit import Regression, assert_same, loader, plain, trainer
+
+        class Keeping(Regression):
+            def on_train_end(self):
+                self.best = copy.deepcopy(self.state_dict())
+                self.kept = (self.net[0].weight,)
+
+        torch.manual_seed(0)
+        expected = plain(model := Keeping(), loader())
+        trainer("fsdp").fit(model, loader())
+        model.load_state_dict(model.best)
+        assert_same(model, expected)
+        assert model.kept[0] is model.net[0].weight
+        """,
+    )
+    run("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "script.py")
+
+
+def test_what_getstate_leaves_out_does_not_keep_the_rest_behind():
+    class Client:
+        connection, calls = None, 0
+
+        def __getstate__(self):
+            return vars(self) | {"connection": None}
+
+    class Calling(Regression):
+        def on_train_end(self):
+            self.client.connection, self.client.calls = threading.Lock(), 1
+
+    model = Calling()
+    model.client = Client()
+    trainer(2).fit(model, loader())
+    assert (model.client.connection, model.client.calls) == (None, 1)

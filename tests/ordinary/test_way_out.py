@@ -1,10 +1,12 @@
 """What goes to the ranks arrives as it was, or is named."""
 
+import functools
 import importlib
 import os
 import resource
 import sys
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -234,3 +236,50 @@ def test_the_globals_of_a_large_project_do_not_stop_a_run(imported):
     own.HISTORY.append(0)
     assert in_ranks(own.read) == [2, 2]
     assert own.HISTORY == [0, 1]
+
+
+def test_state_that_pickle_does_not_see(imported, monkeypatch):
+    own = imported(
+        "own_hidden",
+        """
+        import contextvars, functools, threading, types, torch
+        MODE, LOCAL = contextvars.ContextVar("mode", default="slow"), threading.local()
+        @functools.lru_cache
+        def settings(): return types.SimpleNamespace(rate=1)
+        @functools.singledispatch
+        def describe(value): return "anything"
+        def scale(): return scale.factor
+        scale.factor = 1
+        def read():
+            return MODE.get(), LOCAL.name, settings().rate, describe(1), scale(), torch.nn.BatchNorm1d(1).eps
+        """,
+    )
+    own.MODE.set("fast"), own.describe.register(int, lambda _: "a number")
+    own.LOCAL.name, own.settings().rate, own.scale.factor = "mine", 2, 3
+    monkeypatch.setattr(nn.BatchNorm1d, "__init__", functools.partialmethod(nn.BatchNorm1d.__init__, eps=0.1))
+    assert in_ranks(own.read) == [("fast", "mine", 2, "a number", 3, 0.1)] * 2
+
+
+def test_a_library_that_wraps_the_showing_of_warnings(imported, monkeypatch):
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
+    text = """
+        import warnings
+        earlier = warnings.showwarning
+        def show(*arguments): earlier(*arguments)
+        warnings.showwarning = show
+        def complain(): warnings.warn("from a rank")
+        """
+    library = imported("wrapping_library", text, folder="site-packages")
+    with pytest.warns(UserWarning, match="from a rank"):
+        in_ranks(library.complain)
+
+
+def test_what_prepare_data_assigns_is_there_in_setup():
+    class Preparing(Regression):
+        def prepare_data(self):
+            self.classes = ["cat", "dog"]
+
+        def predict_step(self, batch):
+            return len(self.classes)
+
+    assert trainer(2).predict(Preparing(), loader(2, 1)) == [2, 2]

@@ -1,5 +1,7 @@
 """A batch is what the collate function returned. It may have dropped samples, or made several rows of each."""
 
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,7 +14,7 @@ from torch.utils.data import default_collate
 from instep.core.rng import generators_kept
 from instep.strategies import tree
 
-from .batches import count_rows
+from .batches import count_rows, digest
 
 Place = tuple[Any, ...]
 _OPENED_ITEMS = 16
@@ -23,11 +25,14 @@ class CountingCollate:
 
     A first dimension need not hold rows: it may be time, or a constant's length. So the first time that it differs from
     the count of samples, `collate` is tried on other counts, to see which part of a batch grows with them.
+
+    With `checks_mixing`, which is for shares of a batch, it is also tried once for whether a row depends on others.
     """
 
-    def __init__(self, collate: Callable[[Any], Any]) -> None:
+    def __init__(self, collate: Callable[[Any], Any], checks_mixing: bool = False) -> None:
         self.collate = collate
         self.tried = collate is default_collate
+        self.checks_mixing = checks_mixing and not self.tried
         self.place: Place | None = None
         """Of the array or list that has an item for each row."""
 
@@ -38,6 +43,9 @@ class CountingCollate:
             return batch, None
         if batch is None or (isinstance(batch, list | tuple | dict) and not batch):
             return batch, 0
+        if self.checks_mixing and len(samples) > 1:
+            self.checks_mixing = False
+            self._warn_of_mixing(samples)
         if not self.tried and (rows := count_rows(batch)) not in (None, len(samples)):
             if rows == 0:
                 return batch, 0
@@ -56,11 +64,35 @@ class CountingCollate:
         by_sample = [place for place in growing if all(own.get(place, (0,))[0] <= 1 for own in singles)]
         return by_sample[0] if by_sample else min(growing, key=lambda place: shapes[place][0], default=None)
 
+    def _warn_of_mixing(self, samples: list[Any]) -> None:
+        """With one sample replaced, only one row may be new. Rows are compared in any order, since some sort them."""
+        batches = map(self._collated, (samples, samples, [*samples[:-1], samples[0]]))
+        for usual, again, other in zip(*map(tree.leaves, batches), strict=False):
+            arrays = all(type(own) is Tensor and own.layout == torch.strided for own in (usual, again, other))
+            if arrays and usual.shape == other.shape and usual.shape[:1] == (len(samples),) and usual.equal(again):
+                lost = Counter(map(digest, usual)) - Counter(map(digest, other))
+                if usual.is_floating_point() and lost.total() > 1:
+                    name = getattr(self.collate, "__name__", type(self.collate).__name__)
+                    warnings.warn(
+                        f"The collate function `{name}` mixes samples, and each rank collates only its own share, so "
+                        "the number of ranks changes the result. For that of one device, mix in the step after "
+                        "`self.all_gather`.",
+                        stacklevel=1,
+                    )
+                    return
+
     def _try(self, samples: list[Any]) -> dict[Place, tuple[int, ...]]:
-        copies = [tree.map_where(lambda own: isinstance(own, Tensor | np.ndarray), _copy, own) for own in samples]
+        return dict(_shapes(self._collated(samples)))
+
+    def _collated(self, samples: list[Any]) -> Any:
+        """The batch of copies of `samples`, or None if that fails."""
         with suppress(Exception), generators_kept([torch.device("cpu")]):
-            return dict(_shapes(self.collate(copies)))
-        return {}
+            return self.collate([tree.map_where(_is_array, _copy, own) for own in samples])
+        return None
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray)
 
 
 def _copy(array: Any) -> Any:

@@ -70,7 +70,7 @@ class IndexedSource:
         self.orders = [Order(loader, not sharing.split, self.data_size, replicas) for loader in loaders]
         self.splits = self.orders[0].group == 1
         self.loaders = loaders
-        self.collates = [CountingCollate(loader.collate_fn) for loader in loaders]
+        self.collates = [CountingCollate(loader.collate_fn, self.data_size > 1) for loader in loaders]
         self.readers = Readers([], shares=self.data_size > 1)
         self._look_at_loaders()
         self.requests = _Requests()
@@ -109,7 +109,7 @@ class IndexedSource:
         self.readers.readers = []
         for number, loader in enumerate(self.loaders):
             if self.collates[number].collate is not loader.collate_fn:
-                self.collates[number] = CountingCollate(loader.collate_fn)
+                self.collates[number] = CountingCollate(loader.collate_fn, self.data_size > 1)
             held = self.sharing.find_generators(loader.dataset, loader.collate_fn)
             self.readers.readers.append(Reader(loader, self.collates[number], held))
 

@@ -27,6 +27,7 @@ from instep.strategies.errors import ConfigError, Interrupted
 from instep.strategies.launch.signals import StopRequest
 from instep.strategies.watchdog.heartbeat import Phase
 
+from .counters import CounterCheck
 from .reporter import Reporter
 
 
@@ -55,6 +56,7 @@ class EvaluationLoop:
         self.step = f"{self.stage}_step"
         self._loader_stage = "val" if self.stage == "validation" else self.stage
         self._logged_steps = 0
+        self._counters = CounterCheck(self.model.module, self.hooks.callbacks, self.batcher, self.logs.context)
 
     def run(self, sanity: bool = False) -> list[dict[str, float]]:
         """Returns each loader's metrics. A `sanity` check takes only a few batches, and writes no logs."""
@@ -106,6 +108,8 @@ class EvaluationLoop:
         for share in self._shares(loader):
             batches += 1
             aggregator.begin_batch(share.size)
+            if not self._counters.done:
+                self._counters.before([share])
             self._call_batch_hooks("start", share, loader_index)
             window.begin([share], (*self._key, loader_index or 0))
             for attempt in retry.attempts(0):
@@ -117,6 +121,8 @@ class EvaluationLoop:
                 self._call_batch_hooks("end", share, loader_index, hook_outputs.for_share(share, window.take_output()))
             window.take_passes()  # they hold the batch, which must not stay on the device beside the next
             self.seeder.end_batch(share.index)
+            if not self._counters.done:
+                self._counters.after()
             if not self._sanity:
                 self._log_step(aggregator, first=batches == 1)
             if self.in_fit:

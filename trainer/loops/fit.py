@@ -26,6 +26,7 @@ from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Phase
 
 from .control import Control
+from .counters import CounterCheck
 from .evaluate import EvaluationLoop
 from .reporter import Reporter
 
@@ -88,6 +89,7 @@ class FitLoop:
         saves = any(map(lightning_compat.checks_between_log_steps, hooks.callbacks))
         reads = self.world.size > 1 and any(self.world.gather(hooks.read_metrics_in_batches(), "the start of the fit"))
         self._watches_every_step = plateau or saves or reads
+        self._counters = CounterCheck(hooks.model, hooks.callbacks, self.step.window.batcher, self.logs.context)
         self._applied = True
         """Whether the latest update stepped the optimisers."""
         self._first_batch = True
@@ -144,6 +146,8 @@ class FitLoop:
         while not progress.last_batch and (window := list(islice(shares, self.settings.accumulate_grad_batches))):
             progress.log_step = progress.step
             heartbeat.at_step(progress.step)
+            if not self._counters.done:
+                self._counters.before(window)
             yield window
             heartbeat.enter(Phase.DATA)
         if not progress.batch and not self._skipped_rest:
@@ -219,6 +223,8 @@ class FitLoop:
             outputs = self._hook_outputs.for_share(share, outputs) or {}
             outputs = outputs if share.size else outputs | {"loss": torch.zeros(())}
             self.hooks.run(hooks, outputs, self.transfer.for_hooks(share, 0), share.index)
+        if ends_window and not self._counters.done:
+            self._counters.after()
         self.reporter.advance(sum(share.sizes), share.index + 1, self.logs.results.bar)
 
     # After an update.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
+from torchmetrics.regression import pearson
 
 from instep.core.context import StepContext
 from instep.strategies import tree
@@ -57,6 +58,9 @@ def merged(metric: Metric, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
             result[name] = [item for part in parts for item in part]
         else:
             result[name] = reduce(torch.stack(parts)) if callable(reduce) else torch.stack(parts)
+    if isinstance(metric, pearson.PearsonCorrCoef) and list(result)[-1] == "n_total":
+        # Its `compute` can join stacked states, but its `update` cannot.
+        result = dict(zip(result, pearson._final_aggregation(*result.values()), strict=True))
     return {"states": result, "updates": sum(state["updates"] for state in states)}
 
 

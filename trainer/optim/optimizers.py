@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -113,15 +113,27 @@ class Optimizers:
         self.ours: dict[int, tuple[str, bool]] = {}
         """The implementation option that we set, by the `id` of a group's list of parameters."""
         for optimizer in self.all:
+            if replacements:
+                self._point_at(optimizer, replacements)
             for group in optimizer.param_groups:
-                if replacements:
-                    group["params"][:] = [replacements.get(p, p) for p in group["params"]]
                 kinds = {isinstance(p, DTensor) for p in group["params"]}
                 if group.get("fused") is None and group.get("foreach", False) is None:
                     if len(kinds) > 1:  # torch's grouped kernels cannot mix shards with plain tensors
                         self._choose(group, "foreach", False)
                     elif fuse and type(optimizer) in (Adam, AdamW) and _fusable(group, sparse):
                         self._choose(group, "fused", True)
+
+    def _point_at(self, optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
+        """For an optimiser that was built before its parameters were sharded, and may have stepped already."""
+        state = optimizer.state_dict() if any(own in replacements for own in getattr(optimizer, "state", ())) else None
+        for group in optimizer.param_groups:
+            group["params"][:] = [replacements.get(own, own) for own in group["params"]]
+        if state is not None:
+            self.strategy.load_state_dict(optimizer, state)
+
+    def beyond(self, known: Container[Tensor]) -> list[Tensor]:
+        """What the optimisers train beyond the `known` parameters, such as a bare tensor or a callback's probe."""
+        return [p for own in self.all for group in own.param_groups for p in group["params"] if p not in known]
 
     def zero_grad(self, optimizer: Optimizer) -> None:
         """`optimizer.zero_grad()`, without its profiling if it is torch's own."""

@@ -37,10 +37,12 @@ from instep.step.statistics import sync_batchnorm
 from instep.step.train_step import TrainStep
 from instep.step.window import Window
 from instep.strategies.bundle import Bundle
+from instep.strategies.changes import Change, Contents
 from instep.strategies.compiled import CompiledSteps
 from instep.strategies.errors import ConfigError
 from instep.strategies.gradients import sparse_parameters
 from instep.strategies.launch.job import RankContext
+from instep.strategies.launch.transport import checksum_of
 from instep.strategies.schedule import Lockstep
 
 from . import checkpointing, lazy_layers, state
@@ -307,9 +309,14 @@ def _prepare_data(trainer: Facade) -> None:
     world = trainer.strategy.world
     for owner in (trainer.datamodule, trainer.lightning_module):
         if lightning_compat.override(owner, "prepare_data"):
-            if (world.local_rank if owner.prepare_data_per_node else world.rank) == 0:
+            before, prepares = Contents(owner), (world.local_rank if owner.prepare_data_per_node else world.rank) == 0
+            if prepares:
                 owner.prepare_data()
-            world.barrier()
+            # What it has assigned, such as a count of classes, one process would still have in `setup`.
+            assigned = before.change_to(Contents(owner)).parts if world.size > 1 and world.rank == 0 else {}
+            assigned = world.broadcast({name: own for name, own in assigned.items() if checksum_of(own) is not None})
+            if not prepares:
+                Change(owner, assigned).apply()
 
 
 def _set_up(trainer: Facade, hooks: Hooks, precision: Precision, seeder: Seeder, replay_earlier_stages: bool) -> None:

@@ -80,6 +80,8 @@ class Job:
                 on_own_parameters = rank.in_caller and not trainer.strategy.alters_model
                 outcome.optimizers = trainer.active_run.optimizers if on_own_parameters and trainer.active_run else None
             wrapping.undo(with_weights=True)
+            if rank.in_caller:
+                wrapping.make_whole({"model": self.model, "callbacks": trainer.callbacks})
         if not rank.in_caller:
             torchmetrics_compat.merge_states(sync_back.metrics_of(trainer), rank.world)
             outcome.for_caller = sync_back.save(trainer, rank.send_changes(wrapping.stand_ins))

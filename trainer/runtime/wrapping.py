@@ -1,13 +1,18 @@
 """What a strategy does to the model, such as adding hooks and sharding parameters, and undoing that after the run."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from instep.step.snapshot import can_be_restored, is_machinery
 from instep.strategies import torch_compat, tree
 from instep.strategies.base import Strategy
 from instep.strategies.changes import ITEMS, Change, Contents
+from instep.strategies.object_graph import ObjectGraph
 
+_OPENED_ITEMS = 10_000
 _HOME = "_instep_home"
 
 
@@ -53,6 +58,10 @@ class Wrapping:
     def done(self) -> None:
         """Note what the strategy has changed, and give each new parameter the attributes and hooks of the old one."""
         self._reverse = [Contents(before.target).change_to(before) for before in self._before]
+        for change in self._reverse:
+            change.parts.pop(ITEMS, None)  # hooks that the user adds from now on stay
+            if isinstance(change.target, nn.Module):  # moving it has also replaced data, such as a metric's state
+                change.parts = {name: old for name, old in change.parts.items() if callable(old)}
         for module, name, original in self._homes if self._before else ():
             new = torch_compat.own_parameters(module).get(name)
             if new is None or new is original or original in self.replacements:
@@ -74,7 +83,9 @@ class Wrapping:
         if not self._homes:
             return
         weights = self._whole_weights() if with_weights else {}
+        self._shards = [*self.replacements.values()]  # kept, so that their `id` stays theirs
         for alias, shard in self.strategy.unwrap():
+            self._shards.append(alias)
             self.stand_ins[id(alias)] = self.stand_ins[id(shard)]
         for original, kind in self._kinds.items():
             original.__class__ = kind
@@ -84,12 +95,39 @@ class Wrapping:
             if not weight.is_meta:
                 original.data = weight.to(original.device)
         for change in self._reverse:
-            change.parts.pop(ITEMS, None)  # hooks that the user has added since then stay
             change.apply()
         for module, name, original in self._homes:
             if self.stand_ins.get(id(torch_compat.own_parameters(module).get(name))) is original:
                 setattr(module, name, original)
         self._homes, self._reverse, self.replacements, self._kinds = [], [], {}, {}
+
+    def make_whole(self, roots: Mapping[str, object]) -> None:
+        """A collective, after `undo` in a rank that is the caller: replace the shards that `roots` have kept."""
+        if not self.stand_ins:
+            return
+        graph = ObjectGraph(roots, is_machinery, code=True, longest=_OPENED_ITEMS)
+        shards = [own for own in graph.objects if isinstance(own, DTensor) and id(own) not in self.stand_ins]
+        layouts = self.strategy.world.gather([own.shape for own in shards], "the end of the run")
+        wholes = dict(self.stand_ins)
+        for shard in shards if all(own == layouts[0] for own in layouts) else ():
+            whole = shard.detach().full_tensor().cpu()  # type: ignore[attr-defined]
+            wholes[id(shard)] = nn.Parameter(whole, shard.requires_grad) if isinstance(shard, nn.Parameter) else whole
+
+        def whole_of(value: Any) -> Any:
+            return (
+                tuple(map(whole_of, value))
+                if type(value) is tuple and wholes.keys() & map(id, value)
+                else wholes.get(id(value), value)
+            )
+
+        for holder in filter(can_be_restored, graph.objects):
+            now, wanted = Contents(holder), Contents(holder)
+            wanted.attributes = {name: whole_of(own) for name, own in now.attributes.items()}
+            if isinstance(now.items, dict):
+                wanted.items = {whole_of(key): whole_of(own) for key, own in now.items.items()}
+            elif now.items is not None:
+                wanted.items = list(map(whole_of, now.items))
+            now.change_to(wanted).apply()
 
     def _whole_weights(self) -> dict[Tensor, Tensor]:
         """By the user's parameter. The model's own `state_dict` may leave some out, so that is the second choice."""

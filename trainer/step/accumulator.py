@@ -5,12 +5,13 @@ from operator import methodcaller
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from instep.core.hooks import Hooks
 from instep.optim.gradients import Gradients
 from instep.optim.optimizers import Optimizers
 from instep.strategies.errors import ConfigError
+from instep.strategies.gradients import average
 from instep.strategies.watchdog.heartbeat import Phase
 
 from .outputs import Pass
@@ -114,6 +115,8 @@ class GradientAccumulator:
                     self.window.statistics.two_pass.finish_backward()
                 if not self.local_only:
                     self._synchronize(lambda: None)
+        if self.world.size > 1 and not self.local_only and (others := self.optimizers.beyond(self.model.parameters)):
+            average(self.world, nn.Module(), _NO_CONTROL.to(self.model.device), others)
         return [] if self._control is None else self._control
 
     def factor(self, control: Sequence[float]) -> float:

@@ -150,7 +150,8 @@ class ManualStep(Step):
         home = self.model.device
         control = torch.tensor([0.0, *self.own_flags()], dtype=torch.float64).to(home)
         control[0] = 0.0 if loss is None else loss
-        mean, *self._flags = averaging.average(self.world, self.model.module, control).tolist()
+        others = self.optimizers.beyond(set(self.lightning_module.parameters())) if self.world.size > 1 else []
+        mean, *self._flags = averaging.average(self.world, self.model.module, control, others).tolist()
         self._bad_loss |= not math.isfinite(mean)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from instep.core.context import StepContext
 from instep.core.precision import Precision
@@ -36,6 +36,8 @@ class PlacedModel:
         self.context = context
         self.device = strategy.replica_devices[0]
         """Where the first replica takes its input."""
+        self.parameters: set[Tensor] = set(module.parameters())
+        """Those whose gradients the strategy averages."""
         self.buffers = Buffers(module, strategy.world)
         self.last_key: Key = ()
         """The RNG key of the latest forward pass. `verify` uses it to tell whether the pass drew any noise."""

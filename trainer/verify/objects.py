@@ -66,6 +66,12 @@ def _has_values(array: Any) -> bool:
     return not (nn.parameter.is_lazy(array) or array.is_meta or array.layout != torch.strided or array.grad_fn)
 
 
+def held_generators(model: nn.Module) -> list[Any]:
+    """The state of each generator that `model` holds."""
+    objects = ObjectGraph({"model": model}, is_machinery, longest=256).objects
+    return [generators.state_of(own) for own in objects if generators.is_generator(own)]
+
+
 def numbers_in(roots: Mapping[str, object]) -> dict[str, Tensor]:
     """A copy of each number, tensor and list's length in `roots`, by its path. Data and optimisers are left out."""
 

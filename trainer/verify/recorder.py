@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from instep.core.rng import drew_since
 from instep.strategies import tree
 
-from .objects import numbers_in
+from .objects import held_generators, numbers_in
 
 GRADIENT, WEIGHT, METRIC, RETURNED = (
     "the gradient of",
@@ -37,12 +37,14 @@ class Recorder(Callback):
         self.noisy = False
         self.splits = True
         self._gradients: dict[str, Tensor] = {}
+        self._generators: list[Any] = []
         self._metrics: dict[str, Tensor] = {}
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         self.at_start = {path: own for path, own in numbers_in({"model": module}).items() if own.numel() < 1 << 16}
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        self._generators = held_generators(module)
         if not self.first_batch:
             self.splits = trainer.active_run.loaders.open("train")[0].source.splits
             own = [leaf for leaf in tree.leaves(tree.to_device(batch, torch.device("cpu"))) if isinstance(leaf, Tensor)]
@@ -50,6 +52,7 @@ class Recorder(Callback):
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
         self.noisy |= drew_since(trainer.active_run.model.last_key, trainer.strategy.devices)
+        self.noisy |= held_generators(module) != self._generators
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         for name, parameter in module.named_parameters():

@@ -21,11 +21,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from instep.strategies import torch_compat
 from instep.strategies.changes import ITEMS, Change
 from instep.strategies.launch.transport import OR_TORCHRUN, checksum_of
 from instep.strategies.object_graph import ATOMS, ObjectGraph, container_type
 from instep.strategies.own_code import holds_own, is_own, is_own_module
 
+from . import hidden
 from .authorship import is_scripts_doing, names_in_running_code, set_by_rank
 from .survey import GROUP, NAMED, OTHER, PLAIN, Mark, Path, Survey, mark_of, pristine, survey_all, survey_of, value_of
 
@@ -61,6 +63,8 @@ def own_variables(module: ModuleType, graph: ObjectGraph) -> Iterator[Variable]:
             function = function.fget if type(function) is property else function
             if type(value) not in ATOMS and function not in graph:
                 continue
+            if state := hidden.read(value):
+                yield Variable(name, (*path, key, hidden.STEP), state)
             if _is_defined_as(function, module, ".".join([*map(str, path), key])):
                 if isinstance(value, type) and not issubclass(value, Enum):
                     yield from variables(value, (*path, key))
@@ -190,7 +194,10 @@ def install(variables: Sequence[Variable]) -> None:
         if module is None:
             continue
         fresh, own = _find(module, path), is_own_module(variable.module)
-        if isinstance(value, Unsendable):
+        if path[-1] == hidden.STEP:
+            if not isinstance(value, Unsendable) and (holder := _find(module, path[:-1])) is not _ABSENT:
+                hidden.write(holder, value)
+        elif isinstance(value, Unsendable):
             if type(fresh).__name__ != value.kind or (value.own and not holds_own(fresh)):
                 _warn(variable.module, path, value.kind)
         elif fresh is not value and (fresh is _ABSENT or (own and _is_data(value)) or _differ(fresh, value)):
@@ -265,6 +272,8 @@ class Follower(MetaPathFinder):
             holds_own(fresh) and not survey.is_own
         ):
             return  # a name that its package fills in on first use, or one that `install` has set
+        if torch_compat.is_our_hook(fresh):
+            return  # such as the rank's way to show warnings, which the module has kept in order to wrap it
         if mark[0] == OTHER:
             public = (
                 not is_entry
@@ -278,7 +287,8 @@ class Follower(MetaPathFinder):
             return  # if this rank ever imports that module, it will register itself
         if (is_entry and mark[0] == NAMED) or _by_script(survey, path, self.mentioned, mark[0] == GROUP):
             with suppress(ImportError, AttributeError):  # a function that is not found under its name
-                _assign(survey.module, path, value_of(mark), in_place=True)
+                if repr(mark_of(value := value_of(mark))) == repr(mark):  # or a patch has taken that name
+                    _assign(survey.module, path, value, in_place=True)
 
 
 def _is_imported(mark: Mark) -> bool:

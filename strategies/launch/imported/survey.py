@@ -124,7 +124,7 @@ class Survey:
                     if not self.is_own and holds_own(key):
                         self.own[*path, (("own", key),)] = value
                     continue
-            elif type(step := key) is not str or (key[:2] == "__" and type(value) is not FunctionType):
+            elif type(step := key) is not str or (key[:2] == "__" and type(value) not in (FunctionType, partialmethod)):
                 continue
             self._look(value, (*path, step))
 
