@@ -9,6 +9,7 @@ import marshal
 import sys
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -283,6 +284,8 @@ class Follower(MetaPathFinder):
             if public and type(fresh).__name__ != mark[1] and _by_script(survey, path, self.mentioned, False):
                 _warn(survey.name, path, mark[1])
             return
+        if mark[0] == GROUP and not survey.is_own and Counter(mark) == Counter(survey.marks.get(path, ())):
+            return  # made from a set, whose order is each process's own
         if (is_entry or mark[0] == GROUP) and not _is_imported(mark):
             return  # if this rank ever imports that module, it will register itself
         if (is_entry and mark[0] == NAMED) or _by_script(survey, path, self.mentioned, mark[0] == GROUP):
