@@ -15,6 +15,7 @@ seed: 0            # of the initial weights, the data order, augmentation and in
 ckpt_path: null    # a file, `last` or `best`
 metric: null       # the logged name that a sweeper optimises
 output_dir: null   # of `instep predict`; by default `predictions` in the run folder
+overwrite: false   # whether `instep predict` replaces the predictions that are there
 verify_steps: 5
 
 hydra:

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+OUT_OF_MEMORY = " That is often the kernel's answer to running out of memory: see `dmesg`."
+"""Follows the news of a SIGKILL."""
+
 
 class InstepError(Exception):
     """Its message stands alone, so the command line prints it without a traceback."""
@@ -25,7 +28,7 @@ class NonFiniteError(InstepError, RuntimeError):
 
 
 class RankDiedError(InstepError, RuntimeError):
-    """A rank's process ended without a result or an exception."""
+    """A rank's process, or one of its loader workers, ended without a result or an exception."""
 
 
 class Interrupted(BaseException):

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .cli.config import compose, run
     from .constrained import Constrained
     from .constraints.constraint import Constraint
+    from .metrics.history import load_history
     from .module import Module
     from .trainer import Trainer
 
@@ -30,6 +31,7 @@ __all__ = [
     "RunCheckpoint",
     "Trainer",
     "compose",
+    "load_history",
     "load_predictions",
     "run",
 ]
@@ -54,6 +56,7 @@ __getattr__ = _lazy_exports(
         "Trainer": ".trainer",
         "compose": ".cli.config",
         "constraints": ".constraints",
+        "load_history": ".metrics.history",
         "load_predictions": ".checkpoints.predictions",
         "optim": ".optim",
         "run": ".cli.config",

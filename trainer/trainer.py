@@ -1,13 +1,12 @@
 """The Trainer gathers arguments, checks what it can, and hands a job to its strategy."""
 
 import inspect
-import os
 import signal
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,22 +20,24 @@ from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError, HangError, Interrupted, RankDiedError
 from instep.strategies.launch.fork_server import server
 from instep.strategies.launch.job import Supervision
-from instep.strategies.launch.signals import in_notebook
+from instep.strategies.launch.output import guarded_output
+from instep.strategies.launch.signals import StopRequest, catching_stops, in_notebook
 
 from .callbacks.ordering import arrange_callbacks
 from .callbacks.progress_display import Display
 from .callbacks.run_checkpoint import RunCheckpoint
 from .checkpoints import files, predictions, selection
-from .checkpoints.files import FilePath
 from .checkpoints.registry import WEIGHTS_ONLY, Kind, State, StateRegistry
 from .core import lightning_compat
 from .core.progress import Progress
 from .core.seeder import draw_seed
 from .core.settings import Settings, check_names
+from .folders.atomic import FilePath, absolute
+from .folders.starts import Origin
 from .lightning.facade import Facade
 from .metrics.writer import Results
 from .optim.optimizers import Optimizers
-from .runtime import checkpointing, placement, sync_back, validation
+from .runtime import checkpointing, placement, run_folder, sync_back, validation
 from .runtime.last_fit import LastFit
 from .runtime.request import LOADER_STAGES, Request
 from .runtime.state import add_objects
@@ -81,7 +82,7 @@ class Trainer(Facade):
             server.stop_if_unused()
         if self.max_restarts and (self.layout.cluster is not None or not self.enable_checkpointing):
             raise ConfigError("max_restarts needs checkpoints and instep's own launcher. torchrun has --max-restarts.")
-        self.default_root_dir = os.path.abspath(os.path.expanduser(default_root_dir or "."))
+        self.default_root_dir = absolute(default_root_dir or ".")
         self.callbacks = []
         self._default_checkpoint = RunCheckpoint()
         self._add_callbacks(_listed(callbacks))
@@ -100,6 +101,8 @@ class Trainer(Facade):
         """Whether `run_seed` has been chosen for the current model."""
         self._compile: dict[str, Any] | None = None
         """The options with which the current model was passed compiled."""
+        self._origin = Origin()
+        """The command line sets it for its call."""
 
     def fit(
         self,
@@ -120,25 +123,19 @@ class Trainer(Facade):
             ckpt_path: A checkpoint to go on from, or "last" or "best" for one in the run folder.
             weights_only: False lets that checkpoint hold Python objects, and so run code.
         """
-        request = self._request("fit", model, [train_dataloaders, val_dataloaders], datamodule, ckpt_path, weights_only)
-        if self.max_epochs is None and self.max_steps < 0 and self.max_time is None:
-            warnings.warn(
-                "None of max_epochs, max_steps and max_time is set, so this fit runs 1000 epochs.", stacklevel=2
-            )
-            self.max_epochs = 1000
-        self._choose_start(request)
-        self._choose_seeds(request)
-        began = time.time_ns()
-        for restarts_left in reversed(range(self.max_restarts + 1)):
-            try:
-                self._launch(request)
-                return
-            except (RankDiedError, HangError) as error:
-                if not restarts_left:
-                    raise
-                if newest := files.newest_whole(selection.folders(self), for_training=True, since=began):
-                    request.ckpt_path, request.carried, request.fresh, request.branches = newest, None, False, False
-                print(f"instep: {error}\nRestarting; {restarts_left - 1} more restart(s) are allowed.", file=sys.stderr)
+        with _obeying_signals() as stop:
+            loaders = [train_dataloaders, val_dataloaders]
+            request = self._request("fit", model, loaders, datamodule, ckpt_path, weights_only)
+            if self.max_epochs is None and self.max_steps < 0 and self.max_time is None:
+                warnings.warn(
+                    "None of max_epochs, max_steps and max_time is set, so this fit runs 1000 epochs.", stacklevel=2
+                )
+                self.max_epochs = 1000
+            request.fresh = request.ckpt_path is None and not self._trained
+            with run_folder.for_fit(self, request):
+                self._choose_start(request)
+                self._choose_seeds(request)
+                self._launch_and_restart(request, stop)
 
     def validate(
         self,
@@ -159,9 +156,7 @@ class Trainer(Facade):
             datamodule: In place of the loaders.
             weights_only: As in `fit`.
         """
-        return self._evaluate(
-            self._request("validate", model, [dataloaders], datamodule, ckpt_path, weights_only), verbose
-        )
+        return self._evaluate("validate", verbose, model, [dataloaders], datamodule, ckpt_path, weights_only)
 
     def test(
         self,
@@ -173,7 +168,7 @@ class Trainer(Facade):
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
         """Run `test_step` over the data. The arguments and the result are those of `validate`."""
-        return self._evaluate(self._request("test", model, [dataloaders], datamodule, ckpt_path, weights_only), verbose)
+        return self._evaluate("test", verbose, model, [dataloaders], datamodule, ckpt_path, weights_only)
 
     def predict(
         self,
@@ -184,6 +179,7 @@ class Trainer(Facade):
         ckpt_path: FilePath | None = None,
         weights_only: bool | None = None,
         output_dir: FilePath | None = None,
+        overwrite: bool = False,
     ) -> list[Any] | None:
         """Run `predict_step`. Returns each batch's output, in order; for several loaders, a list of those.
 
@@ -195,17 +191,21 @@ class Trainer(Facade):
             ckpt_path: As in `validate`.
             weights_only: As in `fit`.
             output_dir: Stream the outputs to this folder instead, for `instep.load_predictions`. The same call goes
-                on with a folder that is unfinished.
+                on with a folder that is unfinished, and is refused if its outputs would differ from those there.
+            overwrite: Replace the predictions that `output_dir` holds.
         """
         if output_dir is not None and return_predictions:
             raise ConfigError("`output_dir` keeps predictions out of memory. Read them with `instep.load_predictions`.")
-        request = self._request("predict", model, [dataloaders], datamodule, ckpt_path, weights_only)
-        request.return_predictions = output_dir is None and return_predictions is not False
-        if output_dir is not None:
-            request.output_dir = os.path.abspath(os.path.expanduser(output_dir))
-            request.seed, request.setup_seed = predictions.saved_seeds(request.output_dir) or (None, None)
-        self._choose_seeds(request)
-        ranks = [outputs for outcome in self._launch(request) for outputs in outcome.value]
+        with _obeying_signals() as stop:
+            request = self._request("predict", model, [dataloaders], datamodule, ckpt_path, weights_only)
+            request.return_predictions = output_dir is None and return_predictions is not False
+            folder = request.output_dir = None if output_dir is None else absolute(output_dir)
+            request.overwrite = overwrite
+            with predictions.locked(folder) if folder and self.is_global_zero else nullcontext():
+                if folder and not overwrite:
+                    request.seed, request.setup_seed = predictions.saved_seeds(folder) or (None, None)
+                self._choose_seeds(request)
+                ranks = [outputs for outcome in self._launch(request, stop) for outputs in outcome.value]
         if not request.return_predictions:
             return None
         merged = [
@@ -305,9 +305,11 @@ class Trainer(Facade):
         )
         ckpt_path = self._assigned_ckpt_path if ckpt_path is None else ckpt_path
         self._assigned_ckpt_path = None  # a later call must not load it over what this one trains
-        request.ckpt_path = self._ckpt_path = selection.resolve(self, command, ckpt_path, given_model)
-        request.compile = self._compile
-        request.branches = str(ckpt_path) != "last" and ckpt_path is not None
+        request.origin, request.compile = self._origin, self._compile
+        request.asked_for = None if ckpt_path is None else str(ckpt_path)
+        request.ckpt_path = self._ckpt_path = selection.resolve(self, command, ckpt_path, given_model, self._origin.run)
+        if command != "fit":
+            run_folder.check_for_evaluation(self, request)
         return request
 
     def _uncompiled(self, model: Any) -> tuple[Any, dict[str, Any] | None]:
@@ -350,8 +352,11 @@ class Trainer(Facade):
         """A fit goes on from a checkpoint, or from this Trainer's last fit of the same model, or starts a new run."""
         self.should_stop = False
         self.progress.loaders_built = {}  # a checkpoint brings its own
-        request.fresh = request.ckpt_path is None and not self._trained
         if request.fresh:
+            if request.asked_for == "last":
+                self.print(
+                    f"instep: there is no checkpoint in {selection.described(self)} yet, so this fit starts afresh."
+                )
             self.progress, self.results = Progress(), Results()
             if self.run_checkpoint is not None:
                 self.run_checkpoint.forget()
@@ -364,10 +369,12 @@ class Trainer(Facade):
         else:
             self.print("instep: the trainable parameters have changed, so the optimisers are built anew.")
 
-    def _evaluate(self, request: Request, verbose: bool) -> list[dict[str, float]]:
-        request.verbose = verbose
-        self._choose_seeds(request)
-        results: list[dict[str, float]] = self._launch(request)[0].value
+    def _evaluate(self, command: str, verbose: bool, *arguments: Any) -> list[dict[str, float]]:
+        with _obeying_signals() as stop:
+            request = self._request(command, *arguments)
+            request.verbose = verbose
+            self._choose_seeds(request)
+            results: list[dict[str, float]] = self._launch(request, stop)[0].value
         return results
 
     def _choose_seeds(self, request: Request) -> None:
@@ -381,16 +388,37 @@ class Trainer(Facade):
             request.seed = draw_seed()
         self._has_seed = True
 
-    def _launch(self, request: Request) -> list[Outcome]:
+    def _launch_and_restart(self, request: Request, stop: StopRequest) -> None:
+        began = time.time_ns()
+        for restarts_left in reversed(range(self.max_restarts + 1)):
+            try:
+                self._launch(request, stop)
+                return
+            except (RankDiedError, HangError) as error:
+                if not restarts_left:
+                    raise
+                if newest := files.newest_whole(selection.folders(self), True, self.run_id, since=began):
+                    request.ckpt_path, request.asked_for, request.carried = newest, "last", None
+                    request.fresh = request.foreign_table = False
+                print(f"instep: {error}\nRestarting; {restarts_left - 1} more restart(s) are allowed.", file=sys.stderr)
+
+    def _launch(self, request: Request, stop: StopRequest) -> list[Outcome]:
         self.state = TrainerState(TrainerStatus.RUNNING, TrainerFn(request.command))
         display, step = Display(), self.global_step
         limits = self.limits(self.layout.world_size + bool(self.max_restarts))
         belongings = partial(sync_back.belongings, self, request)
-        supervision = Supervision(limits, self.default_root_dir, display, bool(self.max_restarts), belongings)
+        supervision = Supervision(limits, self.default_root_dir, display, bool(self.max_restarts), belongings, stop)
         try:
-            outcomes: list[Outcome] = self.strategy.launch(Job(self, request), self.layout, supervision)
+            with guarded_output(display.make_way):
+                outcomes: list[Outcome] = self.strategy.launch(Job(self, request), self.layout, supervision)
         except Interrupted as interrupted:
             raise _exit(interrupted.args[0]) from None
+        except (RankDiedError, HangError) as error:
+            if not stop.signal:
+                raise
+            name = signal.Signals(stop.signal).name
+            print(f"instep: {error}\nThe run was asked to stop, by {name}, and ends without saving.", file=sys.stderr)
+            raise _exit(stop.signal) from error
         finally:
             display.close()
             if self.global_step != step:  # the weights have moved on, whether or not the fit came to its end
@@ -414,6 +442,15 @@ class Trainer(Facade):
 def _listed(given: Any) -> list[Any]:
     given = given.values() if isinstance(given, Mapping) else given  # as a config group gives them
     return [own for own in (given if isinstance(given, Iterable) else [given]) if own is not None]
+
+
+@contextmanager
+def _obeying_signals() -> Iterator[StopRequest]:
+    """The context of a whole call. A stop signal that came too late to cut it short still ends the program after it."""
+    with catching_stops() as stop, guarded_output():
+        yield stop
+    if stop.signal:
+        raise _exit(stop.signal)
 
 
 def _exit(number: int) -> BaseException:

@@ -8,7 +8,6 @@ import atexit
 import gc
 import importlib
 import os
-import select
 import signal
 import socket
 import struct
@@ -18,7 +17,9 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 
+from .output import fill_standard_descriptors
 from .signals import STOP_SIGNALS, die_with_parent
 
 NUMBER = struct.Struct("q")
@@ -40,6 +41,11 @@ def _settings() -> dict[str, str]:
     return {k: v for k, v in os.environ.items() if k.startswith(_READ_AT_IMPORT) and k not in _SET_BY_IMPORTS}
 
 
+def import_path() -> list[str]:
+    """The entries of `sys.path` that count. An import passes over others, such as a `Path`."""
+    return [os.fsdecode(os.fsencode(entry)) for entry in sys.path if isinstance(entry, str) and "\0" not in entry]
+
+
 class _Client:
     """The caller's handle on its fork server."""
 
@@ -58,14 +64,15 @@ class _Client:
                 if self.process.poll() is None and self.settings == _settings() and not stale:
                     return
                 self.stop()
+            fill_standard_descriptors()
             self.requests, theirs = socket.socketpair()
             # The working folder stays off the path, so that a user's own files cannot shadow what is preloaded.
-            path = [entry for entry in sys.path if entry]
+            path = [entry for entry in import_path() if entry]
             arguments = f"{theirs.fileno()}, {self.preload!r}"
-            code = f"import sys; sys.path += {path!r}; from {__name__} import serve; serve({arguments})"
+            code = f"import sys; sys.path += sys.argv[1:]; from {__name__} import serve; serve({arguments})"
             with theirs:
                 self.process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", code],
+                    [sys.executable, "-P", "-c", code, *path],
                     pass_fds=[theirs.fileno()],
                     stdout=subprocess.DEVNULL,
                     start_new_session=True,
@@ -127,7 +134,7 @@ def serve(descriptor: int, preload: Sequence[str]) -> None:
     killed: set[socket.socket] = set()
     leave_at = time.monotonic() + _UNUSED_LIFETIME
     while os.getppid() == caller and time.monotonic() < leave_at:
-        readable = select.select([requests, *ranks.keys() - killed], [], [], 0.01 if ranks else 0.5)[0]
+        readable = wait([requests, *ranks.keys() - killed], 0.01 if ranks else 0.5)
         if requests in readable:
             message, descriptors, _, _ = socket.recv_fds(requests, 1, 16)
             if not message:

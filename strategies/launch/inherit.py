@@ -27,6 +27,7 @@ from torch.utils.hooks import RemovableHandle
 from instep.strategies import torch_compat
 from instep.strategies.own_code import codes_in
 
+from .fork_server import import_path
 from .transport import checksum_of
 
 _IMPORTED_AT = time.time()
@@ -145,7 +146,7 @@ class ProcessSettings:
 
     def __init__(self, ranks: int, device_type: str) -> None:
         self.environment, self.folder = dict(os.environ), os.getcwd()
-        self.path, self.argv = list(sys.path), list(sys.argv)
+        self.path, self.argv = import_path(), list(sys.argv)
         self.threads = max(1, torch.get_num_threads() // ranks)
         self.values = cloudpickle.dumps([setting.read() for setting in _settings()])
         # A device type that came with no torch plugin is registered by importing the module that defines it.

@@ -60,6 +60,8 @@ class Supervision:
     """Start a process even for a strategy that needs none, so that it can be started again."""
     belongings: Callable[[], Belongings] = Belongings
     """Called only if the job is sent to other processes."""
+    stop: StopRequest = field(default_factory=StopRequest)
+    """The caller's. A launch passes it on to the ranks, and notes in it what they were sent."""
 
 
 @dataclass(frozen=True)

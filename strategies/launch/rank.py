@@ -25,11 +25,12 @@ import torch.distributed as dist
 from instep.strategies.devices import bind
 from instep.strategies.distributed.host_channel import NO_TIMEOUT
 from instep.strategies.distributed.world import DistributedWorld, World
-from instep.strategies.watchdog.heartbeat import Heartbeat, dumping_stacks
+from instep.strategies.watchdog.heartbeat import STOP, Heartbeat, dump_stacks_on_request
 
+from .fork_server import NUMBER
 from .job import RankContext
 from .shipment import unpack
-from .signals import catching_stops
+from .signals import ALWAYS_CAUGHT, StopRequest
 from .transport import Packer, Payload, Unpacker
 
 
@@ -41,8 +42,9 @@ class RankSpec:
     size: int
     devices: list[torch.device]
     backend: str | None
-    store: str
     folder: str
+    stop_signals: list[int]
+    """Those that the caller takes for a request to stop. The rank ignores the others."""
     job: Payload
 
 
@@ -51,12 +53,15 @@ class _SupervisorPipe:
 
     def __init__(self, descriptor: int) -> None:
         self.connection, self.lock, self.owner = Connection(descriptor), threading.RLock(), os.getpid()
+        self._file = open(descriptor, "wb", closefd=False)  # noqa: SIM115
 
     def send(self, kind: str, content: object) -> bool:
         if os.getpid() != self.owner:
             return False
+        data = pickle.dumps((kind, content))
         with self.lock:
-            self.connection.send((kind, content))
+            self._file.writelines([NUMBER.pack(len(data)), data])
+            self._file.flush()
         return True
 
     def put_nowait(self, record: logging.LogRecord) -> None:
@@ -69,38 +74,43 @@ class _SupervisorPipe:
             sys.stderr.write(warnings.formatwarning(message, category, file, line))
 
 
-def main(messages: int, out: int, err: int, board: int, stacks: int, job_bulk: int, result_bulk: int) -> None:
+def main(
+    messages: int, out: int, err: int, board: int, stacks: int, job_bulk: int, result_bulk: int, store: int
+) -> None:
     """Run one rank, and end the process. The arguments are file descriptors from the supervisor."""
     for descriptor, target in ((out, 1), (err, 2)):
         os.dup2(descriptor, target)
         os.close(descriptor)
-    sys.stdout = open(1, "w", buffering=1, encoding="utf-8", closefd=False)  # noqa: SIM115
+    sys.stdout = open(1, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
     faulthandler.enable()
     line, heartbeat = _SupervisorPipe(messages), Heartbeat()
     classes: list[type] = []
-    with dumping_stacks(stacks), catching_stops(insistable=False) as stop:
-        heartbeat.share(board)
-        try:
-            line.connection.recv().apply()  # first, since the spec may name a device type that this registers
-            spec: RankSpec = line.connection.recv()
-            _take_over(spec, line)
-            bind(spec.devices[0])
-            job, classes, sender = unpack(Unpacker(spec.job, job_bulk, devices=spec.devices))
-            world = _connect(spec, heartbeat)
-            emit, send_changes = partial(line.send, "event"), partial(sender.finish, world, result_bulk)
-            result = job(RankContext(world, spec.devices, spec.folder, emit, stop, False, send_changes))
-            line.send("changes", sender.payload)
-            line.send("result", Packer(result_bulk, classes).pack(result))
-            world.barrier()  # a rank that left early would reset the others' connections
-        except BaseException as error:
-            trace = "".join(traceback.format_exception(error))
-            _flush()
-            line.send("error", (Packer(result_bulk, classes).pack(_portable(error)), trace))
-            threading.Event().wait()  # staying keeps the others from failing too; the supervisor ends us all
-        with suppress(Exception):
-            atexit._run_exitfuncs()
+    dump_stacks_on_request(stacks)
+    heartbeat.share(board)
+    stop = StopRequest(heartbeat.board[STOP:])
+    stop.catch(ALWAYS_CAUGHT)
+    try:
+        line.connection.recv().apply()  # first, since the spec may name a device type that this registers
+        spec: RankSpec = line.connection.recv()
+        stop.catch(spec.stop_signals)
+        _take_over(spec, line)
+        bind(spec.devices[0])
+        job, classes, sender = unpack(Unpacker(spec.job, job_bulk, devices=spec.devices))
+        world = _connect(spec, heartbeat, store)
+        emit, send_changes = partial(line.send, "event"), partial(sender.finish, world, result_bulk)
+        result = job(RankContext(world, spec.devices, spec.folder, emit, stop, False, send_changes))
+        line.send("changes", sender.payload)
+        line.send("result", Packer(result_bulk, classes).pack(result))
+        world.barrier()  # a rank that left early would reset the others' connections
+    except BaseException as error:
+        trace = "".join(traceback.format_exception(error))
         _flush()
-        os._exit(0)
+        line.send("error", (Packer(result_bulk, classes).pack(_portable(error)), trace))
+        threading.Event().wait()  # staying keeps the others from failing too; the supervisor ends us all
+    with suppress(Exception):
+        atexit._run_exitfuncs()
+    _flush()
+    os._exit(0)
 
 
 def _flush() -> None:
@@ -117,13 +127,13 @@ def _take_over(spec: RankSpec, line: _SupervisorPipe) -> None:
     logging.getLogger().handlers = [logging.handlers.QueueHandler(line)]  # type: ignore[arg-type]
 
 
-def _connect(spec: RankSpec, heartbeat: Heartbeat) -> World:
+def _connect(spec: RankSpec, heartbeat: Heartbeat, store_file: int) -> World:
     if spec.backend is None:
         return World(heartbeat)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     with heartbeat.waiting:
-        store = dist.FileStore(spec.store, spec.size)
+        store = dist.FileStore(f"/proc/self/fd/{store_file}", spec.size)  # unnamed, so that no kill leaves it behind
         store.set_timeout(NO_TIMEOUT)
         dist.init_process_group(spec.backend, store=store, rank=spec.rank, world_size=spec.size, timeout=NO_TIMEOUT)
     return DistributedWorld(heartbeat, spec.devices[0], spec.rank, node_rank=0, joined=False)

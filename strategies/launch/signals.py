@@ -1,47 +1,82 @@
-"""SIGTERM and Ctrl-C: the first asks for a stop at the next step boundary, a second Ctrl-C insists."""
+"""Stop signals: the first asks for a stop at the next step boundary, and a second Ctrl-C insists."""
 
 import ctypes
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+ALWAYS_CAUGHT = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (*ALWAYS_CAUGHT, signal.SIGHUP, signal.SIGUSR1)
+"""The last two ask for a stop only where they would otherwise end the process."""
 _PR_SET_PDEATHSIG = 1
 
 
 class StopRequest:
-    """Where a signal handler leaves its note for the loop."""
+    """Where a signal handler leaves its note for the loop. With a `slot` of shared memory, other processes see it."""
 
-    signal = 0
-    """The first stop signal that arrived, or 0."""
+    def __init__(self, slot: Any = None) -> None:
+        self._slot = [0] if slot is None else slot
+        self._owner = os.getpid()
+        self.caught: list[int] = []
+        """The signals that lead here."""
+        self.on_first: Callable[[int], None] | None = None
+        """Told of the first signal, from within its handler."""
+        self.insistable = False
+        """Whether a Ctrl-C after the first signal raises KeyboardInterrupt."""
+
+    @property
+    def signal(self) -> int:
+        """The first stop signal that arrived, or 0."""
+        return int(self._slot[0])
+
+    def note(self, number: int) -> None:
+        """Ask for a stop because of the signal `number`, unless that is 0 or one was asked for before."""
+        if number and not self._slot[0]:
+            self._slot[0] = number
+
+    def catch(self, numbers: Iterable[int]) -> dict[int, Any]:
+        """Handle the signals `numbers` from now on. Returns the handlers that they had."""
+        previous = {number: signal.signal(number, self.handle) for number in numbers}
+        self.caught += previous
+        return previous
+
+    def handle(self, number: int, frame: object) -> None:
+        """The handler of the signal `number`. It has no use for `frame`."""
+        if os.getpid() != self._owner:  # a forked child inherits this handler
+            if number == signal.SIGTERM:
+                os._exit(128 + number)
+        elif not self.signal:
+            self.note(number)
+            if self.on_first is not None:
+                self.on_first(number)
+        elif number == signal.SIGINT and self.insistable:
+            raise KeyboardInterrupt
+
+
+def _has_default_action(number: int) -> bool:
+    """`signal.getsignal` does not know of handlers that C code has set, such as those of `faulthandler.register`."""
+    return not ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))(number)
 
 
 @contextmanager
-def catching_stops(insistable: bool = True, on_first: Callable[[int], None] | None = None) -> Iterator[StopRequest]:
-    """Note SIGTERM and Ctrl-C, and tell `on_first` of the first. If `insistable`, a second Ctrl-C raises."""
-    request, owner = StopRequest(), os.getpid()
-
-    def handle(number: int, frame: object) -> None:
-        if os.getpid() != owner:  # a forked child inherits this handler
-            if number == signal.SIGTERM:
-                os._exit(128 + number)
-        elif not request.signal:
-            request.signal = number
-            if on_first is not None:
-                on_first(number)
-        elif number == signal.SIGINT and insistable:
-            raise KeyboardInterrupt
-
-    in_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS if in_main}
+def catching_stops() -> Iterator[StopRequest]:
+    """Note stop signals in this context. In another thread, or inside another such context, it gets none."""
+    request = StopRequest()
+    request.insistable = True
+    outer = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    nested = isinstance(outer, StopRequest) and outer._owner == os.getpid()  # that run must get to save
+    free = threading.current_thread() is threading.main_thread() and not nested
+    previous = request.catch(own for own in STOP_SIGNALS if free and (own in ALWAYS_CAUGHT or _has_default_action(own)))
     try:
         yield request
     finally:
         for number, handler in previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+            if signal.getsignal(number) == request.handle:  # otherwise a hook has set its own
+                signal.signal(number, handler or signal.SIG_DFL)
 
 
 def die_with_parent() -> None:
@@ -56,7 +91,9 @@ def die_with_parent() -> None:
 def obey_parent_only() -> None:
     """For a loader worker. A terminal or a scheduler signals every process, but the rank still needs its batch."""
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        if number != signal.SIGTERM:
+            signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
         die_with_parent()
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

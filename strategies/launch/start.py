@@ -17,7 +17,7 @@ from instep.strategies.watchdog.sidecar import WatchTarget, watched
 
 from .cluster import Cluster
 from .job import Job, Layout, RankContext, Supervision
-from .signals import catching_stops, in_notebook
+from .signals import in_notebook
 from .supervisor import supervise
 
 T = TypeVar("T")
@@ -32,9 +32,9 @@ def run(job: Job[T], layout: Layout, supervision: Supervision, backend: str | No
         return supervise(job, layout.ranks, supervision, backend if multiprocess else None)
     world, devices = World(), layout.ranks[0]
     target = WatchTarget(supervision.folder, may_kill=not in_notebook())
-    with catching_stops() as stop, watched(world.heartbeat, supervision.limits, target):
+    with watched(world.heartbeat, supervision.limits, target):
         bind(devices[0])
-        return [job(RankContext(world, devices, supervision.folder, supervision.on_event, stop, in_caller=True))]
+        return [job(RankContext(world, devices, supervision.folder, supervision.on_event, supervision.stop, True))]
 
 
 def _default_backend(ranks: Sequence[Sequence[torch.device]]) -> str:
@@ -46,19 +46,19 @@ def _default_backend(ranks: Sequence[Sequence[torch.device]]) -> str:
 
 def _join(job: Job[T], devices: list[torch.device], cluster: Cluster, supervision: Supervision, backend: str) -> T:
     heartbeat, limits, accelerated = Heartbeat(), supervision.limits, devices[0].type != "cpu"
-    with catching_stops() as stop:
-        with watched(heartbeat, limits, WatchTarget(supervision.folder, cluster.rank, cluster.size)):
-            bind(devices[0])
-            if not dist.is_initialized():
-                with heartbeat.waiting:
-                    _create_group(cluster, backend)
-            world = DistributedWorld(heartbeat, devices[0], cluster.local_rank, cluster.node_rank, joined=True)
-            folder, attempt = world.broadcast((supervision.folder, time.time_ns()), tag="start-up")
-        meeting = os.path.join(folder, f".watch-{attempt}")
-        with watched(heartbeat, limits, WatchTarget(folder, cluster.rank, cluster.size, meeting, accelerated)):
-            result = job(RankContext(world, devices, folder, supervision.on_event, stop, in_caller=True))
-            world.close()
-        return result
+    with watched(heartbeat, limits, WatchTarget(supervision.folder, cluster.rank, cluster.size)):
+        bind(devices[0])
+        if not dist.is_initialized():
+            with heartbeat.waiting:
+                _create_group(cluster, backend)
+        world = DistributedWorld(heartbeat, devices[0], cluster.local_rank, cluster.node_rank, joined=True)
+        folder, attempt = world.broadcast((supervision.folder, time.time_ns()), tag="start-up")
+    meeting, stop = os.path.join(folder, f".watch-{attempt}"), supervision.stop
+    with watched(heartbeat, limits, WatchTarget(folder, cluster.rank, cluster.size, meeting, accelerated)):
+        result = job(RankContext(world, devices, folder, supervision.on_event, stop, in_caller=True))
+        stop.note(max(world.gather(stop.signal, "the end of the run")))  # or the others would go on without this rank
+        world.close()
+    return result
 
 
 def _create_group(cluster: Cluster, backend: str) -> None:

@@ -3,6 +3,7 @@
 import codecs
 import logging
 import os
+import pickle
 import select
 import signal
 import socket
@@ -18,9 +19,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from instep.strategies.errors import HangError, RankDiedError
+from instep.strategies.errors import OUT_OF_MEMORY, HangError, RankDiedError
 from instep.strategies.watchdog import report
 from instep.strategies.watchdog.clock import StallClock
+from instep.strategies.watchdog.heartbeat import STOP
 from instep.strategies.watchdog.probe import Probe
 
 from .fork_server import NUMBER, server
@@ -28,7 +30,7 @@ from .inherit import ProcessSettings, warn_of_edits
 from .job import Job, Supervision
 from .rank import RankSpec
 from .shipment import Shipment
-from .signals import catching_stops
+from .signals import StopRequest
 from .transport import Payload, Unpacker, scratch_file
 from .way_back import receive
 
@@ -44,14 +46,21 @@ def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Super
         bulk = stack.enter_context(scratch_file()).fileno()
         shipment = Shipment(job, supervision.belongings(), bulk)
         warn_of_edits(shipment.classes)
-        store = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="instep-")), "store")
+        store, stop = stack.enter_context(scratch_file()).fileno(), supervision.stop
         settings = ProcessSettings(len(devices), devices[0][0].type)
         supervisor = _Supervisor(supervision, shipment, accelerated=devices[0][0].type != "cpu")
         stack.callback(supervisor.end_all)
+        stop.on_first = _announce_stop
         for rank, own in enumerate(devices):
-            spec = RankSpec(rank, len(devices), own, backend, store, supervision.folder, shipment.payload)
-            supervisor.add(_Rank(settings, spec, bulk))
+            spec = RankSpec(rank, len(devices), own, backend, supervision.folder, stop.caught, shipment.payload)
+            supervisor.add(_Rank(settings, spec, bulk, store))
         return supervisor.run()
+
+
+def _announce_stop(number: int) -> None:
+    if number == signal.SIGINT:
+        with suppress(OSError):
+            os.write(2, b"instep: stopping at the next step boundary. Press Ctrl-C again to end it now.\n")
 
 
 class _Relay:
@@ -82,21 +91,23 @@ class _Relay:
 class _Rank:
     """The supervisor's end of one rank: its files and pipes, and what it has reported."""
 
-    def __init__(self, settings: ProcessSettings, spec: RankSpec, job_bulk: int) -> None:
+    def __init__(self, settings: ProcessSettings, spec: RankSpec, job_bulk: int, store: int) -> None:
         self.number = spec.rank
         self.files = [scratch_file(), tempfile.TemporaryFile("a+b"), scratch_file()]  # noqa: SIM115
         board, stacks, self.result_bulk = (file.fileno() for file in self.files)
         self.probe = Probe(spec.rank, board, stacks)
+        self.stop = StopRequest(self.probe.board[STOP:])
         self.relays = [_Relay(stream, spec.rank) for stream in ("stdout", "stderr")]
         self.messages, theirs = Pipe()
         outputs = [relay.theirs for relay in self.relays]
         with theirs:
-            self.lifeline = server.fork([theirs.fileno(), *outputs, board, stacks, job_bulk, self.result_bulk])
+            self.lifeline = server.fork([theirs.fileno(), *outputs, board, stacks, job_bulk, self.result_bulk, store])
         for descriptor in outputs:
             os.close(descriptor)
         # From a thread, because the rank may not exist yet.
         self.sender = threading.Thread(target=self._send, args=[settings, spec], daemon=True)
         self.sender.start()
+        self.received = bytearray()
         self.result: Payload | None = None
         self.changes: Payload | None = None
         self.error: tuple[Payload, str] | None = None
@@ -107,6 +118,19 @@ class _Rank:
         with suppress(OSError):
             for message in messages:
                 self.messages.send(message)
+
+    def read_messages(self) -> list[tuple[str, Any]] | None:
+        """Those that are whole by now, or None at the end. It waits for no part of one: the rank may be stuck."""
+        try:
+            data = os.read(self.messages.fileno(), 1 << 20)
+        except OSError:
+            data = b""
+        self.received += data
+        received, whole = self.received, []
+        while len(received) >= NUMBER.size and len(received) >= (end := NUMBER.size + NUMBER.unpack_from(received)[0]):
+            whole.append(pickle.loads(received[NUMBER.size : end]))
+            del received[:end]
+        return whole if data else None
 
     def read_lifeline(self) -> bool:
         try:
@@ -125,7 +149,7 @@ class _Rank:
             return f"The process that starts the ranks ended, and rank {self.number} with it. See the output above."
         if code >= 0:
             return f"Rank {self.number} exited with status {code} at step {step}, without an exception."
-        hint = " That is often the kernel's answer to running out of memory: see `dmesg`." * (code == -signal.SIGKILL)
+        hint = OUT_OF_MEMORY * (code == -signal.SIGKILL)
         return f"Rank {self.number} was killed by {signal.Signals(-code).name} at step {step}.{hint}"
 
     def close(self) -> None:
@@ -151,37 +175,34 @@ class _Supervisor:
     def add(self, rank: _Rank) -> None:
         self.ranks.append(rank)
         self.readers |= {relay.descriptor: relay.read for relay in rank.relays}
-        self.readers[rank.messages.fileno()] = lambda: self._read_message(rank)
+        self.readers[rank.messages.fileno()] = lambda: self._read_messages(rank)
         self.readers[rank.lifeline.fileno()] = rank.read_lifeline
 
     def run(self) -> list[Any]:
         clock, ticked = StallClock(self.supervision.limits, len(self.ranks)), 0.0
-        told: set[_Rank] = set()
-        with catching_stops(on_first=self._announce_stop) as stop:
-            while not all(rank.ended and rank.result for rank in self.ranks):
-                self._read(_TICK)
+        while not all(rank.ended and rank.result for rank in self.ranks):
+            self._share_stop()
+            self._read(_TICK)
+            if self._failed():
+                deadline = time.monotonic() + 0.15  # messages that are under way may tell another story
+                while time.monotonic() < deadline:
+                    self._read(0.02)
                 if self._failed():
-                    deadline = time.monotonic() + 0.15  # messages that are under way may tell another story
-                    while time.monotonic() < deadline:
-                        self._read(0.02)
-                    if self._failed():
-                        raise self._failure()
-                for rank in self.ranks:
-                    if stop.signal and rank not in told and rank.probe.pid and rank.probe.look().beat:
-                        told.add(rank)
-                        with suppress(ProcessLookupError):
-                            os.kill(rank.probe.pid, stop.signal)
-                if time.monotonic() - ticked >= _TICK:
-                    ticked = time.monotonic()
-                    self._watch(clock)
+                    raise self._failure()
+            if time.monotonic() - ticked >= _TICK:
+                ticked = time.monotonic()
+                self._watch(clock)
         first, shipment = self.ranks[0], self.shipment
         if first.changes is not None:
             receive(first.changes, first.result_bulk, shipment.objects, shipment.graph, shipment.belongings)
         return [self._unpack(rank, rank.result) for rank in self.ranks]
 
-    def _announce_stop(self, number: int) -> None:
-        if number == signal.SIGINT:
-            os.write(2, b"instep: stopping at the next step boundary. Press Ctrl-C again to end it now.\n")
+    def _share_stop(self) -> None:
+        """A signal to the caller or to any rank counts for all, and outlives the rank that got it."""
+        stop = self.supervision.stop
+        for rank in self.ranks:
+            stop.note(rank.stop.signal)
+            rank.stop.note(stop.signal)
 
     def _read(self, seconds: float) -> bool:
         poll = select.poll()
@@ -197,22 +218,20 @@ class _Supervisor:
                     relay.flush()
         return bool(ready)
 
-    def _read_message(self, rank: _Rank) -> bool:
-        try:
-            kind, content = rank.messages.recv()
-        except (EOFError, OSError):
-            return False
-        if kind == "event":
-            self.supervision.on_event(content)
-        elif kind == "log":
-            logging.getLogger(content.name).handle(content)
-        elif kind == "warning":
-            if content not in self.warned:
-                self.warned.add(content)
-                warnings.warn_explicit(*content)
-        else:
-            setattr(rank, kind, content)
-        return True
+    def _read_messages(self, rank: _Rank) -> bool:
+        messages = rank.read_messages()
+        for kind, content in messages or ():
+            if kind == "event":
+                self.supervision.on_event(content)
+            elif kind == "log":
+                logging.getLogger(content.name).handle(content)
+            elif kind == "warning":
+                if content not in self.warned:
+                    self.warned.add(content)
+                    warnings.warn_explicit(*content)
+            else:
+                setattr(rank, kind, content)
+        return messages is not None
 
     def _unpack(self, rank: _Rank, payload: Payload | None) -> Any:
         assert payload is not None
@@ -246,6 +265,7 @@ class _Supervisor:
             clock.restart()
 
     def end_all(self) -> None:
+        self._share_stop()
         for rank in self.ranks:
             self.readers.pop(rank.messages.fileno(), None)  # follow-on errors are not shown
             with suppress(OSError):

@@ -5,6 +5,7 @@ import mmap
 import os
 import signal
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Iterator
@@ -38,9 +39,14 @@ PHASE_NAMES = (
     "compiling",
     "a checkpoint",
 )
-BEAT, PHASE, STEP, WAITING, UNWATCHED = range(5)
+BEAT, PHASE, STEP, WAITING, UNWATCHED, STOP = range(6)
 BOARD_BYTES = 64
 DUMP_SIGNAL = signal.SIGRTMIN + 4 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2  # SLURM users own SIGUSR1
+RESPONSIVE = "Python still handles signals here.\n"
+"""Follows the stack of a process whose main thread is not held up in C code."""
+
+_stacks: int | None = None
+_stacks_lock = threading.Lock()
 
 
 def open_board(descriptor: int = -1) -> memoryview:
@@ -123,28 +129,36 @@ class _Waiting:
             heartbeat.seconds[heartbeat.phase] -= waited
 
 
-@contextmanager
-def dumping_stacks(descriptor: int) -> Iterator[None]:
-    """Answer DUMP_SIGNAL with a stack, even while the GIL is held. Forked loader workers inherit this.
+def dump_stacks_on_request(descriptor: int | None = None) -> int:
+    """Answer DUMP_SIGNAL with a stack, even while the GIL is held. Returns the file that the stacks go to.
 
-    faulthandler dumps one thread only, because walking the others can crash a busy process. Replica
-    threads are added from Python, when it gets to run.
+    That is `descriptor`, or a new one. It lasts as long as the process and serves all its runs, so that no request can
+    find the process without a handler, which would kill it. Forked loader workers inherit it.
     """
+    global _stacks
+    with _stacks_lock:
+        is_first, in_main = _stacks is None, threading.current_thread() is threading.main_thread()
+        if _stacks is None and descriptor is None:
+            with tempfile.TemporaryFile("a+b") as file:
+                descriptor = os.dup(file.fileno())
+        _stacks = descriptor if _stacks is None else _stacks
+        assert _stacks is not None
+        if in_main and signal.getsignal(DUMP_SIGNAL) is not _dump_replicas:
+            faulthandler.unregister(DUMP_SIGNAL)
+            signal.signal(DUMP_SIGNAL, _dump_replicas)
+            faulthandler.register(DUMP_SIGNAL, _stacks, all_threads=False, chain=True)
+        elif is_first:
+            faulthandler.register(DUMP_SIGNAL, _stacks, all_threads=False)
+        return _stacks
 
-    def dump_replicas(*_: object) -> None:
-        frames = sys._current_frames()
-        for thread in threading.enumerate():
-            if thread.name.startswith("instep-replica") and thread.ident in frames:
-                stack = reversed(traceback.extract_stack(frames[thread.ident]))
-                lines = [f'  File "{frame.filename}", line {frame.lineno} in {frame.name}\n' for frame in stack]
-                os.write(descriptor, f"Thread {thread.name}:\n{''.join(lines)}".encode())
 
-    in_main = threading.current_thread() is threading.main_thread()
-    previous = signal.signal(DUMP_SIGNAL, dump_replicas) if in_main else None
-    faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=False, chain=in_main)
-    try:
-        yield
-    finally:
-        faulthandler.unregister(DUMP_SIGNAL)
-        if in_main:
-            signal.signal(DUMP_SIGNAL, previous or signal.SIG_IGN)
+def _dump_replicas(*_: object) -> None:
+    """faulthandler dumps one thread only, as walking the others can crash a busy process. This runs if Python can."""
+    frames, text = sys._current_frames(), RESPONSIVE
+    for thread in threading.enumerate():
+        if thread.name.startswith("instep-replica") and thread.ident in frames:
+            stack = reversed(traceback.extract_stack(frames[thread.ident]))
+            text += f"Thread {thread.name}:\n"
+            text += "".join(f'  File "{frame.filename}", line {frame.lineno} in {frame.name}\n' for frame in stack)
+    assert _stacks is not None
+    os.write(_stacks, text.encode("ascii", "backslashreplace"))

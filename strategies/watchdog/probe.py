@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import time
 from contextlib import suppress
@@ -10,6 +11,8 @@ from pathlib import Path
 
 from . import heartbeat
 from .heartbeat import Phase
+
+_ESCAPED = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")  # how faulthandler writes all but ASCII
 
 
 @dataclass
@@ -31,6 +34,8 @@ class Probe:
 
     def __init__(self, rank: int, board: int, stacks: int, pid: int | None = None) -> None:
         self.rank, self.board, self.stacks, self.pid = rank, heartbeat.open_board(board), stacks, pid
+        self.thread: int | None = None
+        """The thread that does the rank's work, if that is not the main one."""
 
     def look(self) -> RankStatus:
         """The rank's status now. It does not disturb the rank."""
@@ -50,17 +55,17 @@ class Probe:
         seen = self.look()
         seen.stack = ""
         if self.pid is not None and seen.beat:
-            seen.stack = self._dump(self.pid)
+            seen.stack = self._dump(self.pid, self.thread)
             if seen.phase in (Phase.DATA, Phase.STARTUP):
                 for child in _children(self.pid):
                     if _handles_dump(child) and (stack := self._dump(child)):
                         seen.stack += f"Loader worker, process {child}:\n{stack}"
         return seen
 
-    def _dump(self, pid: int) -> str:
+    def _dump(self, pid: int, thread: int | None = None) -> str:
         start = size = os.fstat(self.stacks).st_size
         with suppress(ProcessLookupError):
-            signal_main_thread(pid, heartbeat.DUMP_SIGNAL)
+            signal_thread(pid, thread or pid, heartbeat.DUMP_SIGNAL)
             if _status(pid).get("State", "").startswith("T"):
                 os.kill(pid, signal.SIGCONT)  # a stopped process handles no signal
         for _ in range(20):
@@ -68,19 +73,20 @@ class Probe:
             previous, size = size, os.fstat(self.stacks).st_size
             if size == previous > start:
                 break
-        return os.pread(self.stacks, size - start, start).decode(errors="replace")
+        text = os.pread(self.stacks, size - start, start).decode(errors="replace")
+        return _ESCAPED.sub(lambda escape: chr(int(escape[0][2:], 16)), text)
 
 
-def signal_main_thread(pid: int, number: int) -> None:
+def signal_thread(pid: int, thread: int, number: int) -> None:
     """A plain `kill` may reach any thread, such as one of gloo's, which has no Python stack to show."""
     directed = getattr(ctypes.CDLL(None), "tgkill", None)
-    if directed is None or directed(pid, pid, number) != 0:
+    if directed is None or directed(pid, thread, number) != 0:
         os.kill(pid, number)
 
 
 def _status(pid: int | None) -> dict[str, str]:
     try:
-        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+        lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
     except OSError:
         return {}
     return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}

@@ -1,7 +1,7 @@
 """From the ranks' last status to a message that says who is stuck, where, and what to try."""
 
+import os
 import re
-import sysconfig
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,15 +12,20 @@ from .heartbeat import Phase
 from .probe import RankStatus
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+) in (\S+)')
-_OURS = str(Path(__file__).parents[2])
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_DEBUGGERS = ("/bdb.py", "/pdb.py", "pydevd", "debugpy")
+_OURS = f"{Path(__file__).parents[2]}/"
+_STANDARD_LIBRARY = f"{Path(os.__file__).parent}/"
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
 
 
 def in_debugger(seen: Sequence[RankStatus]) -> bool:
-    """Whether any of the ranks that were `seen` sits in a debugger."""
-    frames = [frame for rank in seen for frame in _FRAME.findall(rank.stack or "")[:12]]
-    return any(mark in file for file, _, _ in frames for mark in _DEBUGGERS)
+    """Whether a debugger holds any of the ranks that were `seen`. A file's name alone is no sign of that."""
+    return any(
+        (file == f"{_STANDARD_LIBRARY}bdb.py" and function == "trace_dispatch")
+        or (file == f"{_STANDARD_LIBRARY}pdb.py" and function == "interaction")
+        or ("pydevd" in file and function.endswith("do_wait_suspend"))
+        for rank in seen
+        for file, _, function in _FRAME.findall(rank.stack or "")
+    )
 
 
 def notice(seen: Sequence[RankStatus], clock: StallClock) -> str:
@@ -51,7 +56,7 @@ def diagnose(seen: Sequence[RankStatus], clock: StallClock, folder: str, acceler
     stacks = "".join(f"\n\nRank {rank.rank}\n{rank.stack or 'gave no stack'}" for rank in seen)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("\n".join(lines) + stacks)
+        path.write_text("\n".join(lines) + stacks, "utf-8", "backslashreplace")
         lines.append(f"Every rank's stack is in {path}")
     except OSError:
         lines.append(stacks)
@@ -60,7 +65,8 @@ def diagnose(seen: Sequence[RankStatus], clock: StallClock, folder: str, acceler
 
 def _own_collective(rank: RankStatus) -> bool:
     frames = _FRAME.findall(rank.stack or "")
-    return not rank.waiting and bool(frames) and "/torch/distributed/" in frames[0][0] and "fsdp" not in str(frames)
+    in_fsdp = any("/torch/distributed/fsdp/" in file for file, _, _ in frames)
+    return not rank.waiting and bool(frames) and "/torch/distributed/" in frames[0][0] and not in_fsdp
 
 
 def _waits(rank: RankStatus) -> bool:
@@ -90,18 +96,20 @@ def _place(rank: RankStatus) -> str:
     """The innermost line of the user's own code. A worker's or replica's stack comes before its parent's."""
     own, *helpers = re.split(r"^(?=Loader worker|Thread )", rank.stack or "", flags=re.MULTILINE)
     for stack in (*helpers, own):
+        in_worker = stack.startswith("Loader worker")
         for file, line, function in _FRAME.findall(stack):
-            if file.startswith(f"{_OURS}/examples") or not file.startswith((_OURS, "<frozen", *_LIBRARIES)):
-                if stack.startswith("Loader worker") and not _before_ours(stack, file):
-                    break  # an idle worker, whose stack goes on into the script that forked it
-                inside = " (in a loader worker)" if stack.startswith("Loader worker") else ""
-                return f", at {file}:{line} in {function}{inside}"
+            if in_worker and function == "_worker_loop":
+                break  # an idle worker, whose stack goes on into the script that forked it
+            if _is_users(file):
+                return f", at {file}:{line} in {function}" + " (in a loader worker)" * in_worker
     frames = _FRAME.findall(own)
     return ", at {}:{} in {}".format(*frames[0]) if frames else ""
 
 
-def _before_ours(stack: str, file: str) -> bool:
-    return stack.find(file) < stack.find("_worker_loop")
+def _is_users(file: str) -> bool:
+    if file.startswith(_OURS):
+        return file.startswith(f"{_OURS}examples/")
+    return not (file.startswith(("<frozen", "<string>", _STANDARD_LIBRARY)) or _INSTALLED.search(file))
 
 
 def _advice(at_fault: RankStatus, seen: Sequence[RankStatus], clock: StallClock, accelerated: bool) -> str:

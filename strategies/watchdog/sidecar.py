@@ -4,6 +4,7 @@ The watcher is a small process of its own, so it works while the rank holds the 
 see each other's ranks through files in the run folder.
 """
 
+import ctypes
 import json
 import os
 import select
@@ -13,20 +14,33 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import IO
 
 from instep.strategies.errors import HangError
 
 from . import report
 from .clock import Limits, StallClock
-from .heartbeat import DUMP_SIGNAL, Heartbeat, dumping_stacks
-from .probe import Probe, RankStatus, signal_main_thread
+from .heartbeat import DUMP_SIGNAL, RESPONSIVE, Heartbeat, dump_stacks_on_request
+from .probe import Probe, RankStatus, signal_thread
 
 _END_SIGNAL = DUMP_SIGNAL + 1 if hasattr(signal, "SIGRTMIN") else signal.SIGALRM
 _TICK = 0.25
+# It imports this package by its place, and else only the standard library, so no file of the user's can get in its way.
+_START = f"""
+import sys, types
+for name in ("instep", "instep.strategies"):
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__path__ = sys.argv[2:]
+from {__name__} import main
+main()
+"""
+
+_wakeup_descriptors: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -39,37 +53,38 @@ class WatchTarget:
     meeting: str | None = None  # the folder through which the job's watchers meet
     accelerated: bool = False
     may_kill: bool = True
+    thread: int | None = None  # that of the run, if it is not the main thread
 
 
 @contextmanager
 def watched(heartbeat: Heartbeat, limits: Limits, target: WatchTarget) -> Iterator[None]:
-    """Watch this process until the context ends. A hang raises HangError in it, if Python gets to run."""
+    """Watch this thread until the context ends. A hang raises HangError in it, if Python gets to run."""
+    in_main = threading.current_thread() is threading.main_thread()
+    if not in_main:  # the process has other work, which must go on
+        target = replace(target, may_kill=False, thread=threading.get_native_id())
     with ExitStack() as stack:
-        board, stacks, verdict = (stack.enter_context(tempfile.TemporaryFile("a+b")).fileno() for _ in range(3))
+        board, verdict = (stack.enter_context(tempfile.TemporaryFile("a+b")).fileno() for _ in range(2))
         heartbeat.share(board)
-        stack.enter_context(dumping_stacks(stacks))
-        arguments = {"limits": asdict(limits), "target": asdict(target), "files": [board, stacks, verdict]}
-        code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import main; main()"
-        watcher = subprocess.Popen(
-            [sys.executable, "-I", "-c", code, json.dumps(arguments), str(os.getpid())],
-            stdin=subprocess.PIPE,
-            pass_fds=(board, stacks, verdict),
+        files = [board, dump_stacks_on_request(), verdict]
+        signals = os.pipe()  # we keep its reading end too, so that a write cannot fail once the watcher is gone
+        for descriptor in signals:
+            stack.callback(os.close, descriptor)
+        arguments = {"pid": os.getpid(), "limits": asdict(limits), "target": asdict(target), "files": files}
+        command = [sys.executable, "-I", "-S", "-c", _START, json.dumps(arguments), Path(__file__).parents[1]]
+        watcher = stack.enter_context(
+            subprocess.Popen(command, stdin=signals[0], stdout=subprocess.PIPE, pass_fds=files)  # type: ignore[arg-type]
         )
-        assert watcher.stdin is not None
-        stack.callback(watcher.stdin.close)
-        if threading.current_thread() is threading.main_thread():
-
-            def end(*_: object) -> None:
-                raise HangError(os.pread(verdict, 1 << 20, 0).decode())
-
-            stack.callback(signal.signal, _END_SIGNAL, signal.signal(_END_SIGNAL, end))
-            if target.may_kill:  # Python's C handler writes each signal's number here, GIL or no GIL
-                os.set_blocking(watcher.stdin.fileno(), False)
-                previous = signal.set_wakeup_fd(watcher.stdin.fileno(), warn_on_full_buffer=False)
-                stack.callback(signal.set_wakeup_fd, previous)
-        stack.callback(watcher.wait)
+        assert watcher.stdout is not None
+        if in_main:
+            _raise_on_signal(verdict, stack)
+            if target.may_kill:
+                _copy_signals_to(signals[1], stack)
+        else:
+            _raise_from_helper(watcher.stdout, verdict, stack)
         stack.callback(watcher.kill)
         yield
+        if watcher.poll() is not None:
+            warnings.warn(f"The watchdog ended before the run, with status {watcher.returncode}.", stacklevel=1)
         if target.meeting is not None:
             watcher.kill()
             watcher.wait()
@@ -78,14 +93,63 @@ def watched(heartbeat: Heartbeat, limits: Limits, target: WatchTarget) -> Iterat
                 os.rmdir(target.meeting)
 
 
+def _read(verdict: int) -> str:
+    return os.pread(verdict, 1 << 20, 0).decode()
+
+
+def _raise_on_signal(verdict: int, stack: ExitStack) -> None:
+    def end(*_: object) -> None:
+        raise HangError(_read(verdict))
+
+    previous = signal.signal(_END_SIGNAL, end)
+    stack.callback(signal.signal, _END_SIGNAL, previous or signal.SIG_IGN)
+
+
+def _raise_from_helper(line: IO[bytes], verdict: int, stack: ExitStack) -> None:
+    """Only the main thread handles signals. Another can be handed an exception's class, once `line` says so."""
+    thread = ctypes.c_ulong(threading.get_ident())
+
+    def initialise(error: HangError, *arguments: object) -> None:
+        HangError.__init__(error, *(arguments or [_read(verdict)]))
+
+    def wait() -> None:
+        if line.read(1):
+            error = type("HangError", (HangError,), {"__init__": initialise, "__module__": HangError.__module__})
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(error))
+
+    helper = threading.Thread(target=wait, name="instep-watchdog", daemon=True)
+    helper.start()
+    stack.callback(helper.join)
+
+
+def _copy_signals_to(descriptor: int, stack: ExitStack) -> None:
+    """Python's C handler writes each signal's number to `descriptor`, GIL or no GIL."""
+    os.set_blocking(descriptor, False)
+    stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False))
+    _wakeup_descriptors.add(descriptor)
+    stack.callback(_wakeup_descriptors.discard, descriptor)
+
+
+def _keep_signals_to_yourself() -> None:
+    """In a forked child. A terminal's Ctrl-C reaches it too, and would count as the user's second."""
+    if _wakeup_descriptors:
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_keep_signals_to_yourself)
+
+
 def main() -> None:
     """The watcher's process."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    arguments = json.loads(sys.argv[1])
-    _Watcher(
-        int(sys.argv[2]), Limits(**arguments["limits"]), WatchTarget(**arguments["target"]), *arguments["files"]
-    ).run()
+    given = json.loads(sys.argv[1])
+    _Watcher(given["pid"], Limits(**given["limits"]), WatchTarget(**given["target"]), *given["files"]).run()
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # nobody may be reading
+        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
 
 
 class _Watcher:
@@ -94,7 +158,10 @@ class _Watcher:
     def __init__(self, pid: int, limits: Limits, target: WatchTarget, board: int, stacks: int, verdict: int) -> None:
         self.pid, self.target, self.verdict = pid, target, verdict
         self.probe = Probe(target.rank, board, stacks, pid)
+        self.probe.thread = target.thread
         self.clock = StallClock(limits, target.ranks)
+        self.signals = select.poll()
+        self.signals.register(sys.stdin, select.POLLIN)
         self.interrupts = 0
         self.reported: int | None = None
 
@@ -107,18 +174,19 @@ class _Watcher:
             previous = own
             self.clock.tick(seen)
             if self.clock.notice_due() and not own.waiting:
-                print(report.notice(seen, self.clock), file=sys.stderr, flush=True)
+                _say(report.notice(seen, self.clock))
             if (self.clock.expired or any(rank.stack is not None for rank in seen)) and self.reported != own.beat:
                 self._conclude()
 
     def _pause(self, seconds: float) -> bool:
-        """False once the watched process is gone. Kills it if two Ctrl-Cs have not ended it."""
-        if select.select([sys.stdin], [], [], seconds)[0]:
+        """False once the watched process is gone. Kills it if it cannot answer a second Ctrl-C."""
+        if self.signals.poll(1000 * seconds):
             signals = os.read(sys.stdin.fileno(), 256)
             if not signals:
                 return False
             self.interrupts += signals.count(signal.SIGINT)
             if self.interrupts >= 2:
+                self.interrupts = 1
                 self._kill_after(1.0)
         return os.getppid() == self.pid
 
@@ -135,17 +203,22 @@ class _Watcher:
             return
         self.reported = own.beat
         text = report.diagnose(seen, self.clock, self.target.folder, self.target.accelerated)
-        print(f"instep: {text}", file=sys.stderr, flush=True)
+        _say(f"instep: {text}")
         if self.clock.limits.fatal:
-            os.write(self.verdict, text.encode())
+            os.write(self.verdict, text.encode(errors="backslashreplace"))
             time.sleep(1 if self.target.meeting else 0)  # torchrun ends the others as soon as one rank ends
-            signal_main_thread(self.pid, _END_SIGNAL)
+            if self.target.thread is None:
+                signal_thread(self.pid, self.pid, _END_SIGNAL)
+            else:
+                os.write(1, b"!")
             if self.target.may_kill:
                 self._kill_after(5.0)
 
     def _kill_after(self, seconds: float) -> None:
+        """A lone process in which Python runs has had its exception, and may be cleaning up or in a debugger."""
         time.sleep(seconds)  # a process that does leave `watched` ends this one first
-        if os.getppid() == self.pid:
+        spared = self.target.ranks == 1 and RESPONSIVE in (self.probe.examine().stack or "")
+        if os.getppid() == self.pid and not spared:
             os.kill(self.pid, signal.SIGKILL)
 
     def _publish(self, own: RankStatus) -> None:

@@ -109,10 +109,9 @@ def test_a_users_project_with_its_own_trainer_py_and_its_own_traceback(main, pro
 
 
 def test_crlf_and_a_byte_order_mark(main, project):
-    Path("conf/experiment/mine.yaml").write_bytes(b"\xef\xbb\xbf" + EXPERIMENT.replace("\n", "\r\n").encode())
-    assert "byte-order mark" in main("fit", *project, status=2).err
-    Path("conf/experiment/mine.yaml").write_bytes(EXPERIMENT.replace("\n", "\r\n").encode())
-    assert "finished at step 3" in main("fit", *project).out
+    for mark in (b"\xef\xbb\xbf", b""):
+        Path("conf/experiment/mine.yaml").write_bytes(mark + EXPERIMENT.replace("\n", "\r\n").encode())
+        assert "finished at step 3" in main("fit", *project).out
 
 
 def test_a_file_that_is_not_yaml_or_not_utf_8_is_named(main, project):

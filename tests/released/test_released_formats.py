@@ -59,8 +59,9 @@ def test_todays_checkpoint_is_the_releases_key_for_key():
         ours = checkpoint["instep"]
         checkpoint["pytorch-lightning_version"] = checkpoint["callbacks"]["RunCheckpoint"]["dirpath"] = ""
         ours["progress"]["seconds"] *= 0
-        for owner, added in [(ours["progress"], "loaders_built"), *((share, "seeds") for share in ours["ranks"])]:
-            owner.pop(added, None)  # the format allows keys that a reader can do without
+        for owner in (ours, ours["progress"], *ours["ranks"]):  # the format allows keys that a reader can do without
+            for added in ("run", "settings", "loaders_built", "val_steps", "seeds", "bookmark"):
+                owner.pop(added, None)
         ours["tables"] = {Path(table).name: count for table, count in ours["tables"].items()}
         return checkpoint
 

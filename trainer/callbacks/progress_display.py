@@ -1,12 +1,12 @@
 """Shows a job's events: one bar in a terminal or a notebook, and plain lines anywhere else."""
 
 import html
+import os
 import sys
 import time
 from typing import Any
 
 from rich.console import Console
-from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
@@ -32,7 +32,12 @@ class Display:
     """Lives in the caller's process, and shows what the `Reporter` of rank 0 emits."""
 
     def __init__(self) -> None:
-        self.live: Live | None = None
+        self.lines = 0
+        """Those of the bar that is on the terminal now."""
+        self.in_line = False
+        """Whether other output has left a line unfinished."""
+        self.drawing = False
+        self.owner = os.getpid()
         self.cell: Any = None
         self.last_line = time.monotonic()
 
@@ -44,21 +49,39 @@ class Display:
             print(event, flush=True)
         elif in_notebook():
             self._in_cell(event)
-        elif self.live is not None or sys.stdout.isatty():
+        elif getattr(sys.stdout, "isatty", bool)():
             self._in_terminal(event)
         elif event.milestone or time.monotonic() - self.last_line >= _SECONDS_BETWEEN_LINES:
             self.last_line = time.monotonic()
             print(f"{event.title}  {_details(event)}", flush=True)
 
+    def make_way(self, text: str) -> None:
+        """Erase the bar before other `text` is written. It is gone until its next event, which spares a prompt."""
+        if text and not self.drawing and os.getpid() == self.owner:
+            self._replace("")
+            self.in_line = text[-1:] not in ("\n", b"\n")
+
     def _in_terminal(self, bar: Bar) -> None:
-        if self.live is None:
-            self.live = Live(console=Console(highlight=False, markup=False), auto_refresh=False)
-            self.live.start()
         row = Table.grid(padding=(0, 1))
         for shrinks in (False, False, True):
             row.add_column(no_wrap=not shrinks)
         row.add_row(bar.title, ProgressBar(None if bar.fraction is None else 1.0, bar.fraction or 0, 20), _details(bar))
-        self.live.update(row, refresh=True)
+        console = Console(highlight=False, markup=False, emoji=False)
+        self.drawing = True
+        with console.capture() as captured:
+            console.print(row)
+        self._replace(captured.get().rstrip("\n"))
+
+    def _replace(self, bar: str, erase: bool = True) -> None:
+        """Write the text `bar`, which may be empty, in place of the one that is there."""
+        if bar or self.lines:
+            before = "\r\x1b[2K" + "\x1b[1A\x1b[2K" * (self.lines - 1) if self.lines else "\n" * self.in_line
+            self.drawing = True
+            try:
+                print(before * erase + bar, end="", flush=True)
+            finally:
+                self.drawing = self.in_line = False
+        self.lines = bar.count("\n") + 1 if bar and erase else 0
 
     def _in_cell(self, bar: Bar) -> None:
         from IPython.display import display
@@ -73,6 +96,6 @@ class Display:
 
     def close(self) -> None:
         """Leave the bar as it is. A later one starts below it."""
-        if self.live is not None:
-            self.live.stop()
-        self.live = self.cell = None
+        if self.lines:
+            self._replace("\n", erase=False)
+        self.cell = None

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch.callbacks import Checkpoint
 
-from instep.checkpoints import files
+from instep.folders import atomic
 from instep.strategies.errors import ConfigError, suggest
 from instep.strategies.watchdog.heartbeat import Phase
 
@@ -17,7 +17,7 @@ from instep.strategies.watchdog.heartbeat import Phase
 class RunCheckpoint(Checkpoint):
     """Keeps `last.ckpt`, the `keep` newest checkpoints and the best in `<default_root_dir>/checkpoints`.
 
-    It saves at each epoch's end, after a time without a save, and on SIGTERM or Ctrl-C.
+    It saves at each epoch's end, after a time without a save, and on a stop signal.
 
     Args:
         monitor: The metric that "best" goes by. By default an EarlyStopping's, or else `val/loss` or `val_loss`.
@@ -29,6 +29,8 @@ class RunCheckpoint(Checkpoint):
 
     branches = False
     """Set for a fit that goes on from a named checkpoint. The files before that one still belong to the earlier run."""
+    refuge: str | None = None
+    """Where it saves if the run folder cannot be written to: beside the files of the user's own callback."""
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class RunCheckpoint(Checkpoint):
         return os.path.join(self.dirpath, name) if self._own else ""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.dirpath = os.path.join(trainer.default_root_dir, "checkpoints")
+        self.dirpath = self.refuge or os.path.join(trainer.default_root_dir, "checkpoints")
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.branches:
@@ -109,8 +111,8 @@ class RunCheckpoint(Checkpoint):
         with world.heartbeat.during(Phase.CHECKPOINT):
             if world.rank == 0:
                 if self.every_epoch:  # a copy, not a link, so that damage to one leaves the other
-                    with open(path, "rb") as source:
-                        files.write_atomically(self.last_model_path, lambda file: shutil.copyfileobj(source, file))
+                    with open(path, "rb") as source, atomic.writing(self.last_model_path) as copy:
+                        shutil.copyfileobj(source, copy)
                 for old in set(ordered) - set(self._own):
                     Path(self.dirpath, old).unlink(missing_ok=True)
             world.barrier()

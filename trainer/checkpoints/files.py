@@ -11,19 +11,19 @@ import time
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from instep.folders import atomic
+from instep.folders.atomic import FilePath
 from instep.strategies.errors import ConfigError, suggest
 
 from . import schema, serialization
 from .schema import KEY, VERSION
-
-FilePath = str | os.PathLike[str]
 
 _SEAL = re.compile(rb"instep ([0-9a-f]{16}) ([0-9a-f]{8})")
 _SEAL_BYTES = 32
@@ -32,29 +32,6 @@ _ZIP_END = b"PK\x05\x06"
 
 class Damaged(ConfigError):
     """A file is cut short, or its checksum is wrong."""
-
-
-def write_atomically(path: FilePath, fill: Callable[[IO[bytes]], object]) -> None:
-    """Write `path` with `fill`, which gets an open file. After a kill or a full disk, it is as it was before."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with open(partial, "w+b") as file:
-            fill(file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except BaseException as error:
-        partial.unlink(missing_ok=True)
-        cause = error if isinstance(error, OSError) else error.__context__  # torch wraps the error of a write
-        if isinstance(cause, OSError):
-            raise OSError(cause.errno, f"Could not write {path}: {cause.strerror}. Earlier files are whole.") from None
-        raise
-    folder = os.open(path.parent, os.O_RDONLY)
-    with suppress(OSError):  # some network file systems cannot sync a folder
-        os.fsync(folder)
-    os.close(folder)
 
 
 def _checksum(file: IO[bytes], length: int) -> int:
@@ -67,14 +44,11 @@ def _checksum(file: IO[bytes], length: int) -> int:
 
 def save_sealed(content: Any, path: FilePath) -> None:
     """`torch.save` `content` to `path`, atomically and with a seal."""
-
-    def fill(file: IO[bytes]) -> None:
+    with atomic.writing(path) as file:
         torch.save(content, file)
         file.seek(-2, os.SEEK_END)  # the length of the archive's comment
         file.write(_SEAL_BYTES.to_bytes(2, "little") + b"instep %016x " % time.time_ns())
         file.write(b"%08x" % _checksum(file, file.tell()))
-
-    write_atomically(path, fill)
 
 
 def write(checkpoint: dict[str, Any], path: FilePath) -> None:
@@ -155,33 +129,52 @@ def saved_at(path: Path) -> int:
     return path.stat().st_mtime_ns if seal is None else int(seal[1], 16)
 
 
-def newest_whole(folders: Iterable[FilePath], for_training: bool, since: int = 0) -> str | None:
+def run_of(path: FilePath) -> str | None:
+    """The id of the run that wrote `path`, if it has one. The file is neither checked nor read whole."""
+    with suppress(Exception):
+        return str(torch.load(path, map_location="cpu", weights_only=True, mmap=True)[KEY]["run"])
+    return None
+
+
+def newest_first(folders: Iterable[FilePath]) -> list[tuple[int, Path]]:
+    """The checkpoints in `folders`, each with `saved_at`."""
+    found = []
+    for path in {path for folder in folders for path in Path(folder).glob("*.ckpt") if path.is_file()}:
+        with suppress(FileNotFoundError):  # a live run has pruned it
+            found.append((saved_at(path), path))
+    return sorted(found, key=lambda own: (own[0], own[1].name == "last.ckpt", own[1]), reverse=True)
+
+
+def newest_whole(folders: Iterable[FilePath], for_training: bool, run: str | None = None, since: int = 0) -> str | None:
     """The newest checkpoint that is not damaged. None only if none was saved at all.
 
     Args:
         folders: Where to look.
         for_training: Pass over those that hold only weights.
+        run: Pass over those that this run did not write.
         since: Pass over those saved before this time, in ns.
     """
-    found = {path for folder in folders for path in Path(folder).glob("*.ckpt") if path.is_file()}
-    candidates = sorted(((saved_at(path), path.name == "last.ckpt", path) for path in found), reverse=True)
     problems = []
-    for saved, _, path in candidates:
+    for saved, path in newest_first(folders):
         if saved < since:
             break
         try:
-            resumable = schema.holds(read(path), "optimizers") or not for_training
+            checkpoint = read(path)
+            resumable = schema.holds(checkpoint, "optimizers") or not for_training
+            writer = checkpoint.get(KEY, {}).get("run")
         except Damaged:
             problems.append(f"{path} is damaged")
             continue
         except ConfigError:
-            resumable = True  # whole, and loading it will say what is wrong
+            resumable, writer = True, None  # whole, and loading it will say what is wrong
+        if run not in (None, writer):
+            continue
         if resumable:
             if damaged := [problem for problem in problems if problem.endswith("damaged")]:
                 warnings.warn(f"{', '.join(damaged)}. Falling back on {path}.", stacklevel=1)
             return str(path)
         problems.append(f"{path} holds weights only")
-    if problems:
+    if problems and not since:
         raise ConfigError(
             f"ckpt_path='last' found no checkpoint to go on from: {', '.join(problems)}. "
             "Restore one from a backup, or move them away to start afresh."

@@ -17,6 +17,8 @@ State = dict[str, Any]
 class Kind(Enum):
     """Parts of one kind are needed for the same uses, and are restored at the same point of the set-up."""
 
+    IDENTITY = auto()
+    """The run's id. It is in every checkpoint, and the caller reads it before any rank starts."""
     POSITION = auto()
     """The seed and the counters. Restored first, since `setup` hooks may read them."""
     WEIGHTS = auto()
@@ -31,7 +33,7 @@ class Kind(Enum):
     """What the Trainer shows after a run, such as its history. No checkpoint holds it."""
 
 
-WEIGHTS_ONLY = (Kind.WEIGHTS, Kind.DATAMODULE)
+WEIGHTS_ONLY = (Kind.IDENTITY, Kind.WEIGHTS, Kind.DATAMODULE)
 END_OF_FIT = (Kind.POSITION, Kind.TRAINING, Kind.LOG_FILES)
 """What a Trainer keeps after a fit, beside the objects themselves: for a second fit, or a later checkpoint."""
 CHECKPOINT = (*END_OF_FIT, *WEIGHTS_ONLY, Kind.CALLBACKS)

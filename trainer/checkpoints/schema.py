@@ -44,6 +44,7 @@ def _encode_progress(progress: Progress) -> dict[str, Any]:
         "pending": _SAVE_POINTS[progress.save_point],
         "log_step": progress.log_step,
         "validated": progress.validated,
+        "val_steps": progress.logged_val_steps,
         "seconds": progress.seconds,
         "loaders_built": dict(progress.loaders_built),
     }
@@ -61,6 +62,7 @@ def _decode_progress(saved: Mapping[str, Any]) -> Progress:
         save_point={text: point for point, text in _SAVE_POINTS.items()}[saved["pending"]],
         log_step=saved["log_step"],
         validated=saved["validated"],
+        logged_val_steps=saved["val_steps"],
         seconds=saved["seconds"],
         loaders_built=dict(saved["loaders_built"]),
     )
@@ -118,6 +120,8 @@ ENTRIES = {
     "loss_scale": Entry(("MixedPrecision",)),  # as GradScaler's state; only under 16-mixed
     "callbacks": Entry(("callbacks",)),  # by `state_key`
     # Under our own key.
+    "run": Entry((KEY, "run")),
+    "settings": Entry((KEY, "settings")),  # see `runtime/changed_settings.py`
     "seed": Entry((KEY, "seed")),
     "progress": Entry((KEY, "progress"), _encode_progress, _decode_progress),
     "global_batch": Entry((KEY, "global_batch")),
@@ -128,6 +132,7 @@ ENTRIES = {
     # `instep.ranks` is a list, with one dict of these for each share.
     "running_logs": Entry((KEY, _RANKS, "logs"), _encode_logs, _decode_logs),
     "stream": Entry((KEY, _RANKS, "stream")),
+    "bookmark": Entry((KEY, _RANKS, "bookmark")),  # see `data/bookmark.py`
     "own_buffers": Entry((KEY, _RANKS, "buffers")),  # those that differ from rank 0's
     "hook_seeds": Entry((KEY, _RANKS, "seeds")),  # see `Seeder.state`
 }

@@ -2,10 +2,13 @@
 
 import os
 import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from instep.core import lightning_compat
+from instep.folders import atomic, starts
 from instep.strategies.errors import ConfigError
 
 from . import files, schema
@@ -15,7 +18,7 @@ def folders(trainer: Any) -> list[str]:
     """Where this Trainer's callbacks save."""
     found = [os.path.join(trainer.default_root_dir, "checkpoints")]
     for callback in trainer.checkpoint_callbacks:
-        if getattr(callback, "dirpath", None):
+        if getattr(callback, "dirpath", None) and callback is not trainer.run_checkpoint:
             found.append(str(callback.dirpath))
     return found
 
@@ -27,19 +30,41 @@ def give_default_folder(trainer: Any) -> None:
             callback.dirpath = folders(trainer)[0]
 
 
-def _best(trainer: Any) -> str | None:
-    """From this Trainer's callback, or else from its state in the run folder's newest checkpoint."""
-    callback = trainer.checkpoint_callback
-    if getattr(callback, "best_model_path", None):
-        return str(callback.best_model_path)
-    newest = files.newest_whole(folders(trainer), for_training=False)
-    states = [] if newest is None else list(schema.unpack(files.read(newest), None).get("callbacks", {}).values())
+def holds(trainer: Any, path: atomic.FilePath) -> bool:
+    """Whether the file `path` lies in one of the `folders` of `trainer`."""
+    return os.path.realpath(os.path.dirname(path)) in map(os.path.realpath, folders(trainer))
+
+
+def follow_move(trainer: Any, states: Mapping[str, Any]) -> None:
+    """A ModelCheckpoint's state names its files in full. Point those in `states` at the folder that `trainer` has."""
+    for callback in trainer.checkpoint_callbacks:
+        state = states.get(callback.state_key)
+        if lightning_compat.is_callback(callback, "ModelCheckpoint") and state and state.get("dirpath"):
+            move = partial(starts.moved, old=str(state["dirpath"]), new=str(callback.dirpath))
+            if all(os.path.exists(move(path)) for path in state.get("best_k_models", ())):
+                state.update({key: move(value) for key, value in state.items()})
+                state["best_k_models"] = {move(path): own for path, own in state.get("best_k_models", {}).items()}
+
+
+def find(places: Sequence[str], which: str, for_training: bool, run: str | None) -> str | None:
+    """The checkpoint in the folders `places` that is `which`: "last", or "best" as the newest one remembers it.
+
+    It must be one to train on from if it is `for_training`, and must be of `run` unless that is None.
+    """
+    newest = files.newest_whole(places, for_training and which == "last", run)
+    if newest is None or which == "last":
+        return newest
+    states = schema.unpack(files.read(newest), None).get("callbacks", {}).values()
     names = [state.get("best_model_path") or state.get("best") for state in states if isinstance(state, dict)]
-    name = next(filter(None, names), None)
-    return newest if newest is None or name is None else str(Path(newest).with_name(Path(name).name))
+    if (name := next(filter(None, names), None)) is None:
+        return newest
+    candidates = [Path(folder, Path(str(name)).name) for folder in (os.path.dirname(newest), *places)]
+    return str(next(filter(Path.exists, candidates), candidates[0]))
 
 
-def resolve(trainer: Any, command: str, given: files.FilePath | None, model_given: bool) -> str | None:
+def resolve(
+    trainer: Any, command: str, given: atomic.FilePath | None, model_given: bool, run: str | None
+) -> str | None:
     """The checked file that a call is to load, if any.
 
     Args:
@@ -47,6 +72,7 @@ def resolve(trainer: Any, command: str, given: files.FilePath | None, model_give
         command: Such as "fit".
         given: The call's `ckpt_path`.
         model_given: Whether the call named a model. If it names neither, it loads the best checkpoint.
+        run: The id of the only run that "last" and "best" may refer to, if there is one.
     """
     if given is None:
         best = None if model_given else getattr(trainer.checkpoint_callback, "best_model_path", None)
@@ -56,15 +82,27 @@ def resolve(trainer: Any, command: str, given: files.FilePath | None, model_give
             )
         return best or None
     if str(given) not in ("last", "best"):
-        path = os.path.abspath(os.path.expanduser(given))
+        path = atomic.absolute(given)
         files.verify(path)
         return path
-    found = _best(trainer) if given == "best" else files.newest_whole(folders(trainer), for_training=command == "fit")
-    where = " or ".join(dict.fromkeys(folders(trainer)))
+    known = given == "best" and getattr(trainer.checkpoint_callback, "best_model_path", None)
+    found = str(known) if known else find(folders(trainer), str(given), command == "fit", run)
     if found is None and (command, given) != ("fit", "last"):
-        raise ConfigError(f"ckpt_path={given!r}, but there is no checkpoint in {where}. Train first, or give a path.")
-    if found is None:
-        trainer.print(f"instep: there is no checkpoint in {where} yet, so this fit starts afresh.")
-    else:
+        raise ConfigError(
+            f"ckpt_path={given!r}, but there is no checkpoint in {described(trainer)}. Train first, or give a path."
+        )
+    if found is not None and given == "best":
         files.verify(found)
+    writer, latest = found and files.run_of(found), starts.latest_run(trainer.default_root_dir)
+    if writer and latest and writer != latest and run is None:
+        warnings.warn(
+            f"ckpt_path={given!r} takes {found}, of the run {writer}. The run that began last in that folder is "
+            f"another, {latest}. Give each run its own default_root_dir, or name the file.",
+            stacklevel=4,
+        )
     return found
+
+
+def described(trainer: Any) -> str:
+    """The `folders` of `trainer`, for a message."""
+    return " or ".join(dict.fromkeys(folders(trainer)))

@@ -4,16 +4,20 @@ import os
 import sys
 import warnings
 from importlib import resources
-from itertools import pairwise
-from typing import Any, NoReturn
 
 from instep.strategies.errors import ConfigError, InstepError, suggest
+from instep.strategies.launch.output import guarded_output
+
+from .errors import fail
 
 _COMMANDS = {
     "fit": "train",
+    "resume": "go on with the run in a folder",
     "validate": "run the validation loop",
     "test": "run the test loop",
     "predict": "write predictions to a folder",
+    "compare": "show the settings that differ between runs, their results and their curves",
+    "export": "turn a folder of predictions into a .npy or parquet file",
     "verify": "does this experiment give the same numbers under this strategy?",
     "doctor": "can this machine run a distributed job?",
 }
@@ -21,7 +25,10 @@ _EXAMPLES = """\
 examples:
   instep fit strategy=ddp trainer.devices=2
   instep fit experiment=constrained_vae constraint.rate.bound=8
-  instep fit trainer.default_root_dir=outputs/mine ckpt_path=last
+  instep fit trainer.default_root_dir=outputs/mine
+  instep resume outputs/mine trainer.max_epochs=40
+  instep test outputs/mine best
+  instep compare outputs/mine outputs/other
   instep fit --config-dir conf experiment=mine
   instep fit --multirun optimizer.lr=1e-3,1e-2
 
@@ -34,7 +41,7 @@ def usage() -> str:
     groups = {own.name: sorted(file.name.removesuffix(".yaml") for file in own.iterdir()) for own in folders}
     return "\n".join(
         [
-            "usage: instep COMMAND [group=choice ...] [key=value ...] [Hydra's flags]\n\ncommands:",
+            "usage: instep COMMAND [RUN] [group=choice ...] [key=value ...] [Hydra's flags]\n\ncommands:",
             *(f"  {name:<11} {purpose}" for name, purpose in _COMMANDS.items()),
             "\ngroups:",
             *(f"  {name:<11} {', '.join(groups[name])}" for name in sorted(groups)),
@@ -49,85 +56,49 @@ def main() -> None:
     if command in ("-sc", "--shell-completion"):
         command, arguments = "fit", sys.argv[1:]
     warnings.formatwarning = lambda message, *_, **__: f"instep: warning: {message}\n"
-    try:
-        if command == "--version":
-            from instep import __version__
-
-            print(f"instep {__version__}")
-        elif command == "doctor":
-            from instep.strategies.doctor.command import main as doctor
-
-            sys.exit(doctor(arguments))
-        elif {command, *arguments} & {"-h", "--help"}:
-            print(usage())
-        elif command not in _COMMANDS:
-            raise ConfigError(f"Unknown command `{command}`.{suggest(command, _COMMANDS)}")
-        else:
-            _run_with_hydra(command, arguments)
-    except InstepError as error:
-        _fail(error)
-    except KeyboardInterrupt:
-        sys.exit(130)
-
-
-def _fail(error: InstepError) -> NoReturn:
-    print(f"instep: error: {error}", file=sys.stderr)
-    sys.exit(2 if isinstance(error, ConfigError) else 1)
-
-
-def _run_with_hydra(command: str, arguments: list[str]) -> None:
-    from instep.strategies.launch.fork_server import warm_up
-
-    if not {"-c", "--cfg", "-i", "--info", "-sc", "--shell-completion", "--hydra-help"} & set(arguments):
-        warm_up()
-    import hydra
-
-    from . import config, overrides
-
-    started: list[bool] = []
-    verdicts: list[bool] = []
-    sweeping = bool({"-m", "--multirun"} & set(arguments))
-
-    def task(composed: Any) -> float | None:
-        started.append(True)
+    with guarded_output():
         try:
-            run = config.run(composed, command)
+            sys.exit(_dispatch(command, arguments))
         except InstepError as error:
-            if sweeping and not isinstance(error, ConfigError):
-                raise  # the sweeper decides what a failed job means
-            _fail(error)
-        if command == "verify":
-            verdicts.append(bool(run.result))
-        metric = composed.get("metric")
-        if command == "fit" and metric is not None and metric not in run.metrics and sweeping:
-            raise ConfigError(
-                f"metric={metric} was not logged, so a sweeper gets nothing.{suggest(metric, run.metrics)}"
-            )
-        return run.metrics.get(metric)
-
-    arguments = [overrides.normalise(argument) for argument in arguments]
-    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0":  # the run's one folder is rank 0's
-        arguments += ["hydra.output_subdir=null", "hydra/job_logging=disabled", "hydra.job.chdir=false"]
-        if not any(own.startswith(("hydra.run.dir=", "trainer.default_root_dir=")) for own in arguments):
-            arguments.append("hydra.run.dir=.")
-    _complete_commands()
-    sys.argv[1:] = _overrides_first(arguments)
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the reporting to us
-    try:
-        hydra.main("pkg://instep.conf", "config", version_base="1.3")(task)()
-    except overrides.COMPOSE_ERRORS as error:
-        if started:  # then it is the user's own
-            raise
-        flags = dict(pairwise(arguments))
-        raise config.explain(error, arguments, flags.get("--config-dir") or flags.get("-cd")) from None
-    sys.exit(0 if all(verdicts) else 1)
+            fail(error)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        finally:
+            sys.stdout.flush()  # here, where a pipe that has closed is no error
 
 
-def _overrides_first(arguments: list[str]) -> list[str]:
-    """Hydra's parser takes the overrides only in one unbroken run."""
-    overrides = [own for own in arguments if not own.startswith("-") and ("=" in own or own.startswith("~"))]
-    overrides = [own for own in overrides if not own.startswith(("install=", "uninstall=", "query="))]
-    return overrides + [own for own in arguments if own not in overrides]
+def _dispatch(command: str, arguments: list[str]) -> int:
+    """Returns the exit status."""
+    if command == "--version":
+        from instep import __version__
+
+        print(f"instep {__version__}")
+    elif command == "doctor":
+        from instep.strategies.doctor.command import main as doctor
+
+        return doctor(arguments)
+    elif command == "compare":
+        from . import compare
+
+        compare.main(arguments)
+    elif command == "export":
+        from . import export
+
+        export.main(arguments)
+    elif {command, *arguments} & {"-h", "--help"}:
+        print(usage())
+    elif command not in _COMMANDS:
+        raise ConfigError(f"Unknown command `{command}`.{suggest(command, _COMMANDS)}")
+    else:
+        from instep.strategies.launch.fork_server import warm_up
+
+        _complete_commands()
+        if not {"-c", "--cfg", "-i", "--info", "-sc", "--shell-completion", "--hydra-help"} & set(arguments):
+            warm_up()
+        from . import experiments
+
+        return 0 if experiments.main(command, arguments) else 1
+    return 0
 
 
 def _complete_commands() -> None:

@@ -4,18 +4,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 
 from instep.strategies.errors import ConfigError, suggest
 from instep.strategies.names import ALIASES, CLASSES
 
-MISSING_HEADER = (
-    "The experiment's file must start with the line `# @package _global_`, with nothing before it, "
-    "not even a byte-order mark. Add that line, or save the file as UTF-8 without BOM."
-)
-COMPOSE_ERRORS = (HydraException, yaml.YAMLError, UnicodeDecodeError)
+COMPOSE_ERRORS = (HydraException, RecursionError)
 _OPTIONAL_GROUPS = ("scheduler", "constraint", "callbacks", "logger")
 
 
@@ -45,22 +40,21 @@ def _keys(node: Any, prefix: str = "") -> Iterator[str]:
         yield from _keys(value, f"{prefix}{key}.")
 
 
-def explain(error: Exception, overrides: list[str], compose: Callable[[list[str]], Any]) -> ConfigError:
-    """`compose` gives a plain config for some overrides, in which to look for the key that was meant."""
+def explain(
+    error: Exception, overrides: list[str], compose: Callable[[list[str]], Any], choices: Mapping[tuple[str, str], Any]
+) -> ConfigError:
+    """`compose` gives a plain config in which to look for the key that was meant. `choices` has each choice's file."""
     text = str(error).strip()
-    if isinstance(error, yaml.YAMLError):
-        return ConfigError(f"A config file is not valid YAML: {' '.join(text.split())}. Indent with plain spaces.")
-    if isinstance(error, UnicodeDecodeError):
-        return ConfigError(f"A config file is not in UTF-8 ({error.reason}). Save it as UTF-8.")
+    if isinstance(error, RecursionError):
+        return ConfigError("The config files include each other in a circle. Check their `defaults` lists.")
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
-        return ConfigError(f"There is no {group} `{choice}`.{suggest(choice, error.options)}")
+        asker = f", which {choices[group, choice]} chooses" if (group, choice) in choices else ""
+        return ConfigError(f"There is no {group} `{choice}`{asker}.{suggest(choice, error.options)}")
     if isinstance(error, OverrideParseException):
         return ConfigError(f"Cannot read the override `{error.override}`. Write key=value, and lists as key=[1,5].")
-    if "@experiment." in text:
-        return ConfigError(MISSING_HEADER)
     unknown = re.match(r"Could not override '([^']+)'", text)
-    if unknown is None:
+    if unknown is None or "/" in unknown[1]:
         return ConfigError(text.split("\nConfig search path")[0].strip())
     key = unknown[1]
     try:

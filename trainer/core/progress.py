@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
 
 from lightning.pytorch.trainer.states import RunningStage, TrainerState
 
@@ -37,9 +36,9 @@ class Progress:
     log_step: int = 0
     """The step under which metrics are logged: `step` as it was before the latest update."""
     validated: bool = False
+    logged_val_steps: int = 0
+    """Validation batches so far. A value that one logs with on_step=True stands under this count."""
     seconds: float = 0.0
-    stream_state: Any = None
-    """The `state_dict` of a training stream, after the latest update's batches."""
     loaders_built: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The epoch and the step at which each stage's hook built the loaders that are in use."""
 

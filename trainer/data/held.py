@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from pathlib import PurePath
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from instep.core import generators, lightning_compat
 from instep.core.rng import Key, seed_of
 from instep.core.settings import Settings
+from instep.strategies.changes import Contents
 from instep.strategies.object_graph import ATOMS, ObjectGraph, attributes_of
 
 from .batches import digest
@@ -65,6 +66,21 @@ def with_held(seed: Callable[[int], None], held: Sequence[tuple[Any, int]], key:
             generators.seed(generator, seed_of((*key, "held", number, position)))
 
     return seed_all if held else seed
+
+
+def undo_point(stream: Any) -> Callable[[], None]:
+    """A function that puts the objects and generators in `stream` back as they are now."""
+    objects = _graph(stream, None, code=False).objects
+    contents = [Contents(own) for own in objects if not isinstance(own, FunctionType | MethodType | type)]
+    states = [(own, generators.state_of(own)) for own in objects if generators.is_generator(own)]
+
+    def undo() -> None:
+        for own in contents:
+            own.restore()
+        for generator, state in states:
+            generators.set_state(generator, state)
+
+    return undo
 
 
 def outline(dataset: Any) -> int:

@@ -15,8 +15,10 @@ from instep.strategies.errors import ConfigError
 
 from .agreement import check_same_data
 from .batches import digest
+from .bookmark import Bookmark, Place
 from .collate import CountingCollate
 from .fetch import FAILED, Loaded, Reader, Readers, WorkerStart, unchanged
+from .fingerprint import fingerprint
 from .order import Draw, Order, length_of
 from .share import Share, Sharing, bounds, cut
 
@@ -118,12 +120,14 @@ class IndexedSource:
         epoch: int,
         start: int = 0,
         limit: int | None = None,
-        state: Any = None,
+        place: Place | None = None,
         wanted: Callable[[int], bool] | None = None,
     ) -> Iterator[Share]:
         self._look_at_loaders()
         key = self.sharing.seeder.data_key(self.key, epoch, start > 0, self.sharing.world)
         planned = self._plan(self._draws(key, epoch), start, limit, wanted)
+        if start and place is not None:
+            self._check_place(place.state() or {}, epoch)
         if self.workers is None:
             for share, draws in planned:
                 yield self._filled(share, draws, self.readers[share.batch])
@@ -152,6 +156,8 @@ class IndexedSource:
     ) -> Iterator[_Planned]:
         batches = islice(batches, limit)
         opening = list(islice(batches, 8))
+        order = fingerprint([draw.indices for draws in opening[:1] for draw in draws])
+        self._bookmark = {"sizes": [length_of(loader.dataset) for loader in self.loaders], "order": order}.copy
         if self.sharing.world.size > 1:  # now, while all ranks are at the same point
             check_same_data(self.sharing.world, self.loaders, self.readers.readers, opening, self.length)
         numbered = zip(count(), pairwise(chain(opening, batches, [None])))
@@ -161,6 +167,21 @@ class IndexedSource:
             if draws is not None and (wanted is None or wanted(index))
         )
 
+    def _check_place(self, saved: Bookmark, epoch: int) -> None:
+        now: Bookmark = self._bookmark()
+        if saved.get("sizes", now["sizes"]) != now["sizes"]:
+            then, here = (" and ".join(map(str, own["sizes"])) for own in (saved, now))
+            cause = f"The training data had {then} samples when the run stopped, and now has {here}"
+        elif saved.get("order", now["order"]) != now["order"]:
+            cause = "The training loader's sampler draws other samples than when the run stopped"
+        else:
+            return
+        warnings.warn(
+            f"{cause}. So the resume is not exact: the rest of epoch {epoch} may repeat some samples and miss others. "
+            "To avoid that, finish the epoch with the data and the sampler as they were.",
+            stacklevel=1,
+        )
+
     def _filled(self, share: Share, draws: list[Draw], loaded: Sequence[Loaded]) -> Share:
         """`share` with its `loaded` batches, and with the sizes that the collate functions gave it and the others."""
         readers = self.readers.readers
@@ -168,6 +189,7 @@ class IndexedSource:
             loaded = self._agree_on_rows(share, draws, loaded)
         elif self.data_size == 1 and loaded[0][1] not in (0, share.size):
             share.size, share.sizes = loaded[0][1], [loaded[0][1]]
+        share.bookmark = self._bookmark
         share.batch = self.join([batch for batch, _ in loaded])
         share.rows = tuple([rows or planned for (_, rows), planned in zip(loaded, share.rows, strict=True)])
         return share

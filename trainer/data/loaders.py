@@ -14,6 +14,7 @@ from instep.core.settings import Settings
 from instep.strategies.distributed.world import World
 from instep.strategies.watchdog.heartbeat import Phase
 
+from .bookmark import Place
 from .distribute import DistributedLoader, distribute
 from .held import HeldGenerators
 from .share import Sharing
@@ -49,6 +50,8 @@ class Loaders:
     """The epoch that the loaders are for. Unlike `progress.epoch`, it stays when the last epoch has ended."""
     world_size_was_read: bool = False
     """Whether the user's code has asked for the number of ranks, and so may have divided a batch size by it."""
+    place: Place = field(default_factory=Place)
+    """Where the training data stands."""
     _held: HeldGenerators = field(default_factory=HeldGenerators)
     _stages: dict[str, _Stage] = field(default_factory=dict)
 

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 from instep.core import generators
 from instep.core.rng import Key, seed_generators, seed_host
 
+from .shuffles import batches_of
+
 CHUNK = 256  # batches drawn under one seed; drawing lazily suits huge and endless samplers
 
 
@@ -109,7 +111,7 @@ class Order:
         sampler = self.sampler
         own = seed_generators(SimpleNamespace(sampler=sampler), key)
         set_epoch(sampler, epoch)
-        batches = iter(sampler)
+        batches = batches_of(sampler)
         for chunk in count():
             seed_host((*key, "order", chunk))
             drawn = [batch.tolist() if hasattr(batch, "tolist") else list(batch) for batch in islice(batches, CHUNK)]

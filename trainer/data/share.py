@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from instep.core.seeder import Seeder
 from instep.strategies.distributed.world import World
 
+from .bookmark import Bookmark, Place
+
 Rows = tuple[int, ...]
 """How many samples a batch has from each of its loaders. Only a dict or list of training loaders gives several."""
 
@@ -48,6 +50,8 @@ class Share:
     """Their indices in the data set, if it has indices."""
     stream_state: Any = None
     on_device: bool = False
+    bookmark: Callable[[], Bookmark] | None = None
+    """Gives that of the place after this share."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ class Source(Protocol):
         epoch: int,
         start: int = 0,
         limit: int | None = None,
-        state: Any = None,
+        place: Place | None = None,
         wanted: Callable[[int], bool] | None = None,
     ) -> Iterator[Share]:
         """A collective: one pass over the data, which all ranks read together.
@@ -101,7 +105,7 @@ class Source(Protocol):
             epoch: Seeds the order and the augmentation.
             start: The first batch to give.
             limit: The batch at which to stop.
-            state: The `stream_state` of the share before `start`.
+            place: Where an earlier run left off. A warning says if the pass cannot go on from exactly there.
             wanted: Given a batch's index, whether to load it.
         """
 
@@ -112,7 +116,7 @@ class Source(Protocol):
         """A collective, after a pass of whole batches: check that all ranks read the same ones."""
 
     def fingerprint(self) -> str:
-        """A collective: a digest of part of the data, which tells it from other data."""
+        """A collective: a digest of part of the data, by which prediction folders of version 1 know it."""
 
     def close(self) -> None:
         """End the loader's workers."""

@@ -1,92 +1,28 @@
 """Iterable data sets, and any other iterable of batches."""
 
-import copy
+import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from itertools import chain, count, islice, pairwise
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
-
-from instep.core.rng import Key, seed_generators, seed_host
-from instep.strategies import torch_compat
+from instep.core.rng import Key
 from instep.strategies.errors import ConfigError
+from instep.strategies.watchdog.heartbeat import Phase
 
-from .batches import Splitter, count_rows, digest
-from .collate import CountingCollate
-from .fetch import ByValue, WorkerStart
+from .batches import Splitter, digest
+from .bookmark import Bookmark, Place
+from .fingerprint import fingerprint
+from .held import undo_point
 from .indexed import longest_cycle
 from .merge import Merger
-from .order import length_of, set_epoch
-from .share import Rows, Share, Sharing, cut
+from .order import length_of
+from .share import Share, Sharing, cut
+from .stream_reader import Entry, Item, Stream
 
 _NEXT_BATCH = "the next batch of a stream"
-
-
-@dataclass(slots=True)
-class _Item:
-    """A batch as a stream gave it, its size if that can be told, and the stream's state after it."""
-
-    batch: Any
-    rows: Rows | None
-    state: Any = None
-
-
-class _Counted(CountingCollate):
-    """For a stream's loader. A batch that is left with no rows goes to the step as it is, on every rank."""
-
-    def __call__(self, samples: Any) -> tuple[Any, int]:
-        batch, rows = super().__call__(samples)
-        return batch, rows or len(samples)
-
-    def __reduce__(self) -> Any:
-        return _Counted, (ByValue(self.collate),)
-
-
-class _Stream:
-    """One iterable, read under seeds that depend on the key and the batch's number alone."""
-
-    def __init__(self, loader: Any) -> None:
-        self.loader, self.counted = loader, False
-        self.stateful = loader if hasattr(loader, "load_state_dict") else None
-        if type(loader).__iter__ is DataLoader.__iter__:
-            self.loader = loader = copy.copy(loader)
-            loader.worker_init_fn = WorkerStart(loader.worker_init_fn)
-            self.counted = loader.batch_sampler is not None and not hasattr(loader.dataset, "__getitems__")
-            if self.counted:
-                loader.collate_fn = _Counted(loader.collate_fn)
-            if isinstance(loader.dataset, IterableDataset) and hasattr(loader.dataset, "load_state_dict"):
-                self.stateful = None if loader.num_workers else loader.dataset  # workers hold copies of their own
-            spawns = loader.multiprocessing_context and loader.multiprocessing_context.get_start_method() != "fork"
-            self.dataset = loader.dataset
-            if spawns and isinstance(loader.dataset, IterableDataset):
-                vars(loader)["dataset"] = ByValue(loader.dataset)
-
-    def items(self, key: Key, epoch: int, start: int = 0, state: Any = None) -> Iterator[_Item]:
-        """The batches of `epoch` from `start`, which it reaches through `state` if it can, and else by replay."""
-        loader = self.loader
-        seed_host(key)
-        seed_generators(loader, key)
-        for owner in (loader, getattr(loader, "batch_sampler", None), getattr(self, "dataset", None)):
-            set_epoch(owner, epoch)
-        if isinstance(loader, DataLoader):
-            torch_compat.forget_workers(loader)  # persistent workers would carry their generators over
-        jumps = state is not None and self.stateful is not None
-        if jumps and self.stateful is not None:
-            self.stateful.load_state_dict(copy.deepcopy(state))
-        batches, end = iter(loader), object()
-        for index in count(start if jumps else 0):
-            seed_host((*key, index))
-            batch: Any = next(batches, end)
-            if batch is end:
-                return
-            if index >= start:
-                batch, rows = batch if self.counted else (batch, count_rows(batch))
-                yield _Item(batch, None if rows is None else (rows,), self.state())
-
-    def state(self) -> Any:
-        """A copy of the stream's `state_dict`, if it has one."""
-        return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
+_FROM_THE_START = Entry()
 
 
 class StreamSource:
@@ -104,14 +40,17 @@ class StreamSource:
         self, loaders: list[Any], join: Callable[[list[Any]], Any], key: Key, sharing: Sharing, own: bool
     ) -> None:
         self.loaders = loaders
-        self.streams: list[_Stream] = []
+        self.streams: list[Stream] = []
         self.join, self.sharing, self.world, self.own = join, sharing, sharing.world, own
         self.mesh = sharing.world.mesh
         self.key = (*key, self.mesh.data_rank) if own else (*key, 0)
         self.group = sharing.replicas if own and not sharing.whole else 1
         self._others_length: list[int | None] = []
         self.splits, self.splitter = not own, Splitter()
-        self._peeked: Iterator[_Item] | None = None
+        self._peeked: Iterator[Item] | None = None
+        self._first_state: Any = None
+        """The state in which the running pass found the stream, if an earlier pass left it so."""
+        self._latest_state: Any = None
         self._read = 0
         """A digest of all batches so far."""
 
@@ -134,44 +73,126 @@ class StreamSource:
             lengths = self.world.gather(self.length, "the opening of a loader")
             self._others_length = lengths[: self.world.rank] + lengths[self.world.rank + 1 :]
 
-    def _items(self, key: Key, epoch: int, start: int, state: Any) -> Iterator[_Item]:
+    def _items(self, key: Key, epoch: int, start: int, entry: Entry = _FROM_THE_START) -> Iterator[Item]:
         if self._peeked is not None:
             items, self._peeked = self._peeked, None
             return items
         start *= self.group
-        self.streams = [_Stream(loader) for loader in self.loaders]  # a hook may have changed a collate function
+        self._open()
+        beat = partial(self.world.heartbeat.enter, Phase.STARTUP)  # a long replay is no hang
         if len(self.streams) == 1:
-            items = self.streams[0].items(key, epoch, start, state)
+            items = self.streams[0].items(key, epoch, start, beat, entry)
         else:
-            items = islice(map(self._combine, longest_cycle(self._passes(key, epoch))), start, None)
+
+            def passes(number: int) -> Callable[[int], Iterator[Item]]:
+                return lambda cycle: self.streams[number].items((*key, number, cycle), epoch, 0, beat, entry)
+
+            items = map(self._combine, longest_cycle([passes(number) for number in range(len(self.streams))]))
+            for _ in islice(items, start):
+                beat()
         return items if self.group == 1 else map(_concatenate, iter(lambda: list(islice(items, self.group)), []))
 
-    def _passes(self, key: Key, epoch: int) -> list[Callable[[int], Iterator[_Item]]]:
-        def passes(number: int) -> Callable[[int], Iterator[_Item]]:
-            return lambda cycle: self.streams[number].items((*key, number, cycle), epoch)
+    def _open(self) -> None:
+        self.close()
+        self.streams = [Stream(loader) for loader in self.loaders]  # a hook may have changed a collate function
 
-        return [passes(number) for number in range(len(self.streams))]
+    def _stateful(self) -> Any:
+        return self.streams[0].stateful if len(self.streams) == 1 else None
 
-    def _combine(self, items: list[_Item]) -> _Item:
+    # Going on from a place.
+
+    def _resumed(self, key: Key, epoch: int, start: int, place: Place) -> Iterator[Item]:
+        """The pass from `start`, for a run that left off at `place`."""
+        self._open()
+        mark, state = place.state() or {}, None if self._stateful() is None else place.stream
+        if "batch" not in mark:
+            if state is not None and start:
+                warnings.warn(
+                    "This checkpoint does not say which batch was due next, so the stream's `state_dict` is trusted. "
+                    "If it leaves out a shuffle buffer, the samples that were in it are missed in this epoch.",
+                    stacklevel=1,
+                )
+            return self._items(key, epoch, start, Entry(state, jumps=state is not None))
+        self._first_state = mark["first_state"] if start else state
+        if start and not mark["exhausted"]:
+            return self._seek(key, epoch, start, mark)
+        if self._stateful() is not None:  # end the saved pass as it ended then, since the next may depend on that
+            earlier = key if start else (*self.key, mark["epoch"])
+            if mark["exhausted"]:
+                for _ in self._items(earlier, mark["epoch"], mark["index"], self._entries(mark)[0]):
+                    self.world.heartbeat.enter(Phase.STARTUP)
+            else:
+                self._seek(earlier, mark["epoch"], mark["index"], mark)
+        return iter(()) if start and mark["index"] < start else self._items(key, epoch, start)
+
+    def _entries(self, mark: Bookmark) -> list[Entry]:
+        """The ways to the batch of `mark`, the quickest first."""
+        jump, from_first = (Entry(mark[name], name == "state", mark["attributes"]) for name in ("state", "first_state"))
+        usable = [own for own in (jump, from_first) if own.state is not None and self._stateful() is not None]
+        return sorted([_FROM_THE_START, *usable], key=lambda own: not own.jumps)
+
+    def _seek(self, key: Key, epoch: int, start: int, mark: Bookmark) -> Iterator[Item]:
+        """The pass from `start`, by the first way that leads to the batch of `mark`."""
+        entries = self._entries(mark)
+        undo = undo_point(self._stateful())
+        for number, entry in enumerate(entries + entries[:1] * (len(entries) > 1)):  # if none does, by the quickest
+            if number:
+                self.close()
+                undo()
+            items = self._items(key, epoch, start, entry)
+            opening = list(islice(items, 1))
+            if mark["index"] == start and opening and fingerprint(opening[0].batch) == mark["batch"]:
+                break
+        else:
+            tried = "neither its `state_dict` nor a replay leads" if len(entries) > 1 else "a replay does not lead"
+            warnings.warn(
+                f"The resume is not exact. In the training stream, {tried} to the batch that was due, number "
+                f"{mark['index']} of epoch {epoch}, so samples may be repeated or missed. The data, the number of "
+                "workers or of per-rank streams has changed, or the stream is not repeatable under the global seeds.",
+                stacklevel=1,
+            )
+        return chain(opening, items)
+
+    def _bookmark(self, epoch: int, index: int, item: Item, state: Any, first_state: Any, exhausted: bool) -> Bookmark:
+        return {
+            "epoch": epoch,
+            "index": index,
+            "batch": fingerprint(item.batch),
+            "state": state,
+            "first_state": first_state,
+            "exhausted": exhausted,
+            "attributes": None if self._stateful() is None else self.streams[0].numbers(),
+        }
+
+    # A pass.
+
+    def _combine(self, items: list[Item]) -> Item:
         rows = tuple(item.rows[0] for item in items if item.rows)
-        return _Item(self.join([item.batch for item in items]), rows if len(rows) == len(items) else None)
+        return Item(self.join([item.batch for item in items]), rows if len(rows) == len(items) else None)
 
     def shares(
         self,
         epoch: int,
         start: int = 0,
         limit: int | None = None,
-        state: Any = None,
+        place: Place | None = None,
         wanted: Callable[[int], bool] | None = None,
     ) -> Iterator[Share]:
         self.agree_on_length()
         key = self.sharing.seeder.data_key(self.key, epoch, start > 0, self.world)
-        items = islice(self._items(key, epoch, start, state), None if limit is None else max(limit - start, 0))
+        self._first_state = self._latest_state
+        items = self._items(key, epoch, start) if place is None else self._resumed(key, epoch, start, place)
+        items = islice(items, None if limit is None else max(limit - start, 0))
         item, dummy = next(items, None), None
+        before, bookmark = (place.stream, place.bookmark) if start and place else (None, None)
         for index in count(start):
             following = None if item is None else next(items, None)
-            if item is not None and following is None and item.state is not None:
-                item.state = self.streams[0].state()  # where the next epoch will find it
+            if item is not None and following is not None:
+                bookmark = partial(self._bookmark, epoch, index + 1, following, item.state, self._first_state, False)
+                before = item.state
+            elif item is not None:
+                bookmark = partial(self._bookmark, epoch, index, item, before, self._first_state, index + 1 != limit)
+                item.state = self._latest_state = item.state and self.streams[0].state()  # as the next pass finds it
             if self.own and self.sharing.whole:
                 if item is None:
                     return
@@ -184,17 +205,18 @@ class StreamSource:
                 share = self._common_share(item, index, following is None)
             if share is None:
                 return
+            share.bookmark = bookmark
             if wanted is None or wanted(index):
                 yield share
             if share.last:
                 return
             item = following
 
-    def _whole(self, item: _Item, index: int, last: bool) -> Share | None:
+    def _whole(self, item: Item, index: int, last: bool) -> Share | None:
         rows = item.rows or (1,)
         return Share(item.batch, rows, rows[:1], rows[0], index, last, stream_state=item.state)
 
-    def _own_share(self, item: _Item | None, dummy: _Item | None, index: int, last: bool) -> tuple[Share | None, Any]:
+    def _own_share(self, item: Item | None, dummy: Item | None, index: int, last: bool) -> tuple[Share | None, Any]:
         size = 0 if item is None else (item.rows or (1,))[0]
         ragged = item is not None and item.rows is not None and len(item.rows) > 1 and item.rows
         everyone = self.world.gather_shares((size, last, dummy is None, ragged), _NEXT_BATCH)
@@ -214,7 +236,7 @@ class StreamSource:
         state = None if item is None else item.state
         return Share(dummy.batch, dummy.rows or (1,), sizes, size, index, all(lasts), None, state), dummy
 
-    def _common_share(self, item: _Item | None, index: int, last: bool) -> Share | None:
+    def _common_share(self, item: Item | None, index: int, last: bool) -> Share | None:
         ranks = self.mesh.data_size
         if self.world.size > 1:
             self._read = hash((self._read, digest(item.batch), item.rows or (), last)) if item else 0
@@ -242,13 +264,15 @@ class StreamSource:
             )
 
     def fingerprint(self) -> str:
-        items = self._items((*self.key, 0), 0, 0, None)
+        items = self._items((*self.key, 0), 0, 0)
         opening = list(islice(items, 2))
         self._peeked = chain(opening, items)  # a generator cannot be started again
         digests = self.world.gather_shares(digest([item.batch for item in opening], most=None), _NEXT_BATCH)
         return f"stream-{self.length}-" + "-".join(f"{value:08x}" for value in digests[: None if self.own else 1])
 
     def close(self) -> None:
+        for stream in self.streams:
+            stream.tidy()
         self.streams = []
 
 
@@ -258,7 +282,7 @@ def _longest(lengths: list[int | None], group: int = 1) -> int | None:
     return -(-max(known) // group) if len(known) == len(lengths) else None
 
 
-def _concatenate(items: list[_Item]) -> _Item:
+def _concatenate(items: list[Item]) -> Item:
     """The batches of a process's replicas, as one."""
     rows = [item.rows or (1,) for item in items]
     batch = Merger().merge([item.batch for item in items], [own[0] for own in rows], path="batch")

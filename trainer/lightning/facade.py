@@ -14,12 +14,12 @@ from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerSta
 from torch import Tensor
 
 from instep.callbacks.run_checkpoint import RunCheckpoint
-from instep.checkpoints.files import FilePath
 from instep.core.lightning_compat import is_callback
 from instep.core.precision import LossScale, Precision
 from instep.core.progress import Progress, Status
 from instep.core.settings import Settings
 from instep.data.loaders import Loaders
+from instep.folders.atomic import FilePath
 from instep.metrics.history import History
 from instep.metrics.logs import Logs
 from instep.metrics.writer import Results
@@ -96,6 +96,8 @@ class Facade(Settings):
         self.progress = Progress()
         self.results = Results()
         self.run_seed = 0
+        self.run_id: str | None = None
+        """Tells the latest fit's run from every other. A resume in the run's own folder keeps it."""
         self.active_run: ActiveRun | None = None
         self.final_counts: dict[str, Any] = {}
         """What only a run can work out, such as `num_val_batches`, kept for reading after it."""

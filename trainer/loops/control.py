@@ -5,15 +5,18 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 from instep.core.progress import Progress, Status
 from instep.core.settings import Settings
 from instep.metrics.logs import Logs
 from instep.strategies.distributed.world import World
-from instep.strategies.launch.signals import StopRequest
+from instep.strategies.launch.signals import STOP_SIGNALS, StopRequest
 
 from .reporter import Reporter
+
+_POLL_SECONDS, _POLL_BATCHES = 0.25, 16  # the most that passes between two polls, if one batch takes no longer
 
 
 class Stopped(Exception):
@@ -29,9 +32,15 @@ class Flags(NamedTuple):
 
     stop: bool
     save: bool
-    interrupt: bool
-    terminate: bool
     metrics_read: bool
+    interrupt: bool
+    """This and the rest stand for `STOP_SIGNALS`."""
+    terminate: bool
+    hang_up: bool
+    user_signal: bool
+
+
+_SIGNAL_FLAGS = {got: tuple(got == own for own in STOP_SIGNALS) for got in (0, *STOP_SIGNALS)}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -48,6 +57,8 @@ class Control:
     save: Callable[[], str] | None
     """Writes a checkpoint and returns its path. None if checkpointing is off."""
     save_every_minutes: float | None
+    way_on: str
+    """What resumes this run, for the user."""
 
     def __post_init__(self) -> None:
         self.stopping = False
@@ -76,13 +87,8 @@ class Control:
         self.progress.seconds += now - self._clock
         self._clock = now
         out_of_time = self._time_limit is not None and self.progress.seconds >= self._time_limit
-        return Flags(
-            stop=self.status.should_stop or out_of_time,
-            save=now - self._saved_at >= self._save_after,
-            interrupt=self.stop_request.signal == signal.SIGINT,
-            terminate=self.stop_request.signal == signal.SIGTERM,
-            metrics_read=self.logs.read_in_batch,
-        )
+        stop, save = self.status.should_stop or out_of_time, now - self._saved_at >= self._save_after
+        return Flags(stop, save, self.logs.read_in_batch, *_SIGNAL_FLAGS[self.stop_request.signal])
 
     def accept(self, averaged: Sequence[float]) -> None:
         """Take in all ranks' flags, `averaged` or otherwise combined, so that each is above 0 if any rank raised it."""
@@ -91,7 +97,7 @@ class Control:
             self.status.should_stop |= flags.stop
             self.stopping |= flags.stop and self._wants_stop()
             self.save_due |= flags.save
-            self.signal = self.signal or (signal.SIGTERM if flags.terminate else signal.SIGINT * flags.interrupt)
+            self.signal = self.signal or max(compress(STOP_SIGNALS, flags[-len(STOP_SIGNALS) :]), default=0)
             self.metrics_read |= flags.metrics_read and self.world.size > 1
 
     def exchange_flags(self) -> None:
@@ -113,9 +119,34 @@ class Control:
         """A collective: write a checkpoint, and raise `Stopped` if a signal has been agreed on."""
         path = None if self.save is None else self.save()
         if self.signal:
-            saved = "Checkpointing is off." if path is None else f"Saved {path}; go on with ckpt_path='last'."
+            saved = "Checkpointing is off." if path is None else f"Saved {path}; go on with {self.way_on}."
             self.reporter.say(f"Stopped by {signal.Signals(self.signal).name} at step {self.progress.step}. {saved}")
             raise Stopped(self.signal)
 
     def _wants_stop(self) -> bool:
         return self.status.should_stop and self.progress.epoch >= (self.settings.min_epochs or 0)
+
+
+class StopPoll:
+    """Lets the ranks of a `world` agree on a signal in `request` between batches, where no gradients can carry it.
+
+    Asking is a collective, so they ask less often the quicker their batches are.
+    """
+
+    def __init__(self, world: World, request: StopRequest) -> None:
+        self._world = world
+        self._request = request
+        self._batches = self._left = 1
+        self._asked_at = time.monotonic()
+
+    def signal(self) -> int:
+        """A collective, after each batch: the signal that any rank is known to have got, or 0."""
+        self._left -= 1
+        if self._world.size == 1 or self._left:
+            return self._request.signal if self._world.size == 1 else 0
+        own = self._request.signal, time.monotonic() - self._asked_at
+        numbers, seconds = zip(*self._world.gather(own, "the next batch of a validation"), strict=True)
+        fitting = int(self._batches * _POLL_SECONDS / (max(seconds) + 1e-9))
+        self._batches = self._left = max(1, min(fitting, 2 * self._batches, _POLL_BATCHES))
+        self._asked_at = time.monotonic()
+        return int(max(numbers))

@@ -27,8 +27,10 @@ from instep.strategies.errors import ConfigError, Interrupted
 from instep.strategies.launch.signals import StopRequest
 from instep.strategies.watchdog.heartbeat import Phase
 
+from .control import Stopped, StopPoll
 from .counters import CounterCheck
 from .reporter import Reporter
+from .rollback import Rollback
 
 
 @dataclass(kw_only=True, eq=False)
@@ -56,41 +58,74 @@ class EvaluationLoop:
         self.step = f"{self.stage}_step"
         self._loader_stage = "val" if self.stage == "validation" else self.stage
         self._logged_steps = 0
+        """Outside a fit. In one, `progress` counts them."""
         self._counters = CounterCheck(self.model.module, self.hooks.callbacks, self.batcher, self.logs.context)
 
-    def run(self, sanity: bool = False) -> list[dict[str, float]]:
-        """Returns each loader's metrics. A `sanity` check takes only a few batches, and writes no logs."""
-        stage, hooks, progress, results = self.stage, self.hooks, self.progress, self.logs.results
+    def run(self, sanity: bool = False, may_give_up: bool = False) -> list[dict[str, float]]:
+        """Returns each loader's metrics.
+
+        Args:
+            sanity: Take only a few batches, and write no logs. A signal makes them fewer.
+            may_give_up: For a fit. On a signal, undo what has run so far, and raise `Stopped` on all ranks.
+        """
         loaders = self.loaders.open(self._loader_stage)
         if not loaders:
             return []
-        hooks.check_loader_index(stage, len(loaders))
-        self.status.enter("sanity_check" if sanity else "validate" if stage == "validation" else stage)
+        self.hooks.check_loader_index(self.stage, len(loaders))
+        self.status.enter("sanity_check" if sanity else "validate" if self.stage == "validation" else self.stage)
         self._sanity = sanity
-        self._key: Key = (stage, progress.step if self.in_fit else 0)
-        with self.seeder.evaluation(*self._key), self.logs.evaluation() as aggregator, self._evaluation_mode():
-            hooks.call(f"on_{stage}_start")
-            hooks.call(f"on_{stage}_epoch_start")
-            self.model.strategy.refresh(self.model.wrapped)
-            reduced: dict[str, Reduced] = {}
+        self._key: Key = (self.stage, self.progress.step if self.in_fit else 0)
+        self._poll = StopPoll(self.world, self.stop_request) if sanity or may_give_up else None
+        self._rollback = Rollback(self.hooks, self.logs) if may_give_up else None
+        logged_steps = self.progress.logged_val_steps
+        try:
+            with self.seeder.evaluation(*self._key), self.logs.evaluation() as aggregator, self._evaluation_mode():
+                reduced = self._run_loaders(loaders, aggregator)
+        except Stopped:
+            assert self._rollback is not None
+            self._rollback.restore()
+            self.progress.logged_val_steps = logged_steps
+            raise
+        finally:
+            self._rollback = None
+        return [
+            {name: value for name, (value, route) in reduced.items() if route.logger and route.loader in (None, number)}
+            for number in range(len(loaders))
+        ]
+
+    def _run_loaders(self, loaders: list[DistributedLoader], aggregator: Aggregator) -> dict[str, Reduced]:
+        self.hooks.call(f"on_{self.stage}_start")
+        self.hooks.call(f"on_{self.stage}_epoch_start")
+        self.model.strategy.refresh(self.model.wrapped)
+        reduced: dict[str, Reduced] = {}
+        try:
             for number, loader in enumerate(loaders):
                 aggregator.begin_loader(number if len(loaders) > 1 else None)
                 self.seeder.begin_pass()
                 self._run_loader(loader, aggregator.loader, aggregator)
                 aggregator.samples = aggregator.loader = None
                 reduced = aggregator.reduce_epoch()
-            results.show(reduced)
-            reduced = self.logs.call_epoch_end(hooks, f"on_{stage}_epoch_end") or reduced
-            if not sanity:
-                progress.validated |= self.in_fit
-                self.logs.writer.write(reduced, progress.log_step if self.in_fit else progress.step, progress.epoch)
-            aggregator.end_epoch()
-            hooks.call(f"on_{stage}_end")
-            hooks.call(f"on_{stage}_end", late=True)
-        return [
-            {name: value for name, (value, route) in reduced.items() if route.logger and route.loader in (None, number)}
-            for number in range(len(loaders))
-        ]
+        except Stopped:
+            aggregator.samples = aggregator.loader = None
+            if self._rollback is not None and self.world.any(self._rollback.weights_changed(), "the stop"):
+                self._sanity = True  # which tells hooks that the scores do not count
+                self.status.enter("sanity_check")
+                self._close(aggregator.reduce_epoch(), aggregator)
+            raise
+        return self._close(reduced, aggregator)
+
+    def _close(self, reduced: dict[str, Reduced], aggregator: Aggregator) -> dict[str, Reduced]:
+        """Run the closing hooks. Returns the `reduced` values, with what the hooks have logged."""
+        stage, hooks, progress = self.stage, self.hooks, self.progress
+        self.logs.results.show(reduced)
+        reduced = self.logs.call_epoch_end(hooks, f"on_{stage}_epoch_end") or reduced
+        if not self._sanity:
+            progress.validated |= self.in_fit
+            self.logs.writer.write(reduced, progress.log_step if self.in_fit else progress.step, progress.epoch)
+        aggregator.end_epoch()
+        hooks.call(f"on_{stage}_end")
+        hooks.call(f"on_{stage}_end", late=True)
+        return reduced
 
     def _run_loader(self, loader: DistributedLoader, loader_index: int | None, aggregator: Aggregator) -> None:
         window = Window(
@@ -162,12 +197,16 @@ class EvaluationLoop:
         if not self.in_fit:
             self.reporter.begin_pass(self.stage, loader.length)
         for share in loader.source.shares(self.progress.epoch if self.in_fit else 0, limit=limit, **choice):
-            if not self.in_fit:  # a fit finishes its validation, and then saves
+            if not self.in_fit:
                 if self.stop_request.signal:
                     raise Interrupted(self.stop_request.signal)
                 heartbeat.at_step(share.index)
             yield share
             heartbeat.enter(Phase.DATA)
+            if self._poll is not None and not share.last and (number := self._poll.signal()):
+                if self._sanity:
+                    break
+                raise Stopped(number)
         if not self.in_fit:
             self.reporter.end_pass()
 
@@ -186,5 +225,7 @@ class EvaluationLoop:
             reduced = aggregator.reduce_step()
             aggregator.steps.clear()
             self.logs.results.show(reduced)
-            self.logs.writer.write(reduced, self._logged_steps, epoch=None)
+            step = self.progress.logged_val_steps if self.in_fit else self._logged_steps
+            self.logs.writer.write(reduced, step, epoch=None)
         self._logged_steps += 1
+        self.progress.logged_val_steps += self.in_fit

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -25,7 +25,7 @@ from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Phase
 
-from .control import Control
+from .control import Control, Stopped
 from .counters import CounterCheck
 from .evaluate import EvaluationLoop
 from .reporter import Reporter
@@ -140,8 +140,8 @@ class FitLoop:
         if progress.last_batch or self.control.finished:
             return
         resumed = bool(progress.batch)
-        state = progress.stream_state if self._first_batch else None  # after that, the stream keeps its own place
-        shares = self._loader.source.shares(progress.epoch, progress.batch, self._loader.limit, state)
+        place = replace(self.loaders.place) if self._first_batch else None  # after that, the stream keeps its own place
+        shares = self._loader.source.shares(progress.epoch, progress.batch, self._loader.limit, place)
         heartbeat.enter(Phase.STARTUP)  # workers start, and a stream may be replayed
         while not progress.last_batch and (window := list(islice(shares, self.settings.accumulate_grad_batches))):
             progress.log_step = progress.step
@@ -184,7 +184,7 @@ class FitLoop:
             progress.next_epoch()
             self._skipped_rest = self.status.in_last_batch = False
             if (every := self.settings.reload_dataloaders_every_n_epochs) and progress.epoch % every == 0:
-                progress.stream_state = None
+                self.loaders.place.stream = self.loaders.place.bookmark = None
             self.resume.release()
         self.control.exchange_flags()
         if self.control.signal:
@@ -245,7 +245,7 @@ class FitLoop:
             progress.batch = share.index + 1
             progress.total_batches += update.batches
             progress.window_size = update.batches
-            progress.stream_state = share.stream_state
+            self.loaders.place.stream, self.loaders.place.bookmark = share.stream_state, share.bookmark
         progress.last_batch = share.last or self._skipped_rest
         if self._skipped_rest:
             self.logs.training.samples = None
@@ -270,17 +270,24 @@ class FitLoop:
                 self.logs.writer.write(self.logs.reduce_step(), progress.log_step, progress.epoch)
                 self.logs.training.steps.clear()
             if self._validates_now():
-                self.prepare_to_save()
-                self.logs.reduce_step()
-                progress.save_point = SavePoint.AFTER_VALIDATION
-                self.validation.run()
-                self.status.enter("train")
-                control.exchange_flags()
-                if can_save and control.signal:
-                    self._save_and_obey_signal()
+                self._validate(can_save)
         if self._applied:
             self._step_schedulers("step", plateau=True, count=progress.batch)
         progress.save_point = None
+
+    def _validate(self, can_save: bool) -> None:
+        """If it `can_save`, a signal ends it. The checkpoint is then from before it, so that a resume runs it whole."""
+        self.prepare_to_save()
+        self.logs.reduce_step()
+        self.progress.save_point = SavePoint.AFTER_VALIDATION
+        try:
+            self.validation.run(may_give_up=can_save)
+        except Stopped:
+            self.progress.save_point = SavePoint.AFTER_BATCH
+        self.status.enter("train")
+        self.control.exchange_flags()
+        if can_save and self.control.signal:
+            self._save_and_obey_signal()
 
     def _logs_now(self) -> bool:
         every = self.settings.log_every_n_steps

@@ -1,15 +1,17 @@
 """Prediction deals out whole batches, so that outputs of any shape come back as they are."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import torch
 
-from instep.checkpoints.predictions import Folder
+from instep.checkpoints import predictions, same_outputs, serialization
+from instep.checkpoints.predictions import Folder, ShardWriter
 from instep.core.rng import Key
 from instep.data.distribute import DistributedLoader
+from instep.data.fingerprint import fingerprint
 from instep.data.merge import Merger
 from instep.data.share import Share
 from instep.metrics.aggregator import Aggregator
@@ -37,15 +39,16 @@ class PredictionLoop(EvaluationLoop):
         super().__post_init__()
         self.outputs: list[dict[int, Any]] = []
         """This rank's, for each loader, by batch index."""
+        self._inputs: dict[int, int] = {}
+        """The fingerprints of the batches that are under way, by index."""
         self._schedule = self.model.strategy.build_schedule()
 
     def _run_loader(self, loader: DistributedLoader, loader_index: int | None, aggregator: Aggregator) -> None:
         mesh = self.world.mesh
         writer = None if self.folder is None else self.folder.writer(loader_index or 0)
-        done = set() if writer is None else writer.done
-        if done and self.folder is not None:
-            self.reporter.say(f"going on after the {len(done)} batches that {self.folder.path} holds")
-        own = self._shares(loader, wanted=lambda index: index % mesh.data_size == mesh.data_rank and index not in done)
+        own = self._shares(loader, wanted=lambda index: index % mesh.data_size == mesh.data_rank)
+        if writer is not None:
+            own = self._not_done(own, writer, loader_index)
         self.outputs.append({})
         self._merger = Merger()
         try:
@@ -54,8 +57,9 @@ class PredictionLoop(EvaluationLoop):
                     self._call_batch_hooks("start", share, loader_index)
                 for share, output in zip(shares, self._predict(shares, loader_index), strict=True):
                     self._call_batch_hooks("end", share, loader_index, output)
+                    inputs = self._inputs.pop(share.index, 0)
                     if writer is not None and mesh.leads_share:
-                        writer.add(share.index, output)
+                        writer.add(share.index, output, inputs)
                     elif self.keeps_outputs:
                         self.outputs[-1][share.index] = tree.to_device(output, _CPU)
                     self.reporter.advance(share.size * mesh.data_size, share.index + 1, {})
@@ -68,6 +72,54 @@ class PredictionLoop(EvaluationLoop):
         loader.source.confirm()
         if aggregator.steps or aggregator.epoch or self.model.context.queues[0]:
             raise ConfigError("`self.log` does not work in prediction. Return the value from `predict_step`.")
+
+    def _not_done(self, shares: Iterator[Share], writer: ShardWriter, loader_index: int | None) -> Iterator[Share]:
+        """Those of `shares` that the folder lacks. Each of the others is checked, so that no stale output stays."""
+        assert self.folder is not None
+        if writer.done:
+            self.reporter.say(f"checking the {len(writer.done)} batches that {self.folder.path} holds, and going on")
+        for share in shares:
+            writer.first_size = writer.first_size or share.size
+            inputs, position = fingerprint(share.batch), writer.done.position(share.index)
+            if position is None:
+                self._inputs[share.index] = inputs
+                yield share
+                continue
+            if writer.had_other_inputs(position, inputs):
+                self.folder.refuse(f"other data or batches: the inputs of batch {share.index} differ")
+            if share.index in writer.done.witnesses:
+                saved = writer.done.load(int(writer.done.homes[position]))[share.index][0]
+                if (place := self._first_difference(share, saved, loader_index)) is not None:
+                    self.folder.refuse(
+                        f"other code or settings: `{place}` of batch {share.index} now comes out otherwise"
+                    )
+            writer.reused += 1
+            self.reporter.advance(0, share.index + 1, {})
+
+    def _first_difference(self, share: Share, saved: Any, loader_index: int | None) -> str | None:
+        """Predict `share` again and compare it with `saved`. What differs in each try, such as a time, is left out."""
+        tolerance = same_outputs.tolerance_of(str(self.settings.precision), self.model.device)
+        first = self._predict_again(share, loader_index, with_hooks=False)
+        places = list(same_outputs.differences(saved, first, tolerance))
+        if places:
+            tries = [self._predict_again(share, loader_index, with_hooks=True) for _ in range(2)]
+            noisy = list(same_outputs.differences(tries[0], tries[1], tolerance))
+            places = list(same_outputs.differences(saved, tries[0], tolerance))
+            places = [at for at in places if not any(at[: len(own)] == own for own in noisy)]
+        return serialization.describe(("output", *places[0])) if places else None
+
+    def _predict_again(self, share: Share, loader_index: int | None, with_hooks: bool) -> Any:
+        """It leaves no trace in the model. The batch's hooks, which may write files, run only `with_hooks`."""
+        snapshot = Snapshot(self.model.module, callbacks=self.hooks.callbacks, code=False)
+        share = replace(share, batch=tree.map_tensors(torch.clone, share.batch))
+        if with_hooks:
+            self._call_batch_hooks("start", share, loader_index)
+        (output,) = self._predict([share], loader_index)
+        if with_hooks:
+            self._call_batch_hooks("end", share, loader_index, output)
+        encoded = predictions.encode(output)[0]
+        snapshot.restore()
+        return encoded
 
     def _one_for_each_replica(self, shares: Iterator[Share]) -> Iterator[list[Share]]:
         while group := list(islice(shares, len(self.batcher.devices))):

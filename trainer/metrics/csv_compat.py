@@ -1,7 +1,8 @@
 """Lets Lightning's CSVLogger go on with an existing file. It relies on private names, which contract tests pin."""
 
 import csv
-import os
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
@@ -10,39 +11,61 @@ from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 class AppendingWriter(ExperimentWriter):
     """Lightning's writer deletes the `metrics.csv` that it finds. This one goes on with it."""
 
+    _counted = (0, 0)
+    """The bytes and the lines that `count` has seen, so that a checkpoint reads only what is new."""
+
     def _check_log_dir_exists(self) -> None:
+        self.metrics_keys, self._counted = [], (0, 0)
         if self._fs.isfile(self.metrics_file_path):
             with self._fs.open(self.metrics_file_path, "r", newline="") as file:
                 self.metrics_keys = next(csv.reader(file), [])
 
     def _rewrite_with_new_header(self, fieldnames: list[str]) -> None:
-        self.keep(None, fieldnames)
+        with self._fs.open(f"{self.metrics_file_path}.new", "w", newline="") as file:
+            writer = csv.DictWriter(file, fieldnames)
+            writer.writeheader()
+            writer.writerows(self.rows())
+        self._fs.mv(f"{self.metrics_file_path}.new", self.metrics_file_path)
+        self._counted = (0, 0)
 
-    def rows(self) -> list[dict[str, str]]:
+    def rows(self) -> Iterator[dict[str, str]]:
         """The rows that are whole. A kill may have cut the last one short."""
-        if not self._fs.isfile(self.metrics_file_path):
-            return []
-        with self._fs.open(self.metrics_file_path, "r", newline="") as file:
-            return list(csv.DictReader(line for line in file if line.endswith("\n")))
+        if self._fs.isfile(self.metrics_file_path):
+            with self._fs.open(self.metrics_file_path, "r", newline="") as file:
+                yield from csv.DictReader(line for line in file if line.endswith("\n"))
 
     def count(self) -> int:
         """The rows in the file."""
-        exists = self._fs.isfile(self.metrics_file_path)
-        return max(self._fs.cat_file(self.metrics_file_path).count(b"\n") - 1, 0) if exists else 0
+        if not self._fs.isfile(self.metrics_file_path):
+            self._counted = (0, 0)
+            return 0
+        size, lines = self._counted
+        with self._fs.open(self.metrics_file_path, "rb") as file:
+            file.seek(size)
+            while block := file.read(1 << 20):
+                size, lines = size + len(block), lines + block.count(b"\n")
+        self._counted = size, lines
+        return max(lines - 1, 0)
 
-    def keep(self, count: int | None, fieldnames: list[str] | None = None) -> None:
-        """Rewrite the file with its first `count` rows, under `fieldnames` if they are given."""
-        rows, path = self.rows()[:count], self.metrics_file_path
-        if rows:
-            with self._fs.open(f"{path}.new", "w", newline="") as file:
-                writer = csv.DictWriter(file, fieldnames or self.metrics_keys)
-                writer.writeheader()
-                writer.writerows(rows)
+    def keep(self, count: int) -> None:
+        """Drop all but the first `count` rows, and those that are not written yet."""
+        path = self.metrics_file_path
+        self.metrics.clear()
+        if count and self._fs.isfile(path):
+            with self._fs.open(path, "rb") as old, self._fs.open(f"{path}.new", "wb") as new:
+                new.writelines(line for line in islice(old, count + 1) if line.endswith(b"\n"))
             self._fs.mv(f"{path}.new", path)
         elif self._fs.isfile(path):
             self._fs.rm_file(path)
-            if fieldnames is not None:  # `save` has seen the file, and will not write a header
-                self._fs.pipe_file(path, (",".join(fieldnames) + os.linesep).encode())
+        self._check_log_dir_exists()
+
+    def put_aside(self) -> None:
+        """Give the file a numbered name, if there is one."""
+        path = self.metrics_file_path
+        if self._fs.isfile(path):
+            names = (f"{path.removesuffix('.csv')}-{number}.csv" for number in range(1, 1 << 31))
+            self._fs.mv(path, next(name for name in names if not self._fs.exists(name)))
+            self._check_log_dir_exists()
 
 
 def open_csv(logger: Any) -> AppendingWriter:

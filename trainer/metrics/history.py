@@ -1,16 +1,19 @@
-"""The logged series of a Trainer, and their figure."""
+"""The logged series of a run."""
 
-import io
-from collections.abc import Iterator, Mapping
+import csv
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from instep.folders import atomic, starts
 from instep.strategies.errors import ConfigError, suggest
+
+from . import figures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_STAGES = ("train", "val", "test")
 
 
 class Series(NamedTuple):
@@ -24,88 +27,112 @@ class History(Mapping[str, Series]):
     """`history["val/loss"]` is that name's steps and values, as the loggers got them."""
 
     def __init__(self) -> None:
-        self.series: dict[str, Series] = {}
+        self._columns: dict[str, tuple[array[int], array[float]]] = {}
+        """Arrays, which take a quarter of the memory of lists."""
         self.bounds: dict[str, float] = {}
         """Each constraint's bound, by the name under which its value is logged."""
 
     def __getitem__(self, name: str) -> Series:
-        return self.series[name]
+        steps, values = self._columns[name]
+        return Series(steps.tolist(), values.tolist())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.series)
+        return iter(self._columns)
 
     def __len__(self) -> int:
-        return len(self.series)
+        return len(self._columns)
 
     def __repr__(self) -> str:
-        return f"History({', '.join(f'{name}: {len(series.steps)} values' for name, series in self.items())})"
+        return f"History({', '.join(f'{name}: {count} values' for name, count in self.counts().items())})"
+
+    @property
+    def series(self) -> dict[str, Series]:
+        """All series, by name."""
+        return dict(self)
+
+    def counts(self) -> dict[str, int]:
+        """How many values each name has."""
+        return {name: len(steps) for name, (steps, _) in self._columns.items()}
+
+    def last_steps(self) -> list[int]:
+        """The step of each name's last value."""
+        return [steps[-1] for steps, _ in self._columns.values() if steps]
+
+    def last_values(self) -> dict[str, float]:
+        """Each name's last value."""
+        return {name: values[-1] for name, (_, values) in self._columns.items() if values}
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         """Append the `values` that were logged at `step`."""
         for name, value in values.items():
-            series = self.series.setdefault(name, Series([], []))
-            series.steps.append(step)
-            series.values.append(value)
+            if name not in self._columns:
+                self._columns[name] = array("q"), array("d")
+            steps, own = self._columns[name]
+            steps.append(step)
+            own.append(value)
+
+    def add_rows(self, rows: Iterable[Mapping[str, str]]) -> None:
+        """Append the `rows` of a `metrics.csv`. Texts that a hook has logged there are passed over."""
+        for row in rows:
+            values = {}
+            for name, text in row.items():
+                if text and name not in ("step", "epoch"):
+                    try:
+                        values[name] = float(text)
+                    except ValueError:
+                        continue
+            if values:
+                self.add(int(float(row["step"])), values)
+
+    def keep(self, counts: Mapping[str, int]) -> None:
+        """Forget all but the first values of each name, as many as `counts` says."""
+        self._columns = {name: own for name, own in self._columns.items() if name in counts}
+        for name, (steps, values) in self._columns.items():
+            del steps[counts[name] :], values[counts[name] :]
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step` updates."""
-        for series in self.series.values():
-            kept = sum(logged < step for logged in series.steps)
-            del series.steps[kept:], series.values[kept:]
+        self.keep({name: sum(logged < step for logged in steps) for name, (steps, _) in self._columns.items()})
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with a row for each step and a column for each name. Of two values, the later counts."""
+        try:
+            import pandas
+        except ImportError:
+            raise ConfigError("A DataFrame needs pandas: install instep with the `tables` extra.") from None
+        columns = {name: pandas.Series(values, steps, dtype=float) for name, (steps, values) in self.items()}
+        frame = pandas.DataFrame({name: own[~own.index.duplicated("last")] for name, own in columns.items()})
+        return frame.sort_index().rename_axis("step")
 
     def plot(self, *names: str, path: str | PathLike[str] | None = None) -> "Figure":
-        """Draw the series. One quantity's stages share a panel, and a constraint's panel shows its bound.
+        """Draw the series. One quantity's stages share a panel, and a constraint has a row, with its bound.
 
         Args:
             names: The series to draw; by default all.
             path: A file to save the figure in.
         """
-        try:
-            from matplotlib.figure import Figure
-        except ImportError:
-            raise ConfigError("Plotting needs matplotlib: install instep with the `plot` extra.") from None
         for name in names:
             if name not in self:
                 raise ConfigError(f"Nothing was logged as {name!r}.{suggest(name, self)}")
-        panels: dict[str, list[str]] = {}
-        for name in names or [name for name in self if "/violation" not in name]:
-            panels.setdefault(_quantity(name), []).append(name)
-        if not panels:
-            raise ConfigError("There is nothing to plot: no value has been logged yet.")
-
-        class Shown(Figure):
-            """A figure that a notebook shows without pyplot."""
-
-            def _repr_png_(self) -> bytes:
-                self.savefig(data := io.BytesIO(), format="png", dpi=90)
-                return data.getvalue()
-
-        columns = min(3, len(panels)) if len(panels) != 4 else 2
-        rows = -(-len(panels) // columns)
-        figure = Shown(figsize=(4.2 * columns, 3.0 * rows), layout="constrained")
-        for number, title in enumerate(sorted(panels, key=lambda title: ("/" in title, title)), 1):
-            self._draw(figure.add_subplot(rows, columns, number), title, panels[title])
-        if path is not None:
-            figure.savefig(path, dpi=120)
-        return figure
-
-    def _draw(self, axes: Any, title: str, names: list[str]) -> None:
-        for name in sorted(names):
-            steps, values = self[name]
-            stage = next((index for index, stage in enumerate(_STAGES) if name.startswith(stage)), 0)
-            faint = name.endswith("_step") and len(names) > 1
-            marker = "o" if len(steps) < 3 else None
-            axes.plot(steps, values, label=name, color=f"C{stage}", alpha=0.35 if faint else 1, marker=marker)
-        if title in self.bounds:
-            axes.axhline(self.bounds[title], color="black", linestyle="--", linewidth=1, label="bound")
-        axes.set(title=title, xlabel="step")
-        axes.grid(alpha=0.25)
-        axes.legend(fontsize="small", frameon=False)
+        return figures.draw({"": figures.Curves(self, self.bounds)}, names, path)
 
 
-def _quantity(name: str) -> str:
-    name = name.removesuffix("_step").removesuffix("_epoch")
-    for stage in _STAGES:
-        if name.startswith((f"{stage}/", f"{stage}_")):
-            return name[len(stage) + 1 :]
-    return name
+def load_history(folder: atomic.FilePath) -> History:
+    """The history in the `metrics.csv` of the run folder `folder`. The run may still be going on."""
+    path = Path(atomic.absolute(folder))
+    path = path if path.is_file() else path / "metrics.csv"
+    history = History()
+    try:
+        with open(path, newline="", encoding="utf-8-sig") as file:
+            history.add_rows(csv.DictReader(line for line in file if line.endswith("\n")))
+    except (FileNotFoundError, NotADirectoryError):
+        raise ConfigError(f"There is no {path}. Name the folder of a run that had a CSV logger.") from None
+    except (KeyError, ValueError, TypeError):
+        raise ConfigError(
+            f"{path} is not as a CSV logger writes it: in UTF-8, with commas and a `step` column."
+        ) from None
+    history.bounds = next((start.bounds for start in reversed(starts.read(path.parent))), {})
+    return history

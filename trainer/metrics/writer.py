@@ -2,8 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
-from itertools import count
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -45,15 +44,14 @@ class Writer:
         self.loggers = list(loggers)
         self.tables = [open_csv(logger) for logger in self.loggers if lightning_compat.is_logger(logger, "CSVLogger")]
         self.flushed = time.monotonic()
+        self.written = 0
+        """The rows that the loggers have been given."""
 
-    def start_afresh(self) -> None:
-        """A new run in a folder that has a `metrics.csv` puts it aside."""
+    def start_afresh(self, folder: str | None = None) -> None:
+        """Put aside each `metrics.csv` that is there already, or only the one in `folder`: another run wrote it."""
         for table in self.tables:
-            path = table.metrics_file_path
-            if os.path.exists(path):
-                names = (f"{path.removesuffix('.csv')}-{number}.csv" for number in count(1))
-                os.rename(path, next(name for name in names if not os.path.exists(name)))
-                table.metrics_keys = []
+            if folder in (None, os.path.abspath(table.log_dir)):
+                table.put_aside()
 
     def mark(self) -> dict[str, int]:
         """Flush, and return the count of rows in each `metrics.csv`, by its path."""
@@ -62,17 +60,31 @@ class Writer:
 
     def rewind(self, marks: Mapping[str, int], step: int) -> None:
         """Drop the rows after the `marks` of a checkpoint from `step`. The resumed run will write them again."""
-        self.results.history.rewind(step)
+        history = self.results.history
+        history.rewind(step)
         for table in self.tables:
-            table.metrics.clear()
-            mark = marks.get(os.path.abspath(table.metrics_file_path))
-            if mark is None:  # the folder has moved, or Lightning wrote the checkpoint
-                mark = sum(int(row["step"]) < step for row in table.rows())
-            table.keep(mark)
-        if self.tables and not any(series.steps for series in self.results.history.values()):
-            for row in self.tables[0].rows():
-                values = {name: float(text) for name, text in row.items() if text and name not in ("step", "epoch")}
-                self.results.history.add(int(row["step"]), values)
+            mark = _mark_of(os.path.abspath(table.metrics_file_path), marks)
+            table.keep(sum(int(row["step"]) < step for row in table.rows()) if mark is None else mark)
+        if self.tables and not any(history.counts().values()):
+            history.add_rows(self.tables[0].rows())
+
+    def undo_point(self) -> Callable[[], None]:
+        """A function that takes back what is shown and written from now on. Only CSV loggers can take rows back."""
+        results = self.results
+        shown: list[tuple[Any, Any]] = [(own, dict(own)) for own in (results.callback, results.logged, results.bar)]
+        counts, written = results.history.counts(), self.written
+
+        def undo() -> None:
+            for own, before in shown:
+                own.clear()
+                own.update(before)
+            results.history.keep(counts)
+            if self.written > written:
+                self.flush()
+                for table in self.tables:
+                    table.keep(table.count() - (self.written - written))
+
+        return undo
 
     def log_hyperparameters(self, model: Any, datamodule: Any) -> None:
         """Give the loggers the hyperparameters of `model` and `datamodule`, and the model's graph."""
@@ -95,6 +107,7 @@ class Writer:
         self.results.logged.update({name: as_tensor(value) for name, value in values.items()})
         step = int(values.pop("step", step))
         self.results.history.add(step, values)
+        self.written += 1
         for logger in self.loggers:
             logger.log_metrics(values if epoch is None else {"epoch": epoch} | values, step=step)
         if time.monotonic() - self.flushed > _FLUSH_SECONDS:
@@ -110,3 +123,12 @@ class Writer:
         """End the loggers' runs with `status`, "success" or "failed"."""
         for logger in self.loggers:
             logger.finalize(status)
+
+
+def _mark_of(path: str, marks: Mapping[str, int]) -> int | None:
+    """If the folder has moved, that of the path which ends most like `path`. Lightning's checkpoints have none."""
+
+    def alike(other: str) -> list[bool]:
+        return [one == two for one, two in zip(other.split("/")[::-1], path.split("/")[::-1], strict=False)]
+
+    return marks[max(marks, key=alike)] if marks else None

@@ -1,5 +1,6 @@
 """The order of set-up on one rank. `build` makes a run's parts, and hands each what it needs and no more."""
 
+import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from instep.checkpoints.predictions import Folder
+from instep.checkpoints import predictions
 from instep.checkpoints.registry import Resume, StateRegistry
 from instep.constraints.multipliers import Multipliers
 from instep.core import lightning_compat
@@ -45,7 +46,7 @@ from instep.strategies.launch.job import RankContext
 from instep.strategies.launch.transport import checksum_of
 from instep.strategies.schedule import Lockstep
 
-from . import checkpointing, lazy_layers, state
+from . import changed_settings, checkpointing, lazy_layers, state
 from .attach import attached
 from .request import LOADER_STAGES, STEPS, Request
 from .wrapping import Wrapping
@@ -66,6 +67,7 @@ class Parts:
     rank: RankContext
     resume: Resume
     saver: checkpointing.Saver
+    settings: changed_settings.RunSettings
     placement: str | None
     """The strategy's plan, for the user."""
     weights_fingerprint: str | None
@@ -132,8 +134,10 @@ def build(
     # 3. Give every rank the same, whole weights.
     precision.convert_model(module)
     resume = Resume(registry, request.take_carried(), "this Trainer's last fit")
+    overwritten: changed_settings.Overwritten = {}
     if checkpoint is not None:
-        saved = checkpointing.restore_objects(trainer, request, checkpoint, registry)
+        with changed_settings.noting_overwrites(trainer) as overwritten:
+            saved = checkpointing.restore_objects(trainer, request, checkpoint, registry)
         resume = Resume(registry, saved, str(request.ckpt_path))
     if (world.has_process_group or len(strategy.replica_devices) > 1) and lazy_layers.lazy_names(module):
         step, stage = STEPS[request.command], LOADER_STAGES[request.command][0]
@@ -162,11 +166,13 @@ def build(
     batcher = MicroBatcher(transfer, strategy.replica_devices, trainer.micro_batch_size)
 
     # 5. Build the optimisers on the placed parameters. `resume` restores them, after `on_fit_start`.
+    settings = changed_settings.RunSettings()
     if fitting:
         returned, automatic = module.configure_optimizers(), module.automatic_optimization
         active.optimizers = Optimizers(
             returned, automatic, strategy, trainer.fuse_optimizers, sparse_parameters(module), wrapping.replacements
         )
+        settings = changed_settings.settle(trainer, request, active.optimizers, resume.state, checkpoint, overwritten)
         state.add_optimizers(registry, active.optimizers)
         state.add_training(
             registry,
@@ -178,6 +184,7 @@ def build(
             logs=logs,
             progress=trainer.progress,
             seeder=seeder,
+            settings=settings,
             world=world,
         )
     return Parts(
@@ -192,6 +199,7 @@ def build(
         rank=rank,
         resume=resume,
         saver=saver,
+        settings=settings,
         placement=placement,
         weights_fingerprint=fingerprint,
     )
@@ -214,6 +222,9 @@ def fit_loop(trainer: Facade, request: Request, parts: Parts) -> FitLoop:
         reporter=parts.reporter,
         save=save,
         save_every_minutes=None if checkpoint is None else checkpoint.every_minutes,
+        way_on="ckpt_path='last'"
+        if request.origin.config is None
+        else f"`instep resume {shlex.quote(parts.rank.folder)}`",
     )
     automatic = parts.model.module.automatic_optimization
     window = Window(
@@ -267,12 +278,17 @@ def prediction_loop(trainer: Facade, request: Request, parts: Parts) -> Predicti
     """A collective: the loop of the prediction `request`, for `trainer` from `parts`, with its folder claimed."""
     folder = None
     if request.output_dir is not None:
-        identity = {
-            "model": parts.weights_fingerprint,
-            "precision": str(trainer.precision),
-            "data": [f"{loader.source.fingerprint()}-{loader.limit}" for loader in parts.loaders.open("predict")],
-        }
-        folder = Folder(request.output_dir, identity, (parts.seeder.seed, parts.seeder.setup_seed), parts.rank.world)
+        version = predictions.VERSION if request.overwrite else predictions.saved_version(request.output_dir)
+        version = parts.rank.world.broadcast(version, tag="start-up")
+        # Each batch's inputs are checked when it is read. Version 1 had only a fingerprint of some.
+        data = [
+            f"{own.source.fingerprint()}-{own.limit}" if version == 1 else str(own.length)
+            for own in parts.loaders.open("predict")
+        ]
+        identity = {"model": parts.weights_fingerprint, "precision": str(trainer.precision), "data": data}
+        manifest = {"version": version, "identity": identity, "seed": parts.seeder.seed}
+        manifest |= {"setup_seed": parts.seeder.setup_seed} if parts.seeder.setup_seed != parts.seeder.seed else {}
+        folder = predictions.Folder(request.output_dir, manifest, request.overwrite, parts.rank.world)
     keeps = request.return_predictions
     return PredictionLoop(
         stage="predict", in_fit=False, folder=folder, keeps_outputs=keeps, **_evaluation_parts(trainer, parts)

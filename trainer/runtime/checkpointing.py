@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from instep.checkpoints import files, hyperparameters, lightning_counters, schema
-from instep.checkpoints.files import FilePath
+from instep.checkpoints import files, hyperparameters, lightning_counters, schema, selection
 from instep.checkpoints.registry import CHECKPOINT, WEIGHTS_ONLY, Kind, State, StateRegistry
+from instep.folders.atomic import FilePath
 from instep.lightning.facade import Facade
 from instep.loops.fit import FitLoop
 from instep.strategies.errors import ConfigError
@@ -45,6 +45,8 @@ def restore_objects(trainer: Facade, request: Request, checkpoint: dict[str, Any
     if request.command == "fit":
         _require(checkpoint, request, "optimizers", "schedulers")
     state = schema.unpack(checkpoint, trainer.datamodule)
+    if request.ckpt_path is not None and selection.holds(trainer, request.ckpt_path):
+        selection.follow_move(trainer, state.get("callbacks", {}))
     registry.load(state, Kind.CALLBACKS)
     return {"hook_seeds": [{"hooks": {}, "epoch": {}}]} | state  # a file without them followed its own seed alone
 

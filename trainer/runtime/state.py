@@ -26,6 +26,8 @@ from instep.step.micro_batches import MicroBatcher
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 
+from .changed_settings import RunSettings
+
 
 def add_objects(
     registry: StateRegistry,
@@ -45,6 +47,8 @@ def add_objects(
     """
     model, datamodule, progress = trainer.lightning_module, trainer.datamodule, trainer.progress
     add = registry.add
+    if trainer.run_id is not None:
+        add("run", Kind.IDENTITY, lambda: trainer.run_id, partial(setattr, trainer, "run_id"))
     add("seed", Kind.POSITION, lambda: trainer.run_seed, partial(setattr, trainer, "run_seed"))
     add("progress", Kind.POSITION, lambda: copy.copy(progress), lambda saved: vars(progress).update(vars(saved)))
     add(
@@ -75,6 +79,7 @@ def add_training(
     logs: Logs,
     progress: Progress,
     seeder: Seeder,
+    settings: RunSettings,
     world: World,
 ) -> None:
     """Register in `registry` the rest of what a fit needs to go on. The other arguments are the fit's parts."""
@@ -99,13 +104,16 @@ def add_training(
         lambda saved: metrics.update({name: as_tensor(value) for name, value in saved.items()}),
     )
     add("running_logs", training, logs.training.state, logs.training.load_states, per_share=True)
+    add("settings", training, settings.state, lambda _: None)  # `settle` has read them, and the new ones count
+    place = loaders.place
     add(
         "stream",
         training,
-        lambda: progress.stream_state,
-        lambda shares: setattr(progress, "stream_state", own_of(shares)),
+        lambda: place.stream,
+        lambda shares: setattr(place, "stream", own_of(shares)),
         per_share=True,
     )
+    add("bookmark", training, place.state, lambda shares: place.load_state(own_of(shares)), per_share=True)
     add(
         "own_buffers",
         training,

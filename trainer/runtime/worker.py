@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from instep.core.context import StepContext
 from instep.core.hooks import Hooks
 from instep.core.rng import generators_kept
 from instep.core.seeder import sole_user
+from instep.data.fetch import explain_death
+from instep.folders import starts
 from instep.lightning.facade import Facade
 from instep.loops.control import Stopped
 from instep.loops.reporter import Reporter
@@ -24,11 +26,11 @@ from instep.metrics.logs import Logs
 from instep.optim.optimizers import Optimizers
 from instep.strategies import torch_compat
 from instep.strategies.distributed.world import World
-from instep.strategies.errors import ConfigError, Interrupted
+from instep.strategies.errors import OUT_OF_MEMORY, ConfigError, Interrupted, RankDiedError
 from instep.strategies.launch.job import RankContext
 from instep.strategies.watchdog.heartbeat import Phase
 
-from . import build, sync_back
+from . import build, run_folder, sync_back
 from .request import LOADER_STAGES, Request
 from .wrapping import Wrapping
 
@@ -92,7 +94,9 @@ class Job:
     def _run(self, rank: RankContext, registry: StateRegistry, wrapping: Wrapping, cleanup: ExitStack) -> Outcome:
         trainer, request, world = self.trainer, self.request, rank.world
         module = trainer.lightning_module
-        logs = Logs(StepContext(len(trainer.strategy.replica_devices)), world, module, trainer.results, trainer.loggers)
+        leaves_table = request.foreign_table and request.command != "fit"
+        loggers = [own for own in trainer.loggers if not (leaves_table and run_folder.logs_into(own, rank.folder))]
+        logs = Logs(StepContext(len(trainer.strategy.replica_devices)), world, module, trainer.results, loggers)
         hooks = Hooks(trainer, module, trainer.callbacks, world.heartbeat, after=logs.collect)
         reporter = Reporter(None if world.rank or trainer.silent else rank.emit, trainer.enable_progress_bar)
         try:
@@ -115,6 +119,9 @@ class Job:
             logs.writer.close("failed")
             if (explanation := trainer.strategy.explain(error)) is not None:
                 raise ConfigError(explanation) from error
+            if (death := explain_death(error)) is not None:
+                where = f"A loader worker of rank {world.rank} {death} at step {trainer.global_step}."
+                raise RankDiedError(where + OUT_OF_MEMORY * ("SIGKILL" in death)) from error
             raise
         logs.writer.close("failed" if outcome.signal else "success")
         return outcome
@@ -142,12 +149,18 @@ class Job:
         parts.hooks.call("on_fit_start")
         if trainer.enable_model_summary:
             say(summaries.model_summary(parts.model.module))
+        if request.fresh or request.foreign_table:
+            parts.logs.writer.start_afresh(None if request.fresh else trainer.default_root_dir)
+        if parts.settings.changes:
+            say(parts.settings.report(can_adopt=request.origin.config is not None))
         if resume.state:
             resume.restore()
             say(f"going on from {resume.source}, at epoch {progress.epoch} and step {progress.step}")
-        elif request.fresh:
-            parts.logs.writer.start_afresh()
         trainer.history.bounds = parts.multipliers.bounds()
+        if request.start is not None and world.rank == 0:
+            where = {"folder": trainer.default_root_dir, "checkpoint": request.ckpt_path, "step": progress.step}
+            what = {"settings": parts.settings.shown(), "bounds": trainer.history.bounds}
+            starts.record(replace(request.start, run=trainer.run_id, **where, **what), parts.settings.config)  # type: ignore[arg-type]
         first_step = progress.step
         try:
             build.fit_loop(trainer, request, parts).run()
@@ -197,13 +210,14 @@ class Job:
         if request.compile is not None:
             strategy.compile = request.compile | (strategy.compile or {})
         world.mesh = strategy.build_mesh()
-        trainer.default_root_dir = rank.folder
+        run_folder.move(trainer, rank.folder)
         trainer.status.in_last_batch = False
         model.trainer = trainer
         if trainer.datamodule is not None:
             trainer.datamodule.trainer = trainer
         if world.joined:
-            trainer.run_seed, request.seed = world.broadcast((trainer.run_seed, request.seed), tag="start-up")
+            chosen = world.broadcast((trainer.run_id, trainer.run_seed, request.seed), tag="start-up")
+            trainer.run_id, trainer.run_seed, request.seed = chosen
             trainer.open_default_logger()
         selection.give_default_folder(trainer)
         lightnings_rank = lightning_compat.set_rank(world.rank)

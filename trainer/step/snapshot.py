@@ -53,9 +53,18 @@ class Snapshot:
         model: The user's module.
         parameters: Those that are copied too.
         except_for: Objects to leave as they are.
+        callbacks: Those that are copied too.
+        code: False leaves out the variables of classes, functions and modules.
     """
 
-    def __init__(self, model: nn.Module, parameters: Sequence[Tensor] = (), except_for: Sequence[object] = ()) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Sequence[Tensor] = (),
+        except_for: Sequence[object] = (),
+        callbacks: Sequence[Any] = (),
+        code: bool = True,
+    ) -> None:
         modules = list(model.modules())
         skipped = {id(own) for own in except_for}
         for module in modules:  # most of a model's objects, and a strategy's affair
@@ -66,7 +75,7 @@ class Snapshot:
             foreign = issubclass(type(value), nn.Parameter | Optimizer | Dataset | DataLoader | ModuleType)
             return id(value) in skipped or foreign or is_machinery(value)
 
-        self._graph = graph = ObjectGraph({"model": model}, stop, code=True, longest=_OPENED_ITEMS)
+        self._graph = graph = ObjectGraph({"model": model, "callbacks": list(callbacks)}, stop, code, _OPENED_ITEMS)
         buffers = {id(own) for own in model.buffers()}
         self._contents = [Contents(own) for own in graph.objects if can_be_restored(own)]
         self._generators = [(own, state_of(own)) for own in graph.objects if is_generator(own)]

@@ -27,7 +27,8 @@ def test_a_released_checkpoint_unpacks_and_packs_to_itself():
     checkpoint = files.read(RELEASED / "mid-epoch.ckpt")
     state = schema.unpack(checkpoint, None)
     packed = schema.pack(state, state["progress"], None)
-    assert set(schema.ENTRIES) - set(state) == {"loss_scale", "hook_seeds"}
+    assert set(schema.ENTRIES) - set(state) == {"loss_scale", "hook_seeds", "run", "settings", "bookmark"}
+    assert packed["instep"]["progress"].pop("val_steps") == 0
     assert packed["instep"]["progress"].pop("loaders_built") == {}
     assert (state["progress"].step, state["progress"].save_point) == (10, SavePoint.AFTER_BATCH)
     del checkpoint["instep"]["version"], checkpoint["instep"]["types"]
@@ -40,7 +41,7 @@ def test_a_released_checkpoint_unpacks_and_packs_to_itself():
     list(zip([None, *SavePoint], ["", "after batch", "after validation", "after epoch"], strict=True)),
 )
 def test_every_field_of_the_progress_is_saved(point, text):
-    values = {own.name: number for number, own in enumerate(fields(Progress), 2) if own.name != "stream_state"}
+    values = {own.name: number for number, own in enumerate(fields(Progress), 2)}
     progress = Progress(**values | {"save_point": point, "loaders_built": {"train": (2, 8)}})
     checkpoint = schema.pack({"progress": progress}, progress, None)
     assert checkpoint["instep"]["progress"]["pending"] == text

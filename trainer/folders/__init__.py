@@ -1,0 +1,1 @@
+"""Folders that runs write in: atomic files, locks, and the record of each start."""

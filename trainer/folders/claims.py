@@ -1,0 +1,54 @@
+"""Taking a run folder for one run."""
+
+import os
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+
+from instep.strategies.errors import ConfigError
+
+from . import atomic, locks, starts
+
+_SECONDS_TO_END = 2.0  # a process that was killed just now may still hold its lock
+
+
+def claim(root: str, resumes: bool, held: ExitStack) -> str:
+    """Lock the run folder `root` until `held` closes. Returns the folder to use.
+
+    If a live run has it, a fit that `resumes` that run is refused, and any other gets a new folder beside it.
+    """
+    require_writable(root)
+    try:
+        held.enter_context(locks.locked(starts.lock_file(root), _SECONDS_TO_END if resumes else 0.1))
+    except locks.Busy as holder:
+        if resumes:
+            raise ConfigError(
+                f"The run in {root} is still live, in {holder}, so it cannot be resumed. Stop it first, or go on from "
+                "one of its checkpoints by its path, with another default_root_dir."
+            ) from None
+        beside = _new_folder_beside(Path(root))
+        print(f"instep: {root} is in use by a live run, in {holder}. This run goes to {beside} instead.", flush=True)
+        return claim(beside, False, held)
+    for folder in (root, os.path.join(root, "checkpoints")):
+        atomic.remove_partial_files(folder)
+    return root
+
+
+def _new_folder_beside(root: Path) -> str:
+    """Beside the working folder would be outside the user's project, so that one gets a folder inside it."""
+    inside = Path.cwd().is_relative_to(root.resolve()) or locks.why_unwritable(root.parent)
+    for number in count(2):
+        folder = root / f"run-{number}" if inside else root.with_name(f"{root.name}-{number}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return str(folder)
+
+
+def require_writable(folder: str) -> None:
+    """Refuse a local `folder` in which nothing can be saved."""
+    if "://" not in folder and (reason := locks.why_unwritable(folder)):
+        raise ConfigError(
+            f"Nothing can be written in {folder} ({reason}), so the run could not be saved. "
+            "Choose another default_root_dir or dirpath, or change that folder's permissions."
+        )

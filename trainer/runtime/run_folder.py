@@ -1,0 +1,101 @@
+"""Before a call starts: which run it belongs to, and whether the run folder is free and can be written to."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from instep.checkpoints import files, selection
+from instep.core import lightning_compat
+from instep.folders import claims, locks, starts
+from instep.lightning.facade import Facade
+from instep.strategies.own_code import is_own
+
+from .request import Request
+
+
+def logs_into(logger: Any, root: str) -> bool:
+    """Whether `logger` writes the `metrics.csv` of the run folder `root`."""
+    return lightning_compat.is_logger(logger, "CSVLogger") and os.path.abspath(logger.log_dir) == root
+
+
+@contextmanager
+def for_fit(trainer: Facade, request: Request) -> Iterator[None]:
+    """Give the fit `request` of `trainer` its run's id, and the run folder to itself if it writes there."""
+    origin, first_root = request.origin, trainer.default_root_dir
+    with ExitStack() as held:
+        if trainer.is_global_zero and not trainer.fast_dev_run and _writes_in_run_folder(trainer, request):
+            if not origin.holds_lock:
+                move(trainer, claims.claim(first_root, _resumes_folders_run(trainer, request), held))
+            request.start = starts.begin(_home_of_code(trainer, request), origin.working_folder or os.getcwd())
+            request.start.links = origin.links
+        _identify(trainer, request)
+        yield
+
+
+def _writes_in_run_folder(trainer: Facade, request: Request) -> bool:
+    """It also tests the other folders that the callbacks and CSV loggers write in."""
+    root, keeper = trainer.default_root_dir, trainer.run_checkpoint
+    default, *named = selection.folders(trainer)
+    tables = [own for own in trainer.loggers if lightning_compat.is_logger(own, "CSVLogger")]
+    for folder in (*named, *(own.save_dir for own in tables)):
+        claims.require_writable(str(folder))
+    needed = request.origin.config is not None or any(logs_into(own, root) for own in tables)
+    if keeper is None:
+        return needed
+    only_guards = not keeper.every_epoch and len(named) == len(trainer.checkpoint_callbacks) - 1 > 0
+    keeper.refuge = named[0] if only_guards and locks.why_unwritable(default) else None
+    if keeper.refuge is None:
+        claims.require_writable(default)
+    return needed or keeper.refuge is None
+
+
+def _resumes_folders_run(trainer: Facade, request: Request) -> bool:
+    """Runs whose callbacks save elsewhere may share the default run folder and have nothing to do with each other."""
+    default, *named = selection.folders(trainer)
+    if request.ckpt_path is None:
+        return request.asked_for == "last" and set(named) <= {default}
+    writer = files.run_of(request.ckpt_path)
+    in_folder = os.path.realpath(os.path.dirname(request.ckpt_path)) == os.path.realpath(default)
+    return in_folder or (writer is not None and writer == starts.latest_run(trainer.default_root_dir))
+
+
+def move(trainer: Facade, root: str) -> None:
+    """Make `root` the run folder of `trainer`, for all that writes in the default places."""
+    old = trainer.default_root_dir
+    if root != old:
+        trainer.default_root_dir = root
+        for callback in trainer.checkpoint_callbacks:
+            if getattr(callback, "dirpath", None) == os.path.join(old, "checkpoints"):
+                callback.dirpath = os.path.join(root, "checkpoints")
+        trainer.loggers = [
+            type(own)(root, name="", version="") if logs_into(own, old) else own for own in trainer.loggers
+        ]
+
+
+def _home_of_code(trainer: Facade, request: Request) -> str:
+    kind = type(trainer.lightning_module)
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) if is_own(kind) else None
+    return os.path.dirname(os.path.abspath(file)) if file else request.origin.working_folder or os.getcwd()
+
+
+def _identify(trainer: Facade, request: Request) -> None:
+    """A fit that goes on in its run's own folder keeps the id. One that branches off into another gets a new one."""
+    latest, own = starts.latest_run(trainer.default_root_dir), None if request.fresh else trainer.run_id
+    if request.ckpt_path is not None:
+        writer, at_home = files.run_of(request.ckpt_path), selection.holds(trainer, request.ckpt_path)
+        own = (writer or latest) if at_home else writer if writer == latest else None
+    request.foreign_table = latest not in (None, own)
+    trainer.run_id = own or os.urandom(6).hex()
+
+
+def check_for_evaluation(trainer: Facade, request: Request) -> None:
+    """Keep `request` from logging into a `metrics.csv` that a live run is writing, or that cannot be written."""
+    root = trainer.default_root_dir
+    if trainer.is_global_zero and any(logs_into(own, root) for own in trainer.loggers):
+        reason = "a live run is writing it" if locks.is_locked(starts.lock_file(root)) else locks.why_unwritable(root)
+        request.foreign_table = reason is not None
+        if reason is not None and request.command != "predict":
+            warnings.warn(f"`{request.command}` adds nothing to {root}/metrics.csv: {reason}.", stacklevel=1)
