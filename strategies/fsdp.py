@@ -23,6 +23,7 @@ from .bundle import Arguments, Bundle
 from .distributed.host_channel import Message
 from .distributed.world import World
 from .errors import ConfigError, suggest
+from .own_code import at_own_line
 
 AUTO_BLOCK_PARAMETERS = 1_000_000
 _COMPARE_EVERY = 100
@@ -120,13 +121,14 @@ class FSDP(Strategy):
                 "Your code copies a module that holds one of FSDP's blocks, which torch cannot do. Make the copy in "
                 "`__init__` or `setup`, as a submodule, or use `FSDP(blocks=[])`."
             )
-        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+        frames = list(traceback.walk_tb(error.__traceback__))
+        files = [frame.f_code.co_filename for frame, _ in frames]
         if "DTensor" in text or any(file.startswith(os.path.dirname(inspect.getfile(DTensor))) for file in files):
             return (
-                f"Your code used a parameter where each rank holds only a shard of it ({text}). Under "
-                "FSDP, weights are whole in the steps and in the hooks of an evaluation, and a block's only in its own "
-                "forward. Elsewhere, call `parameter.full_tensor()` on every rank, make copies of the weights in "
-                "`on_fit_start` so that they are shards too, or use strategy=ddp."
+                f"Your code used a parameter where each rank holds only a shard of it{at_own_line(reversed(frames))} "
+                f"({text}). Under FSDP, weights are whole in the steps and in the hooks of an evaluation, and a "
+                "block's only in its own forward. Elsewhere, call `parameter.full_tensor()` on every rank, make copies "
+                "of the weights in `on_fit_start` so that they are shards too, or use strategy=ddp."
             )
         return None
 
@@ -286,10 +288,13 @@ class _Sharded(nn.Module):
         places = self.world.exchange(Message("an FSDP block", name))
         if len({(place.tag, place.subject) for place in places}) > 1:
             where = ", ".join(f"rank {rank} reached `{own.subject or own.tag}`" for rank, own in enumerate(places))
+            line = at_own_line(traceback.walk_stack(None))
             raise ConfigError(
-                f"Under FSDP every rank must run the same blocks in the same order, but {where}. A step that skips "
-                "a block or returns None early on some ranks does this. Leave such modules out of "
-                "`FSDP(blocks=[...])` (strategy.blocks on the command line), or use strategy=ddp."
+                f"Under FSDP every rank must run the same blocks in the same order, but {where}. "
+                + f"Rank {self.world.rank} is in your code{line}. " * bool(line)
+                + "A step that skips a block or returns None early on some ranks does this, and so does a forward on "
+                "one rank alone. Run it on every rank, leave such modules out of `FSDP(blocks=[...])` "
+                "(strategy.blocks on the command line), or use strategy=ddp."
             )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

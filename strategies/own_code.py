@@ -4,10 +4,10 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial, partialmethod
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
@@ -42,6 +42,14 @@ def is_own(value: object) -> bool:
     if type(value) is FunctionType:
         return is_own_module(value.__globals__.get("__name__"))
     return is_own_module(getattr(value if issubclass(type(value), type) else type(value), "__module__", None))
+
+
+def at_own_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """For a message: the first of `frames`, each with its line, that runs the user's code. Empty if none does."""
+    for frame, line in frames:
+        if is_own_module(frame.f_globals.get("__name__")):
+            return f", at {frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+    return ""
 
 
 def wrapped_by(value: Any) -> list[Any]:

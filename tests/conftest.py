@@ -26,7 +26,7 @@ if os.environ.get("INSTEP_TEST_ACCELERATOR") == "sim":
 server.preload += ("pytest", "kit", "models", "sklearn.datasets", "networkx", "sympy.tensor.tensor")
 server.preload += ("torch._inductor.compile_fx", "torch._dynamo.backends.debugging")
 server.preload += ("torch.distributed.tensor.experimental",)
-TIERS = ["devices", "processes", "parity", "ordinary", "lightning", "released", "unit"]
+TIERS = ["devices", "processes", "parity", "runs", "ordinary", "lightning", "released", "unit"]
 
 
 def pytest_collection_modifyitems(items):

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import sys
 from dataclasses import fields
 
 import pytest
@@ -19,8 +18,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs_and_its_links_lead_somewhere(page, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_a_pages_code_runs_and_its_links_lead_somewhere(page, main):
     namespace = {"__name__": "__main__"}
     for code in blocks(page, "python"):
         exec(compile(code, str(page), "exec"), namespace)
@@ -28,15 +26,19 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, monkeypatch):
             write(named[1], code)
     for config in blocks(page, "yaml"):
         write("conf/experiment/mine.yaml", config)
-    for line in re.findall(r"^instep (fit|test|verify) (.*)", "".join(blocks(page, "sh")), re.MULTILINE):
-        words = shlex.split(line[1])
-        if "--multirun" not in words:
+    for line in re.findall(r"^instep (.*)", "".join(blocks(page, "sh")), re.MULTILINE):
+        command, *words = shlex.split(line)
+        quick = ["trainer.max_steps=1", "trainer.limit_val_batches=1", "trainer.accelerator=cpu", "verify_steps=1"]
+        if command in ("compare", "export"):
+            main(command, *words)
+        elif command in ("resume", "test") and "=" not in words[0]:
+            main(command, *words, *quick)
+        elif command in ("fit", "test", "verify") and "--multirun" not in words:
             overrides = [word for word in words if word not in ("--config-dir", "conf")]
-            quick = ["trainer.max_steps=1", "trainer.limit_val_batches=1", "trainer.accelerator=cpu", "verify_steps=1"]
             config = instep.compose([*overrides, *quick], "conf" if "conf" in words else None)
             if config.strategy.get("compile"):
                 config.strategy.compile = {"backend": "eager"}
-            assert instep.run(config, line[0]).folder.is_dir()
+            assert instep.run(config, command).folder.is_dir()
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import psutil
@@ -74,6 +75,36 @@ def test_a_stalled_rank_is_named_with_its_step_and_line(stall, capsys):
     assert "Rank 0 waits for it in a collective of the backward pass, step 2" in str(caught.value)
     assert re.search("no progress for .* rank 1 .* the forward pass", capsys.readouterr().err)
     assert Path("hang.txt").read_text().count("most recent call first") == 2
+
+
+@pytest.mark.parametrize("name", ["proteins/pdb.py", "my_debugpy/bdb.py", "données é/fsdp.py"])
+def test_a_files_name_does_not_hide_a_stall(name):
+    namespace = {}
+    exec(compile("import time\ndef read():\n    time.sleep(600)", os.path.abspath(name), "exec"), namespace)
+    with pytest.raises(instep.HangError, match=f"{name}:3 in read"):
+        trainer(2, hang_timeout=1).fit(Stalling(namespace["read"]), loader())
+
+
+def test_a_rank_that_stops_in_the_middle_of_a_large_message_is_found():
+    def stop_in_a_message():
+        threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGSTOP]).start()
+        while True:
+            warnings.warn_explicit("x" * (8 << 20), DeprecationWarning, "file", 1)
+
+    with warnings.catch_warnings(), pytest.raises(instep.HangError, match="At fault: rank 1"):
+        warnings.simplefilter("always")
+        trainer(2, hang_timeout=1.5).fit(Stalling(stop_in_a_message), loader())
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp_blocks"])
+def test_a_forward_on_one_rank_under_fsdp_is_reported_at_the_users_line(strategy):
+    class Sampling(Regression):
+        def on_train_epoch_end(self):
+            if self.global_rank == 0:
+                self(torch.ones(1, 4).double())
+
+    with pytest.raises(instep.ConfigError, match=r"^[^\n]*, at .*kit.py:\d+ in forward"):
+        trainer(strategy).fit(Sampling(), loader())
 
 
 def test_a_stuck_loader_worker_is_found():

@@ -13,10 +13,12 @@ from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 
+import kit
 import released_programs
 import torch
 from lightning.pytorch import Trainer as LightningTrainer
 from omegaconf import OmegaConf
+from torch.utils.data import DataLoader
 
 import instep
 
@@ -87,7 +89,23 @@ def _lines(entries):
     return "{\n" + ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items()) + "\n}\n"
 
 
+def folders(target):
+    """A run folder after one epoch with the weights after two, and predictions that a kill left unfinished."""
+    overrides = ["experiment=constrained_vae", "model.model.hidden=4", "constraint.rate.bound=8"]
+    overrides += ["trainer.accelerator=cpu", "trainer.precision=64-true", "trainer.limit_train_batches=3"]
+    with tempfile.TemporaryDirectory() as folder:
+        for epochs in (1, 2):
+            own = [f"trainer.max_epochs={epochs}", f"trainer.default_root_dir={folder}/{epochs}"]
+            model = instep.run(instep.compose([*overrides, *own])).model
+        torch.save(model.state_dict(), target / "run-folder-weights.pt")
+        shutil.copytree(f"{folder}/1", target / "run-folder", ignore=shutil.ignore_patterns("*.png", "epoch*"))
+    with suppress(instep.RankDiedError):
+        own, out = kit.trainer("ddp", 1), target / "predictions-1-unfinished"
+        own.predict(released_programs.Scaled(dies_at=9), DataLoader(range(40), 2), output_dir=out)
+
+
 def main(target):
+    folders(target)
     (target / "interface.json").write_text(_lines(interface()))
     (target / "config-keys.json").write_text(_lines(config_keys()))
     with tempfile.TemporaryDirectory() as folder:

@@ -3,8 +3,11 @@
 import os
 import random
 import signal
+import sys
+import time
 from contextlib import contextmanager
 
+import kit
 import numpy as np
 import torch
 import torchmetrics
@@ -192,3 +195,21 @@ class WithCollectivesInForward(Strategy):
 
         bundle.register_forward_pre_hook(meet)
         return bundle
+
+
+class Scaled(kit.Regression):
+    """Predicts its input times `scale`, in shards of four batches."""
+
+    def __init__(self, scale=1, dies_at=None):
+        torch.manual_seed(0)
+        super().__init__()
+        self.scale, self.dies_at = scale, dies_at
+
+    def setup(self, stage):
+        sys.modules[instep.load_predictions.__module__].SHARD_BATCHES = 4
+
+    def predict_step(self, batch, batch_idx):
+        if batch_idx == self.dies_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        kit.note("predicted", batch_idx)
+        return {"value": batch * self.scale, "time": time.time_ns()}

@@ -42,7 +42,7 @@ def test_imports_point_one_way():
 
 def test_no_modules_import_each_other_in_a_circle(imports):
     assert imports.direct_import_exists(importer="instep", imported="instep.trainer")  # under TYPE_CHECKING
-    assert imports.direct_import_exists(importer="instep.cli.config", imported="instep.trainer")  # in a function
+    assert imports.direct_import_exists(importer="instep.cli.instantiate", imported="instep.trainer")  # in a function
     graphlib.TopologicalSorter(
         {own: imports.find_modules_directly_imported_by(own) for own in imports.modules}
     ).prepare()

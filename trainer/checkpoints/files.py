@@ -100,7 +100,7 @@ def verify(path: FilePath) -> None:
 
 def read(path: FilePath, weights_only: bool = True) -> dict[str, Any]:
     """The checkpoint at `path`, checked and with its types back. `weights_only` is that of `torch.load`."""
-    verify(path)
+    verify(path := os.path.expanduser(path))
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
     except pickle.UnpicklingError as error:

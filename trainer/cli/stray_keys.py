@@ -14,6 +14,7 @@ from instep.strategies.errors import ConfigError
 from .user_files import GROUPS, Reading, mentions
 
 _OWN_KEYS = (*GROUPS, "experiment", "hydra", "seed", "ckpt_path", "metric", "output_dir", "overwrite", "verify_steps")
+_LABELS = (".name", ".version", ".tags", ".project", ".notes")
 _OTHER_WORDS = {"optim": "optimizer", "lr_scheduler": "scheduler", "datamodule": "data", "training": "trainer"}
 
 
@@ -42,7 +43,7 @@ def _meant_by(key: str, config: Mapping[str, Any]) -> tuple[str | None, bool]:
     """The setting that the top-level `key` seems to stand for, and whether that is sure."""
     value, names = config[key], [own for own in _OWN_KEYS if own != "experiment"]
     settings = flattened({group: config[group] for group in GROUPS if isinstance(config.get(group), dict)})
-    by_name = {own.rpartition(".")[2]: own for own in reversed(settings)}
+    by_name = {own.rpartition(".")[2]: own for own in reversed(settings) if not own.endswith(_LABELS)}
     by_name |= {own.partition(".")[2]: own for own in settings if own.startswith("trainer.")}
     word = key.lower().replace("-", "_")
     if word in by_name and not isinstance(value, dict):
@@ -51,7 +52,7 @@ def _meant_by(key: str, config: Mapping[str, Any]) -> tuple[str | None, bool]:
         return by_name[word] if differs else None, by_name[word].startswith("trainer.") and not is_label
     if near := difflib.get_close_matches(_OTHER_WORDS.get(word, word), names, n=1, cutoff=0.8):
         return near[0], near[0] in GROUPS and isinstance(value, dict)
-    near = difflib.get_close_matches({"learning_rate": "lr"}.get(word, word), by_name, n=1, cutoff=0.75)
+    near = difflib.get_close_matches({"learning_rate": "lr"}.get(word, word), by_name, n=1, cutoff=0.85)
     return by_name[near[0]] if near and not isinstance(value, dict) else None, False
 
 

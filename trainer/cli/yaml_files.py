@@ -14,6 +14,7 @@ from instep.strategies.errors import ConfigError
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 4 << 20, 100_000, 40
 TOO_MUCH = "Keep bulk data in a file of its own, and name that file in the config."
 
+_TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 _ODD_SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u3000]")
 _PREAMBLE = re.compile(r"(?:[ \t]*(?:(?:#|%|---).*)?\n)*")
 _PACKAGE = re.compile(r"#\s*@package[ \t]+(\S+)")
@@ -31,6 +32,8 @@ def read(path: Path) -> tuple[Any, str | None]:
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not in UTF-8 ({error.reason}). Save it as UTF-8.") from None
     except yaml.YAMLError as error:
+        if "maximum nesting depth" in str(error):  # the parser reads ahead, and has a limit of its own
+            raise ConfigError(f"{path} {_TOO_DEEP}") from None
         problem = re.sub(r'"<[\w ]+>"', lambda _: f'"{path}"', " ".join(str(error).split()))
         raise ConfigError(f"A config file is not valid YAML: {problem}. Indent with plain spaces.") from None
     except (OmegaConfBaseException, OSError) as error:
@@ -64,7 +67,7 @@ def _check_size(text: str, path: Path) -> None:
         if depth > MAX_DEPTH or values > MAX_VALUES:
             where = f"{path}, line {event.start_mark.line + 1}: the config"
             if depth > MAX_DEPTH:
-                raise ConfigError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+                raise ConfigError(f"{where} {_TOO_DEEP}")
             raise ConfigError(f"{where} passes the limit of {MAX_VALUES:,} values, aliases expanded. {TOO_MUCH}")
 
 

@@ -1,0 +1,224 @@
+"""No request to stop is forgotten, and nothing but such a request ends a run."""
+
+import os
+import pty
+import select
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from kit import Augmented, Regression, assert_same, loader, note, notes, plain, started, trainer, wait_for, write
+from resumable import Resumable
+from torch.utils.data import DataLoader
+
+import instep
+
+HOOKS = ["setup", "on_fit_start", "on_sanity", "on_train_start", "on_validation_end", "on_train_end", "teardown"]
+
+
+class Signalling(Regression):
+    """Sends `number` to the process `target`, or to its own, in the hook `hook`."""
+
+    def __init__(self, hook, number=signal.SIGTERM, target=None):
+        torch.manual_seed(0)
+        super().__init__()
+        self.hook, self.number, self.target = hook, number, target
+
+    def at(self, hook):
+        if hook == self.hook and self.global_rank == self.trainer.world_size - 1:
+            os.kill(self.target or os.getpid(), self.number)
+            time.sleep(0.3 if self.target else 0)
+
+    def validation_step(self, batch, batch_idx):
+        self.at("on_sanity")
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.at(f"batch {batch_idx}")
+
+
+for _hook in {*HOOKS, "on_test_end", "on_predict_end"} - {"on_sanity"}:
+    setattr(Signalling, _hook, lambda self, stage=None, hook=_hook: self.at(hook))
+
+
+@pytest.mark.parametrize(("strategy", "to_caller"), [("single", False), ("ddp", False), ("ddp", True)])
+def test_a_stop_in_any_phase_ends_the_program_and_loses_nothing(strategy, to_caller):
+    expected = plain(Signalling(None), loader())
+    for hook in HOOKS if strategy == "single" else ["setup", "on_train_end", "teardown"]:
+        options = {"enable_checkpointing": True, "num_sanity_val_steps": 2, "default_root_dir": hook}
+        with pytest.raises(SystemExit, match="143"):
+            trainer(strategy, **options).fit(Signalling(hook, target=os.getpid() * to_caller), loader(), loader())
+        trainer(**options).fit(model := Signalling(None), loader(), loader(), ckpt_path="last")
+        assert_same(model, expected)
+    for command in ("test", "predict"):
+        with pytest.raises(SystemExit, match="143"):
+            getattr(trainer(strategy), command)(
+                Signalling(f"on_{command}_end", target=os.getpid() * to_caller), loader()
+            )
+
+
+@pytest.mark.parametrize("strategy", ["single", "ddp"])
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1])
+def test_hang_up_and_usr1_save_and_stop_unless_the_user_has_taken_them(strategy, number):
+    before, got = signal.signal(number, signal.SIG_DFL), []
+    try:
+        with pytest.raises(SystemExit, match=str(128 + number)):
+            trainer(strategy, enable_checkpointing=True).fit(Signalling("batch 1", number), loader())
+        assert torch.load("checkpoints/last.ckpt")["global_step"] == 2
+        for handler, target in ((signal.SIG_IGN, None), (lambda *_: got.append(1), os.getpid())):
+            signal.signal(number, handler)
+            (own := trainer(strategy)).fit(Signalling("batch 1", number, target), loader())
+            assert (own.global_step, signal.getsignal(number)) == (5, handler)
+        assert got == [1]
+    finally:
+        signal.signal(number, before)
+
+
+@pytest.mark.parametrize("end", ["stall", "death"])
+def test_a_stop_outlives_the_ranks_and_prevents_a_restart(end):
+    class Failing(Signalling):
+        def on_train_start(self):
+            note("starts", 1)
+
+        def loss(self, batch):
+            if self.global_step == 1 and self.global_rank == 1:
+                time.sleep(600) if end == "stall" else os.kill(os.getpid(), signal.SIGKILL)
+            return super().loss(batch)
+
+    with pytest.raises(SystemExit, match="143"):
+        trainer(2, enable_checkpointing=True, max_restarts=1, hang_timeout=1.5).fit(Failing("batch 1"), loader())
+    assert len(notes("starts")) == 2
+
+
+@pytest.mark.parametrize("strategy", ["single", "ddp"])
+def test_a_stop_does_not_wait_for_a_validation_and_the_resume_runs_it_whole(strategy):
+    class Stopping(Resumable):
+        stops = False
+
+        def val_dataloader(self):
+            return loader(400, 4)
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val/loss", self.errors(batch).mean(), on_step=True, on_epoch=True)
+            if self.stops:
+                note("validated", batch_idx)
+                time.sleep(0.05)
+                if batch_idx == 2 and self.global_rank == self.trainer.world_size - 1:
+                    os.kill(os.getpid(), signal.SIGTERM)
+
+    def fitted(folder, stops=False):
+        (model := Stopping()).stops = stops
+        own = trainer(strategy, max_epochs=2, enable_checkpointing=True, logger=True, default_root_dir=folder)
+        own.fit(model, DataLoader(Augmented(16), 8), ckpt_path="last")
+        return model
+
+    with pytest.raises(SystemExit):
+        fitted("parts", stops=True)
+    assert max(notes("validated")) < 50
+    assert_same(fitted("parts"), fitted("whole"), tolerance=0)
+    assert Path("parts/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
+
+
+def test_odd_processes_train_to_the_end_and_print_no_traceback():
+    script = """
+        import resource, threading
+        from kit import *
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        files = [open(os.devnull) for _ in range(1100)]
+        sys.path += [Path("src"), None, "it's \\"here\\"\\n"]
+
+        class Chatty(Regression):
+            def on_train_batch_end(self, *_):
+                print("step " * 1000, flush=True)
+
+        class Stalling(Regression):
+            def loss(self, batch):
+                for _ in range(400):
+                    time.sleep(0.05)
+
+        def fit(strategy, workers=0):
+            own = trainer(strategy, enable_progress_bar=True, enable_checkpointing=True)
+            own.fit(Chatty(), loader(num_workers=workers))
+            note("steps", own.global_step)
+
+        def stall():
+            try:
+                trainer(hang_timeout=1).fit(Stalling(), loader())
+            except instep.HangError as error:
+                note("steps", "script.py" in str(error))
+
+        fit("single", workers=1)
+        fit("ddp")
+        (thread := threading.Thread(target=stall)).start()
+        thread.join()
+        stall()
+        for name in ("select", "json", "signal", "types"):
+            write(f"{name}.py", "raise SystemExit")
+        sys.stdout.close()
+        fit("ddp")
+        stall()
+        sys.stdout = None
+        fit("single")
+    """
+    with started(sys.executable, write("script.py", script)) as process:
+        process.stdout.close()  # as `| head` does
+        err = process.stderr.read()
+        assert process.wait() == 0, err
+    assert notes("steps") == [5, 5, True, True, 5, True, 5]
+    assert "Traceback" not in err
+
+
+def test_a_killed_loader_worker_is_named_and_restarted():
+    class Deadly(Augmented):
+        def __getitem__(self, index):
+            if index == 19 and len(notes("killed")) < 2:
+                note("killed", 1)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return self.data[index]
+
+    data = DataLoader(Deadly(29), 7, num_workers=1)
+    with pytest.raises(instep.RankDiedError, match="A loader worker of rank 1 was killed by SIGKILL"):
+        trainer(2).fit(Regression(), data)
+    expected = plain(model := Regression(), loader())
+    trainer(enable_checkpointing=True, max_restarts=1).fit(model, data)
+    assert_same(model, expected)
+
+
+def test_the_bar_leaves_a_debuggers_prompt_alone_and_a_killed_caller_leaves_no_files():
+    script = """
+        from kit import *
+
+        class Debugged(Regression):
+            def on_train_batch_end(self, outputs, batch, batch_idx):
+                time.sleep(0.15)
+                if batch_idx == 3:
+                    breakpoint()
+
+        class Stuck(Regression):
+            def loss(self, batch):
+                note("stuck", 1)
+                time.sleep(600)
+
+        trainer(enable_progress_bar=True).fit(Debugged(), loader())
+        trainer(2).fit(Stuck(), loader())
+    """
+    ours, theirs = pty.openpty()
+    Path("tmp").mkdir()
+    name, shown = os.ttyname(theirs), b""
+    command = ["sh", "-c", f'exec "$0" "$1" <{name} >{name}', sys.executable, write("script.py", script)]
+    with started(*command, TMPDIR=os.path.abspath("tmp"), TERM="xterm") as process:
+        while b"(Pdb) " not in shown:
+            shown += os.read(ours, 4096)
+        assert b"samples/s" in shown
+        assert shown.endswith(b"(Pdb) ")
+        assert not select.select([ours], [], [], 1)[0]
+        os.write(ours, b"continue\n")
+        wait_for(lambda: notes("stuck"))
+        process.kill()
+    for descriptor in (ours, theirs):
+        os.close(descriptor)
+    assert [name for name in os.listdir("tmp") if not name.startswith("torchinductor")] == []
