@@ -1,7 +1,7 @@
-"""Kills a run with SIGKILL at 50 random moments, resumes it, and compares its weights with an uninterrupted run's.
+"""Kills a job with SIGKILL at random moments, resumes it, and compares its result with an uninterrupted job's.
 
-Half of the trials kill a whole one-process job, and half one rank of two. A checkpoint is written after every
-step, so that many kills land in the middle of a write.
+A one-process job is killed whole, and one of two ranks loses a rank. A checkpoint or a shard of predictions is written
+after every step or two, so that many kills land in the middle of a write.
 """
 
 import contextlib
@@ -12,15 +12,17 @@ import signal
 import tempfile
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import instep
+from instep.checkpoints import predictions
 
-TRIALS = 50
+TRIALS = 25
 
 
 class Augmented(Dataset):
@@ -29,6 +31,33 @@ class Augmented(Dataset):
 
     def __getitem__(self, index):
         return torch.full((8,), index / 100) + 0.1 * torch.randn(8), torch.tensor([index % 3.0])
+
+
+class Stream(IterableDataset):
+    """Shuffles through a buffer, and has no state, so a resume replays it."""
+
+    start = 0
+
+    def __iter__(self):
+        buffer = []
+        for index in range(self.start, 100):
+            self.read = index
+            buffer.append(Augmented()[index])
+            if len(buffer) == 10:
+                yield buffer.pop(random.randrange(10))
+        yield from buffer
+
+
+class ForgetfulStream(Stream):
+    """Its state leaves out the buffer, as that of Hugging Face's streams does."""
+
+    read = -1
+
+    def state_dict(self):
+        return {"start": self.read + 1}
+
+    def load_state_dict(self, state):
+        self.start = state["start"]
 
 
 class Model(instep.Module):
@@ -48,6 +77,12 @@ class Model(instep.Module):
         self.seconds = time.monotonic() - self.began
         time.sleep(0 if self.kill_after is None else 60)
 
+    on_predict_start, on_predict_end = on_train_start, on_train_end
+
+    def predict_step(self, batch):
+        predictions.SHARD_BATCHES = 2
+        return self.net(batch[0])
+
     def training_step(self, batch, batch_idx):
         output = self.net(batch[0])
         self.log("loss", loss := (output - batch[1]).square().mean(), on_epoch=True)
@@ -58,46 +93,79 @@ class Model(instep.Module):
         return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99), "interval": "step"}]
 
 
-def fit(model, ranks, folder):
-    options = {"max_epochs": 3, "seed": 0, "log_every_n_steps": 2, "callbacks": instep.RunCheckpoint(every_minutes=0)}
-    with contextlib.redirect_stdout(io.StringIO()):
-        trainer = instep.Trainer(accelerator="cpu", devices=ranks, default_root_dir=folder, **options)
-        trainer.fit(model, DataLoader(Augmented(), 12, shuffle=True), ckpt_path="last")
-    return model, Path(folder, "metrics.csv").read_text()
+def fit(model, strategy, data, folder):
+    options = {"max_epochs": 3, "log_every_n_steps": 2, "callbacks": instep.RunCheckpoint(every_minutes=0)}
+    loader = DataLoader(data, 12, shuffle=not isinstance(data, IterableDataset))
+    trainer(strategy, default_root_dir=folder, **options).fit(model, loader, ckpt_path="last")
+    return [own.tolist() for own in model.state_dict().values()], Path(folder, "metrics.csv").read_text()
 
 
-def killed(model, ranks, folder):
-    if ranks == 1:
+def predict(model, strategy, data, folder):
+    trainer(strategy, logger=False).predict(model, DataLoader(data, 1), output_dir=folder)
+    return [batch.tolist() for batch in instep.load_predictions(folder)]
+
+
+def trainer(strategy, **options):
+    return instep.Trainer(accelerator="cpu", strategy=strategy, devices=ranks_of(strategy), seed=0, **options)
+
+
+def ranks_of(strategy):
+    return 1 if strategy == "single" else 2
+
+
+def killed(job, model, strategy, data, folder):
+    if strategy == "single":
         if (child := os.fork()) == 0:
             try:
-                fit(model, ranks, folder)
+                job(model, strategy, data, folder)
             finally:
                 os._exit(1)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
     else:
         with contextlib.suppress(instep.RankDiedError):
-            fit(model, ranks, folder)
-            raise AssertionError("the run was not killed")
+            job(model, strategy, data, folder)
+            raise AssertionError("the job was not killed")
+
+
+def trials(job, strategy, make_data, rng):
+    """How many ended as the uninterrupted job did, from how many places they went on, and how many died in a write."""
+    exact, places, mid_write = 0, set(), 0
+    for _ in range(2):  # the first run is slow, and the second sets the time scale
+        with tempfile.TemporaryDirectory() as folder:
+            expected = job(whole := Model(), strategy, make_data(), folder)
+    for _ in range(TRIALS):
+        with tempfile.TemporaryDirectory() as folder:
+            doomed = Model(rng.uniform(0, whole.seconds), rng.randrange(ranks_of(strategy)))
+            killed(job, doomed, strategy, make_data(), folder)
+            saved = [*Path(folder).glob("checkpoints/epoch*"), *Path(folder).glob("loader0/*.json")]
+            places.add(max((path.name for path in saved), default=""))
+            mid_write += any(Path(folder).glob("*/.*partial"))
+            exact += job(Model(), strategy, make_data(), folder) == expected
+    return exact, len(places), mid_write
+
+
+CASES = [
+    (fit, "single", Augmented),
+    (fit, "ddp", Augmented),
+    (fit, "fsdp", Augmented),
+    (fit, "single", ForgetfulStream),
+    (fit, "ddp", Stream),
+    (predict, "single", Stream),
+    (predict, "ddp", Augmented),
+]
 
 
 def main():
     torch.set_num_threads(1)  # so that this process may fork
-    rng, exact, steps, mid_write = random.Random(0), 0, set(), 0
-    for ranks in (1, 2):
-        for _ in range(2):  # the first run is slow, and the second sets the time scale
-            with tempfile.TemporaryDirectory() as folder:
-                whole, table = fit(Model(), ranks, folder)
-        for _ in range(TRIALS // 2):
-            with tempfile.TemporaryDirectory() as folder:
-                killed(Model(rng.uniform(0, whole.seconds), rng.randrange(ranks)), ranks, folder)
-                steps.add(max((path.name for path in Path(folder).glob("checkpoints/epoch*")), default=""))
-                mid_write += any(Path(folder).glob("checkpoints/.*partial"))
-                model, own_table = fit(Model(), ranks, folder)
-            same = all(map(torch.equal, model.state_dict().values(), whole.state_dict().values()))
-            exact += same and own_table == table
-    print(f"{exact} of {TRIALS} killed runs ended with the uninterrupted weights and metrics.csv, bit for bit")
-    print(f"they went on from {len(steps)} different steps, and {mid_write} were killed while writing a checkpoint")
-    raise SystemExit(exact != TRIALS)
+    warnings.filterwarnings("ignore", "BatchNorm|The ranks ended with different values. `model.began`")
+    rng, failures = random.Random(0), 0
+    print(f"of {TRIALS} kills each               bit for bit  places  in a write")
+    for job, strategy, data in CASES:
+        with contextlib.redirect_stdout(io.StringIO()):
+            exact, places, mid_write = trials(job, strategy, data, rng)
+        print(f"{job.__name__:<8}{strategy:<7}{data.__name__:<16}{exact:11}{places:8}{mid_write:12}", flush=True)
+        failures += TRIALS - exact
+    raise SystemExit(failures > 0)
 
 
 if __name__ == "__main__":

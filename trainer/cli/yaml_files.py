@@ -32,16 +32,23 @@ def read(path: Path) -> tuple[Any, str | None]:
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not in UTF-8 ({error.reason}). Save it as UTF-8.") from None
     except yaml.YAMLError as error:
-        if "maximum nesting depth" in str(error):  # the parser reads ahead, and has a limit of its own
-            raise ConfigError(f"{path} {_TOO_DEEP}") from None
-        problem = re.sub(r'"<[\w ]+>"', lambda _: f'"{path}"', " ".join(str(error).split()))
-        raise ConfigError(f"A config file is not valid YAML: {problem}. Indent with plain spaces.") from None
+        raise ConfigError(_explained(error, text, path)) from None
     except (OmegaConfBaseException, OSError) as error:
         key = f", `{error.full_key}`" if isinstance(error, OmegaConfBaseException) and error.full_key else ""
         raise ConfigError(f"{path}{key} cannot be read as a config: {str(error).splitlines()[0]}") from None
     preamble = _PREAMBLE.match(spaced + "\n")
     package = preamble and _PACKAGE.search(preamble[0])
     return OmegaConf.to_container(loaded), package[1] if package else None
+
+
+def _explained(error: yaml.YAMLError, text: str, path: Path) -> str:
+    if "maximum nesting depth" in str(error):  # the parser reads ahead, and has a limit of its own
+        return f"{path} {_TOO_DEEP}"
+    problem = re.sub(r'"<[\w ]+>"', lambda _: f'"{path}"', " ".join(str(error).split()))
+    mark = getattr(error, "problem_mark", None)
+    line = "" if mark is None else [*text.split("\n"), ""][mark.line]
+    fix = "Indent with spaces, not tabs." if "\t" in line else "Remove the code fence." * line.startswith("```")
+    return f"A config file is not valid YAML: {problem}. {fix or f'That line is {line[:80]!r}.'}"
 
 
 def _check_size(text: str, path: Path) -> None:
