@@ -5,21 +5,11 @@ import tempfile
 from pathlib import Path
 
 import torch
+from scale import Generated
 from startup import run
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 import instep
-
-
-class Generated(Dataset):
-    def __init__(self, count):
-        self.count = count
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, index):
-        return torch.full((16,), float(index))
 
 
 class Embedder(instep.Module):

@@ -36,13 +36,13 @@ class Generated(Dataset):
         return self.count
 
     def __getitem__(self, index):
-        return torch.full((4,), index / self.count)
+        return torch.full((16,), index / self.count)
 
 
 class Model(instep.Module):
     def __init__(self, outputs=1):
         super().__init__()
-        self.net = torch.nn.Linear(4, outputs)
+        self.net = torch.nn.Linear(16, outputs)
 
     def forward(self, x):
         return self.net(x)

@@ -117,6 +117,11 @@ def hollow_copy(module: nn.Module) -> nn.Module:
     return copy
 
 
+def workers_of(iterator: object) -> list[Any]:
+    """The processes of `iterator`, if it is that of a DataLoader with workers."""
+    return iterator._workers if isinstance(iterator, torch.utils.data.dataloader._MultiProcessingDataLoaderIter) else []
+
+
 def forget_workers(loader: DataLoader[Any]) -> None:
     """Make the loader's next pass start fresh workers, even if they are persistent."""
     loader._iterator = None

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from kit import RELEASED, Regression, assert_same, loader, trainer, write
+from kit import RELEASED, Regression, assert_same, loader, notes, trainer, write
 
 import instep
 
@@ -88,6 +88,131 @@ STOPPER = """
         def on_train_batch_end(self, trainer, *_):
             trainer.should_stop = trainer.global_step == self.step
 """
+
+
+SCHEDULED = """
+    import kit, torch
+    from torch.optim import lr_scheduler as s
+
+    class Model(kit.Regression):
+        def __init__(self, kind="none", lr=0.01, drops=(99,), weights=(1.0, 1.0), temp=1.0, freeze=2, optimizer=None):
+            super().__init__()
+            self.kind, self.lr, self.drops, self.freeze = kind, lr, drops, freeze
+            self.register_buffer("per_class", torch.tensor(weights))
+            self.register_buffer("batches", torch.tensor(0))
+            self.log_temp = torch.nn.Parameter(torch.tensor(temp).log())
+
+        def train_dataloader(self):
+            return kit.loader(14)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.batches += 1
+            kit.note("rates", [group["lr"] for group in self.optimizers().param_groups])
+
+        def configure_optimizers(self):
+            groups = [{"params": self.net[0].parameters(), "lr": self.lr / 10}, {"params": self.net[2].parameters()}]
+            own = torch.optim.SGD(groups, self.lr, momentum=0.9)
+            made = {
+                "none": lambda: [],
+                "steps": lambda: [s.MultiStepLR(own, self.drops)],
+                "cyclic": lambda: [s.CyclicLR(own, self.lr / 10, self.lr, 3)],
+                "cosine": lambda: [s.CosineAnnealingLR(own, self.trainer.estimated_stepping_batches)],
+                "cycle": lambda: [s.OneCycleLR(own, self.lr, self.trainer.estimated_stepping_batches)],
+                "warm": lambda: [s.SequentialLR(own, [s.LinearLR(own), s.ExponentialLR(own, 0.9)], [3])],
+            }[self.kind]()
+            return [own], [{"scheduler": one, "interval": "step"} for one in made]
+"""
+
+
+def fit_scheduled(main, folder, *overrides):
+    write("mine.py", SCHEDULED)
+    keys = ["kind=none", "lr=0.01", "drops=[99]", "weights=[1.0,1.0]", "temp=1.0", "freeze=2"]
+    common = [
+        "~data",
+        "~optimizer",
+        "~model.hidden",
+        "model._target_=mine.Model",
+        *(f"+model.{own}" for own in keys),
+        "logger=none",
+    ]
+    common += ["trainer.accelerator=cpu", "trainer.precision=64", "trainer.max_epochs=1"]
+    return main("fit", *common, f"trainer.default_root_dir={folder}", *overrides).out
+
+
+@pytest.mark.parametrize(
+    ("kind", "override"),
+    [
+        ("steps", "model.drops=[1,3]"),
+        ("cyclic", "model.lr=0.001"),
+        ("warm", "model.lr=0.001"),
+        ("cosine", "trainer.log_every_n_steps=1"),
+        ("cycle", "trainer.log_every_n_steps=1"),
+        ("cosine", "model.kind=cycle"),
+        ("cycle", "model.kind=none"),
+        ("none", "model.kind=cosine"),
+    ],
+)
+def test_a_changed_or_longer_schedule_goes_on_as_if_the_run_had_always_had_it(main, kind, override):
+    fit_scheduled(main, "whole", f"model.kind={kind}", override, "trainer.max_epochs=4")
+    fit_scheduled(main, "run", f"model.kind={kind}")
+    assert "no effect" not in main("resume", "run", override, "trainer.max_epochs=4").out
+    assert notes("rates")[10:] == [pytest.approx(own, rel=1e-9) for own in notes("rates")[2:8]]
+
+
+def test_the_old_form_cannot_outlast_its_one_cycle_and_says_what_can(main):
+    fit_scheduled(main, "run", "model.kind=cycle")
+    with pytest.raises(AssertionError, match="`instep resume` stretches it"):
+        fit_scheduled(main, "run", "model.kind=cycle", "trainer.max_epochs=2", "ckpt_path=last")
+
+
+def test_what_the_checkpoint_overwrites_is_told_from_a_coincidence(main):
+    fit_scheduled(main, "run")
+    for epochs, (override, verdict) in enumerate(
+        [
+            ("model.freeze=0", "takes effect"),  # a counter has gone from 0 to 2 as well
+            ("model.weights=[5.0,9.0]", "has no effect: the run keeps [1.0, 1.0]"),
+            ("model.temp=3.0", "has no effect on `log_temp`"),
+        ],
+        2,
+    ):
+        assert (
+            f"{override.partition('=')[2].replace(',', ', ')}, {verdict}"
+            in main("resume", "run", f"trainer.max_epochs={epochs}", override).out
+        )
+    assert (config("run")["model"]["freeze"], config("run")["model"]["weights"]) == (0, [1, 1])
+
+
+def test_an_option_that_the_old_form_could_not_add_is_not_kept_for_later(main):
+    fit(main, "run", 1)
+    out = fit(main, "run", 2, "ckpt_path=last", "+optimizer.amsgrad=true")
+    assert [line for line in out.splitlines() if "amsgrad" in line] == [
+        "  optimizer.amsgrad: (not set) → true, has no effect"
+    ]
+    main("resume", "run", "trainer.max_epochs=3")
+    assert "`amsgrad` needs state" in main("resume", "run", "+optimizer.amsgrad=true", status=2).err
+
+
+def test_a_released_folder_whose_config_names_a_rate_that_it_never_had(main):
+    def rate():
+        return last("run")["optimizer_states"][0]["param_groups"][0]["lr"]
+
+    for first in ([], ["optimizer.lr=0.0001"]):
+        shutil.rmtree("run", ignore_errors=True)
+        shutil.copytree(RELEASED / "run-folder", "run")
+        Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("lr: 0.005", "lr: 0.0001"))
+        out = main("resume", "run", "trainer.max_epochs=2", *first).out
+        assert f"optimizer.lr: 0.005 → 0.0001, {'takes effect' if first else 'has no effect'}" in out
+        assert rate() == (0.0001 if first else 0.005)
+        main("resume", "trainer.max_epochs=3", "optimizer.lr=0.00005", "run")
+        assert rate() == pytest.approx(0.00005)
+
+
+def test_best_follows_the_users_own_model_checkpoint_and_leaves_the_curves_alone(main):
+    own = "+callbacks.own={_target_:lightning.pytorch.callbacks.ModelCheckpoint,monitor:val/loss,mode:max}"
+    main("fit", own, "trainer.max_epochs=2", "trainer.accelerator=cpu", "trainer.default_root_dir=run")
+    table = Path("run/metrics.csv").read_text()
+    assert "epoch=0-step=20.ckpt" in main("validate", "run").out
+    assert Path("run/metrics.csv").read_text() == table
 
 
 def test_a_branch_leaves_its_parent_as_it_was(main):

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 from pathlib import Path
 
@@ -24,8 +23,6 @@ def table(out):
 
 def test_a_sweep_ends_with_the_table_of_its_own_jobs(main):
     main("fit", *QUICK, "trainer.default_root_dir=sweep/old", "optimizer=sgd")
-    for path in Path("sweep/old").glob("*.yaml"):
-        os.utime(path, (0, 0))
     rows = table(main("fit", "-m", *QUICK, "optimizer.lr=0.1,0.01", "trainer.default_root_dir=sweep").out)
     assert [(row["run"], row["optimizer.lr"]) for row in rows] == [("0", "0.1"), ("1", "0.01")]
     assert not any(key.startswith(("trainer", "logger")) for key in rows[0])

@@ -1,5 +1,6 @@
 """A resume finds its place in the data again, or says that it has not."""
 
+import itertools
 import os
 import random
 import signal
@@ -41,7 +42,7 @@ def stopped(step, data, *arguments, **options):
 def assert_exact(make, steps, *arguments, **options):
     fit(expected := Watching("whole"), make(), *arguments, **options)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*not exact")
+        warnings.filterwarnings("error", ".*not (be )?exact")
         for step in steps:
             stopped(step, make(), *arguments, **options)
         fit(model := Watching("parts"), make(), *arguments, **options)
@@ -54,14 +55,65 @@ def test_a_data_set_of_another_length_is_named_in_mid_epoch_only():
     with pytest.warns(UserWarning, match="had 64 samples when the run stopped, and now has 65. So the resume is not"):
         fit(Watching("parts"), DataLoader(range(65), 8, shuffle=True))
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*not exact")
+        warnings.filterwarnings("error", ".*not (be )?exact")
         fit(Watching("parts"), DataLoader(range(70), 8, shuffle=True), max_epochs=3)
 
 
-def test_a_sampler_that_draws_otherwise_is_named():
-    stopped(3, DataLoader(range(64), 8, shuffle=True))
+@pytest.mark.parametrize(("first", "shuffle"), [(0, False), (1, True)])
+def test_a_sampler_or_a_split_that_draws_otherwise_is_named(first, shuffle):
+    stopped(3, DataLoader(torch_data.Subset(range(99), range(64)), 8, shuffle=True))
     with pytest.warns(UserWarning, match="draws other samples"):
-        fit(Watching("parts"), DataLoader(range(64), 8))
+        fit(Watching("parts"), DataLoader(torch_data.Subset(range(99), range(first, first + 64)), 8, shuffle=shuffle))
+
+
+class InPlace(IterableDataset):
+    def __init__(self):
+        self.items = list(range(16))
+
+    def __len__(self):
+        return 16
+
+    def __iter__(self):
+        random.shuffle(self.items)
+        return iter(self.items)
+
+
+class OwnGenerator(IterableDataset):
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.rng.sample(range(16), 16))
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: DataLoader(InPlace(), 8), "InPlace.items"),
+        (lambda: DataLoader(range(16), 8, sampler=InPlace()), "InPlace.items"),
+        (lambda: DataLoader(OwnGenerator(), 8), "OwnGenerator.rng"),
+        (lambda: {"index": DataLoader(Buffered(), 8), "other": DataLoader(Buffered(), 8)}, "Buffered.read"),
+        (lambda: (torch.tensor([number % 400]) for number in itertools.count()), "generator"),
+    ],
+)
+def test_state_that_is_carried_between_epochs_and_not_saved_is_named(make, name):
+    first = make()
+    fit(Watching("parts"), first, max_epochs=1, limit_train_batches=2)
+    with pytest.warns(UserWarning, match=f"may not be exact: `{name}` changed"):
+        fit(Watching("parts"), make(), limit_train_batches=2)
+
+
+def test_a_buffer_is_replayed_even_where_the_next_batch_would_be_right_without_it():
+    import datasets
+
+    def make():
+        big, small = (
+            datasets.Dataset.from_dict({"index": own}).to_iterable_dataset() for own in (range(300), range(300, 400))
+        )
+        mixed = datasets.interleave_datasets([big, small.shuffle(seed=0, buffer_size=30)], [0.9, 0.1], seed=0)
+        return DataLoader(mixed, 2)
+
+    assert_exact(make, [20, 25, 30], max_epochs=1, limit_train_batches=60)
 
 
 class Buffered(IterableDataset):

@@ -64,6 +64,21 @@ def test_outputs_of_other_shapes(main, step, expected):
     assert table(main) == expected
 
 
+def test_a_list_as_long_as_the_batch_is_never_guessed(main):
+    def layers(batch):
+        return [batch + 10 * layer for layer in range(4)]
+
+    predicted(layers, count=6)
+    assert table(main)["3"] == [*range(30, 36)]
+    predicted(layers, count=8)
+    assert "--field output" in main("export", "out", "a.npy", status=2).err
+    assert table(main, "--field", "3") == {"3": [*range(30, 38)]}
+    assert table(main, "--field", "output")["output"][1] == [10, 11, 12, 13]
+    predicted(lambda batch: batch.expand(7, -1), count=8)
+    with pytest.warns(UserWarning, match="4 samples and gives 7 row"):
+        table(main)
+
+
 def test_what_cannot_be_exported_is_named_and_leaves_no_file(main):
     predicted(lambda x: {"ragged": [torch.ones(n) for n in x], "loss": x.sum(), "id": x}, loaders=2)
     for words, message in [

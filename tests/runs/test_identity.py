@@ -123,6 +123,13 @@ def test_a_resume_keeps_the_id_and_a_new_run_or_a_branch_gets_its_own():
     assert [(start.run, start.step) for start in starts.read("run")] == [(ids[0], 0), (ids[0], 5), (ids[3], 0)]
 
 
+def test_last_of_another_run_than_the_trainers_is_named():
+    (own := saving()).fit(model := Regression(), loader())
+    saving().fit(Regression(), loader())
+    with pytest.warns(UserWarning, match=f"This Trainer's run is another, {own.run_id}"):
+        own.test(model, loader(), ckpt_path="last")
+
+
 def test_a_start_records_the_versions_the_command_line_and_the_commit():
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for words in (["init", "-q"], ["add", write("notes.txt", "one")], ["commit", "-qm", "one"]):

@@ -39,10 +39,27 @@ def test_other_code_is_found_by_one_recomputed_batch_and_a_time_is_not_taken_for
     data = DataLoader(range(40), 2)
     trainer().predict(Scaled(), data, output_dir="out")
     os.remove("predicted.notes")
-    trainer().predict(Scaled(), data, output_dir="out")
+    with pytest.warns(UserWarning, match="`output.time` comes out otherwise in every try"):
+        trainer().predict(Scaled(), data, output_dir="out")
     assert set(notes("predicted")) == {0}
     with pytest.raises(instep.ConfigError, match=r"other code or settings: `output.value`.*overwrite=True"):
         trainer().predict(Scaled(2), DataLoader(range(40), 2), output_dir="out")
+
+
+def test_under_other_hyperparameters_every_batch_is_checked():
+    class Above(Regression):
+        def __init__(self, threshold, unused=0):
+            torch.manual_seed(0)
+            super().__init__()
+            self.save_hyperparameters()
+
+        def predict_step(self, batch):
+            return batch > self.hparams.threshold
+
+    for model in (Above(30), Above(30, unused=1)):
+        trainer().predict(model, DataLoader(range(40), 2), output_dir="out")
+    with pytest.raises(instep.ConfigError, match="batch 14 now comes out otherwise"):
+        trainer().predict(Above(28), DataLoader(range(40), 2), output_dir="out")
 
 
 def test_a_refused_job_leaves_nothing_in_an_unfinished_folder():

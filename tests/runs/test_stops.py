@@ -6,11 +6,13 @@ import select
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 from kit import Augmented, Regression, assert_same, loader, note, notes, plain, started, trainer, wait_for, write
+from lightning.pytorch.callbacks import EarlyStopping
 from resumable import Resumable
 from torch.utils.data import DataLoader
 
@@ -121,9 +123,61 @@ def test_a_stop_does_not_wait_for_a_validation_and_the_resume_runs_it_whole(stra
     assert Path("parts/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
 
 
+@pytest.mark.parametrize(
+    ("opening", "closing", "strategy"),
+    [("start", "end", "single"), ("model_eval", "model_train", "single"), ("epoch_start", "epoch_end", "ddp")],
+)
+def test_weights_that_a_validation_has_swapped_for_their_average_are_put_back(opening, closing, strategy):
+    class Averaged(Signalling):
+        def __init__(self, hook):
+            super().__init__(hook)
+            self.register_buffer("average", torch.zeros(6, 4).double())
+
+        def on_train_batch_end(self, *_):
+            self.average.lerp_(self.net[0].weight.data, 0.1)
+
+        def swap(self):
+            if not self.trainer.sanity_checking:
+                weight = self.net[0].weight.data.clone()
+                self.net[0].weight.data.copy_(self.average)
+                self.average.copy_(weight)
+
+    for hook in (opening, closing):
+        setattr(Averaged, f"on_validation_{hook}", Averaged.swap)
+
+    def fitted(folder, hook=None):
+        own = trainer(strategy, max_epochs=2, enable_checkpointing=True, default_root_dir=folder)
+        own.fit(model := Averaged(hook), loader(), loader(), ckpt_path="last")
+        return model
+
+    with pytest.raises(SystemExit):
+        fitted("parts", "on_sanity")
+    assert torch.load("parts/checkpoints/last.ckpt")["instep"]["progress"]["pending"] == "after batch"
+    assert_same(fitted("parts"), fitted("whole"), tolerance=0)
+
+
+@pytest.mark.parametrize("hook", [None, "on_validation_end"])
+def test_a_run_that_has_stopped_early_stays_stopped_until_a_setting_changes(hook):
+    class Flat(Signalling):
+        def validation_step(self, batch, batch_idx):
+            self.log("val/loss", 1.0)
+
+        def at(self, name):
+            if self.current_epoch == 1:
+                super().at(name)
+
+    def steps(hook=None, epochs=9):
+        own = trainer(max_epochs=epochs, enable_checkpointing=True, callbacks=[EarlyStopping("val/loss", patience=1)])
+        with suppress(SystemExit):
+            own.fit(Flat(hook), loader(), loader(), ckpt_path="last")
+        return own.global_step
+
+    assert [steps(hook), steps(), steps(), steps(epochs=10)] == [10, 10, 10, 15]
+
+
 def test_odd_processes_train_to_the_end_and_print_no_traceback():
     script = """
-        import resource, threading
+        import resource, signal, threading
         from kit import *
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -162,6 +216,7 @@ def test_odd_processes_train_to_the_end_and_print_no_traceback():
         fit("ddp")
         stall()
         sys.stdout = None
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         fit("single")
     """
     with started(sys.executable, write("script.py", script)) as process:

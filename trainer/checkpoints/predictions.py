@@ -139,12 +139,14 @@ class Folder:
         self.path, self.world = Path(path), world
         self.manifest: dict[str, Any] = manifest | {"batches": None}
         self.writers: list[ShardWriter] = []
-        if world.rank == 0:
-            self._claim(overwrite)
+        earlier = self._claim(overwrite) if world.rank == 0 else {}
         self.job = world.broadcast(os.urandom(6).hex())
         """Tells this job's shards from those of earlier ones."""
+        self.doubtful = world.broadcast(earlier.get("settings", manifest["settings"]) != manifest["settings"])
+        """Whether the model's arguments have changed, so that every batch must be predicted again to be trusted."""
 
-    def _claim(self, overwrite: bool) -> None:
+    def _claim(self, overwrite: bool) -> dict[str, Any]:
+        """Returns the manifest of the predictions that stay."""
         earlier, loaders = _manifest_if_any(str(self.path)), list(self.path.glob("loader[0-9]*/"))
         if earlier and overwrite:  # first, so that no kill can leave old shards under a manifest that fits them
             atomic.write_json(self.path / _MANIFEST, self.manifest | {"identity": {}})
@@ -164,6 +166,7 @@ class Folder:
             atomic.remove_partial_files(folder)
         if overwrite or not earlier:
             atomic.write_json(self.path / _MANIFEST, self.manifest)
+        return {} if overwrite else earlier
 
     def writer(self, loader: int) -> "ShardWriter":
         """This rank's writer for the loader with the index `loader`."""

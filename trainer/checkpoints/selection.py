@@ -54,8 +54,12 @@ def find(places: Sequence[str], which: str, for_training: bool, run: str | None)
     newest = files.newest_whole(places, for_training and which == "last", run)
     if newest is None or which == "last":
         return newest
-    states = schema.unpack(files.read(newest), None).get("callbacks", {}).values()
-    names = [state.get("best_model_path") or state.get("best") for state in states if isinstance(state, dict)]
+    saved = schema.unpack(files.read(newest), None).get("callbacks", {}).values()
+    states = [own for own in saved if isinstance(own, dict)]
+    states.sort(
+        key=lambda own: not own.get("monitor")
+    )  # a ModelCheckpoint that the user has given a metric comes first
+    names = [state.get("best_model_path") or state.get("best") for state in states]
     if (name := next(filter(None, names), None)) is None:
         return newest
     candidates = [Path(folder, Path(str(name)).name) for folder in (os.path.dirname(newest), *places)]
@@ -94,10 +98,11 @@ def resolve(
     if found is not None and given == "best":
         files.verify(found)
     writer, latest = found and files.run_of(found), starts.latest_run(trainer.default_root_dir)
-    if writer and latest and writer != latest and run is None:
+    others = {"The run that began last in that folder": latest, "This Trainer's run": trainer.run_id}
+    for who in [who for who, own in others.items() if writer and own not in (None, writer) and run is None][:1]:
         warnings.warn(
-            f"ckpt_path={given!r} takes {found}, of the run {writer}. The run that began last in that folder is "
-            f"another, {latest}. Give each run its own default_root_dir, or name the file.",
+            f"ckpt_path={given!r} takes {found}, of the run {writer}. {who} is another, {others[who]}. Give each run "
+            "its own default_root_dir, or name the file.",
             stacklevel=4,
         )
     return found

@@ -45,8 +45,10 @@ def fit(node: dict[str, Any], target: Callable[..., Any], where: str, words_too:
             elif kinds and "str" in kinds:
                 number = None if words_too or not kinds & {"int", "float"} else _number(value)
                 node[name] = value if number is None else number
-            elif kinds:
+            elif kinds and (parameters[name].annotation is not inspect.Parameter.empty or _is_no_word(value)):
                 node[name] = _converted(value, kinds, place)
+        elif not words_too and type(value) is float and value.is_integer():  # as in `max_steps: 1e5`
+            node[name] = int(value) if (_kinds(parameters.get(name)) or set()) - {"str"} == {"int"} else value
 
 
 def fitted_keys(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,6 +81,11 @@ def _is_suspect(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(_is_suspect, value))
     return isinstance(value, str) and bool(_STARTS_AS_NUMBER.match(value) or value.strip().lower() in _TRUTH)
+
+
+def _is_no_word(value: Any) -> bool:
+    """A default only hints at an argument's type, so `5fold` may be a word that it takes."""
+    return isinstance(value, list) or value.strip().lower() in _TRUTH or not re.search("[a-df-z]", value, re.IGNORECASE)
 
 
 def _kinds(parameter: inspect.Parameter | None) -> set[str] | None:

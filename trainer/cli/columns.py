@@ -1,5 +1,6 @@
 """The outputs of a prediction as a table: a column for each field, and a row for each sample."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,7 +61,11 @@ class Table:
                 raise ConfigError(f"Only some batches have {odd}. Choose the fields that all have, with --field.")
             for name, values in batch.items():
                 self.columns.setdefault(name, Column()).note(values)
-            self.rows += len(next(iter(batch.values())))
+            rows = len(next(iter(batch.values())))
+            if not self.rows and batches.first_size not in (None, rows):
+                problem = f"The first batch had {batches.first_size} samples and gives {rows} row(s)"
+                warnings.warn(f"{problem}, so a row is not a sample. Rows are along the first axis.", stacklevel=1)
+            self.rows += rows
         if not self.columns:
             raise ConfigError("There is nothing to export: `predict_step` returned no values.")
         for name, column in self.columns.items():
@@ -104,8 +109,25 @@ class Table:
             single = all(tree.children(own) is None and not getattr(own, "ndim", 0) for own in items)
             batched = lengths != {None} and len(lengths) == 1  # each item might be a whole batch
             alike = len(forms) <= 1 and isinstance(items, list)
-            self._lists[name] = single or (alike and (not batched if size is None else len(items) == size))
+            fits = alike and (not batched if size is None else len(items) == size)
+            is_square = fits and not single and lengths == {size} and len(items) > 1
+            self._lists[name] = self._settle(name, len(items)) if is_square else single or fits
         return self._lists[name]
+
+    def _settle(self, name: str, size: int) -> bool:
+        """For `size` arrays of `size` rows, in a batch of as many. The last batch may be shorter, or the user says."""
+        node = self._batches[-1]
+        for key in name.split(".") if name else ():
+            node = {str(at): part for at, part in (tree.children(node) or {}).items()}.get(key)
+        if isinstance(node, list) and node and (len(node), len(node[0])) != (size, size):
+            return len(node) != size or len({*map(len, node)}) > 1
+        whole, first = name or "output", f"{name}.0" if name else "0"
+        if self._wanted:
+            return whole in self._wanted
+        raise ConfigError(
+            f"`{whole}` is a list of {size} arrays of {size} rows, in batches of {size}. If each array is one sample, "
+            f"pass --field {whole}. If each is a field, name those, as in --field {first}."
+        )
 
 
 def _of_sample(node: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:

@@ -94,7 +94,7 @@ def _read(folder: Path) -> _Run:
     history = load_history(folder) if (folder / "metrics.csv").exists() else History()
     results = history.last_values()
     if (summary := folder / starts.SUMMARY).exists():
-        results |= json.loads(summary.read_text())
+        results = json.loads(summary.read_text()) | results  # a later `validate` may have had other settings
     is_live = locks.is_locked(starts.lock_file(folder))
     return _Run(config and comparable(config), comparable(start.settings), history, results, is_live)
 

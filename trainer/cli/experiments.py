@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from contextlib import ExitStack, chdir
 from itertools import pairwise
 from pathlib import Path
@@ -26,6 +25,7 @@ def main(command: str, arguments: list[str]) -> bool:
     """Run `command` with `arguments`. False if `verify` has found a difference."""
     with ExitStack() as stack:
         invocation, primary = _Invocation("fit" if command == "resume" else command, stack), "config"
+        arguments = _run_first(arguments)
         names_run = bool(arguments) and saved_runs.is_run_argument(arguments[0])
         if names_run and command == "fit":
             raise ConfigError(f"`{arguments[0]}` is no key=value. To go on with a run folder, use `instep resume RUN`.")
@@ -73,7 +73,7 @@ class _Invocation:
         self.origin = starts.Origin()
         self.started, self.agrees = False, True
         self.sweep: Path | None = None
-        self.began = time.time()
+        self.earlier_jobs: set[tuple[Path, int]] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"held": None}
@@ -86,13 +86,14 @@ class _Invocation:
         root = atomic.absolute(str(node.dir))
         if sweeps:
             self.sweep = Path(root)
+            self.earlier_jobs = set(_stamped_jobs(self.sweep))
         elif self.command == "fit" and config.leads():
             try:
                 root = claims.claim(root, config.resumes(composed, root), self.held)
             except ConfigError as error:
                 fail(error)
             self.origin.holds_lock = True
-        if not sweeps and starts.has_run(root) and (self.command != "fit" or self.origin.adopts):
+        if not sweeps and starts.has_run(root) and (self.command != "fit" or self.origin.overrides is not None):
             composed.hydra.output_subdir = None
         if not sweeps and os.path.isdir(root) and locks.why_unwritable(root):
             composed.hydra.output_subdir = None
@@ -120,14 +121,26 @@ class _Invocation:
 
     def end_sweep(self) -> None:
         """Compare the jobs of this sweep, even if one has failed. Its folder may hold those of earlier ones too."""
-        if self.sweep is not None and self.command in ("fit", "validate", "test") and config.leads():
-            written = [
-                (own, [file.stat().st_mtime for file in own.glob("config*.yaml")])
-                for own in starts.run_folders(self.sweep)
-            ]
-            if jobs := [own for own, times in written if max(times, default=0) >= self.began - 1]:
-                print()
-                compare.show(jobs, self.sweep / "compare.png")
+        if self.sweep is None or self.command not in ("fit", "validate", "test") or not config.leads():
+            return
+        if jobs := [own for own, stamp in _stamped_jobs(self.sweep) if (own, stamp) not in self.earlier_jobs]:
+            print()
+            compare.show(jobs, self.sweep / "compare.png")
+
+
+def _stamped_jobs(sweep: Path) -> list[tuple[Path, int]]:
+    """The run folders in `sweep`, each with the time at which a job last began there."""
+    return [
+        (own, max((file.stat().st_mtime_ns for file in own.glob("config*.yaml")), default=0))
+        for own in starts.run_folders(sweep)
+    ]
+
+
+def _run_first(arguments: list[str]) -> list[str]:
+    """RUN and its checkpoint may be typed after the overrides. What follows a flag is that flag's value."""
+    pairs = list(pairwise(["", *arguments]))
+    pairs.sort(key=lambda pair: pair[0].startswith("-") or not saved_runs.is_run_argument(pair[1]))
+    return [own for _, own in pairs]
 
 
 def _overrides_first(arguments: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import inspect
 import random
 import re
+import warnings
 from functools import partial
 from typing import Any
 
@@ -34,7 +35,9 @@ def _instantiate(node: Any, where: str, **extra: Any) -> Any:
         if isinstance(cause, TypeError) and "__init__()" in str(cause):
             unknown = re.search(r"unexpected keyword argument '(.+)'", str(cause))
             place = current_reading().place_of(f"{where}.{unknown[1]}" if unknown else where)
-            raise ConfigError(f"{place} does not fit its class: {cause}.") from None
+            later = re.search("missing .* '(params|optimizer)'", str(cause))
+            fix = " Add `_partial_: true` beside its `_target_`." * bool(later)
+            raise ConfigError(f"{place} does not fit its class: {cause}.{fix}") from None
         raise cause from cause.__cause__
 
 
@@ -42,6 +45,10 @@ def _checked(built: Any, where: str) -> Any:
     """A partial, such as an optimiser, would meet a wrong argument only when it is called, on the ranks."""
     if isinstance(built, partial):
         arguments.check_names(built.keywords, built.func, where)
+    if type(built) is dict and isinstance(inner := built.get("scheduler"), partial):
+        for key in built.keys() & inspect.signature(inner.func).parameters.keys():
+            place = current_reading().place_of(f"{where}.{key}")
+            warnings.warn(f"{place} does not reach the scheduler. Write `{where}.scheduler.{key}`.", stacklevel=1)
     for key, part in built.items() if type(built) is dict else ():
         _checked(part, f"{where}.{key}")
     return built
@@ -105,6 +112,11 @@ def _model_arguments(settings: dict[str, Any]) -> dict[str, Any]:
     accepted = inspect.signature(target).parameters
     for group, argument in _FOR_THE_MODEL.items():
         node = settings.get(group)
+        if node and model.get(argument, node) != node:
+            place = current_reading().place_of(f"model.{argument}")
+            warnings.warn(
+                f"{place} takes the place of the `{group}` group, which has no effect. Keep one.", stacklevel=1
+            )
         if not node or argument in model:
             continue
         if argument not in accepted and not any(own.kind == own.VAR_KEYWORD for own in accepted.values()):

@@ -72,7 +72,7 @@ def open_run(command: str, arguments: list[str]) -> SavedRun:
     folder = _working_folder(start, root, hydra.get("runtime", {}).get("cwd"))
     arguments = [own for own in arguments if not own.startswith("ckpt_path=")]
     arguments = arguments if folder == os.getcwd() else _with_absolute_paths(arguments)
-    return SavedRun(config, arguments, starts.Origin(run=start.run, adopts=command == "resume"), folder)
+    return SavedRun(config, arguments, starts.Origin(run=start.run, overrides=list(keys)), folder)
 
 
 def _chooses(group: str, arguments: list[str]) -> bool:

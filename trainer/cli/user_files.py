@@ -1,6 +1,7 @@
 """What the files of a user's config folder mean: dotted keys, and a group's choice that is written as a value."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from . import overrides, yaml_files
 
 GROUPS = ("model", "data", "optimizer", "scheduler", "constraint", "strategy", "trainer", "callbacks", "logger")
 SUFFIXES = (".yaml", ".yml")
+_COMMENT = re.compile(r"(?m)(^|\s)#.*")
+_UNPARSED = re.compile(r"[\w.]+(:(?!//)| *=).*", re.DOTALL)
 _GLOBAL = "_global_"
 _DOTTED = re.compile(r"\+{0,2}([A-Za-z_]\w*(?:\.\w+)+)")
 
@@ -37,6 +40,7 @@ class Reading:
             return content, package
         if group and package == _GLOBAL:
             self._move_choices(content, path)
+            _mend_groups(content, path)
             content = _expanded(content, path)
             content |= {
                 key: _expanded(own, path) for key, own in content.items() if key in GROUPS and type(own) is dict
@@ -78,9 +82,16 @@ class Reading:
         )
         return [own for own in found if own.is_file() and own.stat().st_size <= yaml_files.MAX_BYTES]
 
-    def refers_to(self, key: str) -> bool:
-        """Whether any file interpolates the top-level `key` itself. One that is not in use counts too."""
-        return any(mentions(own.read_text("utf-8", "replace"), key) for own in self.files())
+    def _texts(self) -> Iterator[str]:
+        return (_COMMENT.sub("", own.read_text("utf-8", "replace")) for own in self.files())
+
+    def refers_to(self, key: str, parts: bool = False) -> bool:
+        """Whether any file, in use or not, interpolates the top-level `key`, or else, if asked, its `parts`."""
+        return any(mentions(own, key, parts) for own in self._texts())
+
+    def anchors(self, key: str) -> bool:
+        """Whether some file's top-level `key` holds an anchor, and so is there for aliases."""
+        return any(re.search(rf"(?m)^{re.escape(key)}:(.*\n[ \t-])*.*&\w", own) for own in self._texts())
 
     def place_of(self, key: str) -> str:
         """The dotted `key` for a message, with the last file that has set it, if one did."""
@@ -94,6 +105,19 @@ def mentions(text: str, key: str, parts: bool = False) -> bool:
     """Whether an interpolation in `text` names the top-level `key`, or else, if asked, its `parts`."""
     end = r"(?!\w)" if parts else r"\s*[,}]"
     return re.search(rf"\$\{{(?:[^{{}}]{{0,200}}[\s:,'\"])?\.*{re.escape(key)}{end}", text) is not None
+
+
+def _mend_groups(content: dict[str, Any], path: Path) -> None:
+    for group in GROUPS:
+        value = content.get(group)
+        if isinstance(value, str) and _UNPARSED.fullmatch(value):
+            raise ConfigError(
+                f"In {path}, `{group}` is the text {value!r}. Write `key: value`, with a colon and a space."
+            )
+        if (
+            isinstance(value, list) and value and group in ("callbacks", "logger")
+        ):  # they go by name, and may be given as a list
+            content[group] = {f"item{number}": own for number, own in enumerate(value)}
 
 
 def _is_choice(value: Any) -> bool:

@@ -66,6 +66,11 @@ class Hooks:
             hooks = self._lists[name, late] = self.of_callbacks(name, late) + own
         return hooks
 
+    def of_owners(self, name: str, owners: Sequence[object]) -> list[Hook]:
+        """Those in `of(name)` that belong to one of `owners`."""
+        theirs = [override(own, name) for own in owners]
+        return [hook for hook in self.of(name) if getattr(hook, "func", hook) in theirs]
+
     def call(self, name: str, *args: Any, late: bool = False) -> Any:
         """Run `of(name, late)` with `args`."""
         hooks = self.of(name, late)

@@ -2,8 +2,9 @@
 
 A bookmark is a dict of plain values, and is part of a checkpoint.
 
+    For all data          carried      see `carried.py`
     For map-style data    sizes        the length of each data set
-                          order        a checksum of the epoch's first indices
+                          order        a checksum of the epoch's first indices, through any `Subset`
     For a stream          epoch        \\ a batch that has been read: the one that is due next,
                           index        / or else the last of its pass
                           batch        its `fingerprint`

@@ -1,8 +1,6 @@
 """Loading a share's samples, each under its own seed, in this process or in loader workers."""
 
 import pickle
-import re
-import signal
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -132,18 +130,6 @@ class WorkerStart:
 
     def __reduce__(self) -> Any:
         return WorkerStart, (ByValue(self.theirs),)
-
-
-def explain_death(error: BaseException) -> str | None:
-    """If `error` is torch's report that a loader worker has died, how it died, as in "was killed by SIGKILL"."""
-    reports = [str(own) for own in (error, error.__cause__) if type(own) is RuntimeError]
-    if not reports or not reports[0].startswith("DataLoader worker (pid"):
-        return None
-    for number in signal.Signals:
-        if any(f"killed by signal: {signal.strsignal(number)}." in report for report in reports):
-            return f"was killed by {number.name}" + " (/dev/shm may be too small)" * (number == signal.SIGBUS)
-    status = re.search(r"exit code (\d+)", " ".join(reports))
-    return f"exited with status {status[1]}" if status else "ended without an exception"
 
 
 def unchanged(batch: Any) -> Any:

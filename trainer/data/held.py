@@ -1,5 +1,6 @@
 """What a data set and its transforms hold: generators of their own, and the values that tell it from another."""
 
+import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
@@ -20,6 +21,7 @@ from .batches import digest
 
 _OPENED_ITEMS = 128
 _SAMPLED = 32
+_BUFFER = re.compile(r"buf(fer)?_?size|shuffle_?(buf|size)")
 
 
 def _graph(dataset: Any, collate: Any, code: bool) -> ObjectGraph:
@@ -81,6 +83,12 @@ def undo_point(stream: Any) -> Callable[[], None]:
             generators.set_state(generator, state)
 
     return undo
+
+
+def has_buffer(stream: Any) -> bool:
+    """Whether some part of `stream` says that it holds samples back, as a shuffle does."""
+    values = (pair for own in _graph(stream, None, code=False).objects for pair in attributes_of(own).items())
+    return any(type(value) is int and value > 1 and _BUFFER.search(name) for name, value in values)
 
 
 def outline(dataset: Any) -> int:

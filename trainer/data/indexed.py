@@ -5,10 +5,11 @@ import warnings
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, count, islice, pairwise
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from instep.core.rng import Key
 from instep.strategies.errors import ConfigError
@@ -16,6 +17,7 @@ from instep.strategies.errors import ConfigError
 from .agreement import check_same_data
 from .batches import digest
 from .bookmark import Bookmark, Place
+from .carried import Carried
 from .collate import CountingCollate
 from .fetch import FAILED, Loaded, Reader, Readers, WorkerStart, unchanged
 from .fingerprint import fingerprint
@@ -43,6 +45,13 @@ def longest_cycle(passes: Sequence[Callable[[int], Iterator[Any]]]) -> Iterator[
         yield items
 
 
+def _in_whole(dataset: Any, indices: Any) -> Any:
+    """The `indices` of `dataset`, as those of the data set that it is a `Subset` of."""
+    while type(dataset) is Subset:
+        dataset, indices = dataset.dataset, [str(dataset.indices[index]) for index in indices]
+    return indices
+
+
 class _Requests:
     """The sampler of the workers' loader. It can be refilled, so that persistent workers serve every epoch."""
 
@@ -61,6 +70,8 @@ class IndexedSource:
         key: Seeds the order and the augmentation.
         sharing: How the batches are dealt out.
     """
+
+    _carried: Carried | None = None
 
     def __init__(
         self, loaders: list[DataLoader[Any]], join: Callable[[list[Any]], Any], key: Key, sharing: Sharing
@@ -125,6 +136,9 @@ class IndexedSource:
     ) -> Iterator[Share]:
         self._look_at_loaders()
         key = self.sharing.seeder.data_key(self.key, epoch, start > 0, self.sharing.world)
+        if place is not None:
+            self._carried = Carried(self.loaders)
+            self._carried.check(place.state() or {}, at_border=not start)
         planned = self._plan(self._draws(key, epoch), start, limit, wanted)
         if start and place is not None:
             self._check_place(place.state() or {}, epoch)
@@ -156,8 +170,9 @@ class IndexedSource:
     ) -> Iterator[_Planned]:
         batches = islice(batches, limit)
         opening = list(islice(batches, 8))
-        order = fingerprint([draw.indices for draws in opening[:1] for draw in draws])
-        self._bookmark = {"sizes": [length_of(loader.dataset) for loader in self.loaders], "order": order}.copy
+        first = zip(self.loaders, opening[0] if opening else (), strict=False)
+        order = fingerprint([_in_whole(loader.dataset, draw.indices) for loader, draw in first])
+        self._bookmark = partial(self._mark, [length_of(loader.dataset) for loader in self.loaders], order)
         if self.sharing.world.size > 1:  # now, while all ranks are at the same point
             check_same_data(self.sharing.world, self.loaders, self.readers.readers, opening, self.length)
         numbered = zip(count(), pairwise(chain(opening, batches, [None])))
@@ -167,13 +182,16 @@ class IndexedSource:
             if draws is not None and (wanted is None or wanted(index))
         )
 
+    def _mark(self, sizes: list[int | None], order: int) -> Bookmark:
+        return {"sizes": sizes, "order": order, "carried": {} if self._carried is None else self._carried.changed()}
+
     def _check_place(self, saved: Bookmark, epoch: int) -> None:
         now: Bookmark = self._bookmark()
         if saved.get("sizes", now["sizes"]) != now["sizes"]:
             then, here = (" and ".join(map(str, own["sizes"])) for own in (saved, now))
             cause = f"The training data had {then} samples when the run stopped, and now has {here}"
         elif saved.get("order", now["order"]) != now["order"]:
-            cause = "The training loader's sampler draws other samples than when the run stopped"
+            cause = "The training loader's sampler or `Subset` draws other samples than when the run stopped"
         else:
             return
         warnings.warn(

@@ -13,8 +13,9 @@ from instep.strategies.watchdog.heartbeat import Phase
 
 from .batches import Splitter, digest
 from .bookmark import Bookmark, Place
+from .carried import Carried
 from .fingerprint import fingerprint
-from .held import undo_point
+from .held import has_buffer, undo_point
 from .indexed import longest_cycle
 from .merge import Merger
 from .order import length_of
@@ -51,6 +52,7 @@ class StreamSource:
         self._first_state: Any = None
         """The state in which the running pass found the stream, if an earlier pass left it so."""
         self._latest_state: Any = None
+        self._carried: Carried | None = None
         self._read = 0
         """A digest of all batches so far."""
 
@@ -105,6 +107,8 @@ class StreamSource:
         """The pass from `start`, for a run that left off at `place`."""
         self._open()
         mark, state = place.state() or {}, None if self._stateful() is None else place.stream
+        self._carried = Carried(self.loaders, saved=None if self._stateful() is None else self.loaders[0])
+        self._carried.check(mark, at_border=not start)
         if "batch" not in mark:
             if state is not None and start:
                 warnings.warn(
@@ -119,23 +123,25 @@ class StreamSource:
         if self._stateful() is not None:  # end the saved pass as it ended then, since the next may depend on that
             earlier = key if start else (*self.key, mark["epoch"])
             if mark["exhausted"]:
-                for _ in self._items(earlier, mark["epoch"], mark["index"], self._entries(mark)[0]):
+                quickest = max(self._entries(mark), key=lambda own: own.jumps)
+                for _ in self._items(earlier, mark["epoch"], mark["index"], quickest):
                     self.world.heartbeat.enter(Phase.STARTUP)
             else:
                 self._seek(earlier, mark["epoch"], mark["index"], mark)
         return iter(()) if start and mark["index"] < start else self._items(key, epoch, start)
 
     def _entries(self, mark: Bookmark) -> list[Entry]:
-        """The ways to the batch of `mark`, the quickest first."""
+        """The ways to the batch of `mark`, in the order in which to try them."""
         jump, from_first = (Entry(mark[name], name == "state", mark["attributes"]) for name in ("state", "first_state"))
         usable = [own for own in (jump, from_first) if own.state is not None and self._stateful() is not None]
-        return sorted([_FROM_THE_START, *usable], key=lambda own: not own.jumps)
+        doubtful = has_buffer(self.loaders[0])  # one batch may be right by chance, with the buffer lost all the same
+        return sorted([_FROM_THE_START, *usable], key=lambda own: own.jumps == doubtful)
 
     def _seek(self, key: Key, epoch: int, start: int, mark: Bookmark) -> Iterator[Item]:
         """The pass from `start`, by the first way that leads to the batch of `mark`."""
         entries = self._entries(mark)
         undo = undo_point(self._stateful())
-        for number, entry in enumerate(entries + entries[:1] * (len(entries) > 1)):  # if none does, by the quickest
+        for number, entry in enumerate(entries + entries[:1] * (len(entries) > 1)):  # if none does, by the first
             if number:
                 self.close()
                 undo()
@@ -161,6 +167,7 @@ class StreamSource:
             "state": state,
             "first_state": first_state,
             "exhausted": exhausted,
+            "carried": {} if self._carried is None else self._carried.changed(),
             "attributes": None if self._stateful() is None else self.streams[0].numbers(),
         }
 

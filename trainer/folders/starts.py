@@ -41,8 +41,8 @@ class Origin:
     """Where its relative paths start."""
     run: str | None = None
     """The id of the run that "last" and "best" must belong to."""
-    adopts: bool = False
-    """Whether changed options of the optimisers take the place of the checkpoint's."""
+    overrides: list[str] | None = None
+    """The keys that follow RUN in `instep resume RUN` and its kin. None if the config is not from a run folder."""
     holds_lock: bool = False
     """Whether the caller has claimed the run folder already."""
 
@@ -145,7 +145,7 @@ def begin(code: FilePath, working_folder: str) -> Start:
 
 def _git(folder: FilePath) -> dict[str, Any] | None:
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
-    with suppress(OSError, subprocess.SubprocessError):
+    with suppress(OSError, subprocess.SubprocessError, IndexError):  # if SIGCHLD is ignored, a failure has status 0
         done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=5, check=True)
         lines = done.stdout.splitlines()
         return {"commit": lines[0].split()[-1].decode(), "dirty": any(line[:1] != b"#" for line in lines)}

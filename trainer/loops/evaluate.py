@@ -83,7 +83,7 @@ class EvaluationLoop:
                 reduced = self._run_loaders(loaders, aggregator)
         except Stopped:
             assert self._rollback is not None
-            self._rollback.restore()
+            self._rollback.restore(self.world, self._for_closing_hooks)
             self.progress.logged_val_steps = logged_steps
             raise
         finally:
@@ -98,20 +98,12 @@ class EvaluationLoop:
         self.hooks.call(f"on_{self.stage}_epoch_start")
         self.model.strategy.refresh(self.model.wrapped)
         reduced: dict[str, Reduced] = {}
-        try:
-            for number, loader in enumerate(loaders):
-                aggregator.begin_loader(number if len(loaders) > 1 else None)
-                self.seeder.begin_pass()
-                self._run_loader(loader, aggregator.loader, aggregator)
-                aggregator.samples = aggregator.loader = None
-                reduced = aggregator.reduce_epoch()
-        except Stopped:
+        for number, loader in enumerate(loaders):
+            aggregator.begin_loader(number if len(loaders) > 1 else None)
+            self.seeder.begin_pass()
+            self._run_loader(loader, aggregator.loader, aggregator)
             aggregator.samples = aggregator.loader = None
-            if self._rollback is not None and self.world.any(self._rollback.weights_changed(), "the stop"):
-                self._sanity = True  # which tells hooks that the scores do not count
-                self.status.enter("sanity_check")
-                self._close(aggregator.reduce_epoch(), aggregator)
-            raise
+            reduced = aggregator.reduce_epoch()
         return self._close(reduced, aggregator)
 
     def _close(self, reduced: dict[str, Reduced], aggregator: Aggregator) -> dict[str, Reduced]:
@@ -170,6 +162,11 @@ class EvaluationLoop:
             )
 
     @contextmanager
+    def _for_closing_hooks(self) -> Iterator[None]:
+        with self.logs.evaluation(), torch.no_grad(), self.model.strategy.evaluating(self.model.wrapped):
+            yield
+
+    @contextmanager
     def _evaluation_mode(self) -> Iterator[None]:
         module = self.model.module
         self.seeder.reseed(self._key)
@@ -180,11 +177,17 @@ class EvaluationLoop:
         modes = {own: own.training for own in module.modules()}
         try:
             getattr(module, f"on_{self.stage}_model_eval")()
-            with torch.no_grad(), self.model.strategy.evaluating(self.model.wrapped):
-                yield
+            stopped = None
+            try:
+                with torch.no_grad(), self.model.strategy.evaluating(self.model.wrapped):
+                    yield
+            except Stopped as error:  # the hook below may have weights to put back
+                stopped = error
             if hook := self.hooks.override(f"on_{self.stage}_model_train"):
                 modes = {}
                 hook()
+            if stopped is not None:
+                raise stopped
         finally:
             for own, mode in modes.items():
                 own.training = mode

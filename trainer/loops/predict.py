@@ -1,7 +1,9 @@
 """Prediction deals out whole batches, so that outputs of any shape come back as they are."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -20,7 +22,7 @@ from instep.step.snapshot import Snapshot
 from instep.step.trial import try_other_size
 from instep.strategies import tree
 from instep.strategies.bundle import Arguments
-from instep.strategies.errors import ConfigError
+from instep.strategies.errors import ConfigError, listed
 from instep.strategies.watchdog.heartbeat import Phase
 
 from .evaluate import EvaluationLoop
@@ -76,8 +78,12 @@ class PredictionLoop(EvaluationLoop):
     def _not_done(self, shares: Iterator[Share], writer: ShardWriter, loader_index: int | None) -> Iterator[Share]:
         """Those of `shares` that the folder lacks. Each of the others is checked, so that no stale output stays."""
         assert self.folder is not None
+        load = lru_cache(maxsize=16)(writer.done.load)
         if writer.done:
-            self.reporter.say(f"checking the {len(writer.done)} batches that {self.folder.path} holds, and going on")
+            how = " by predicting each again, since the model's arguments have changed" * self.folder.doubtful
+            self.reporter.say(
+                f"checking the {len(writer.done)} batches that {self.folder.path} holds{how}, and going on"
+            )
         for share in shares:
             writer.first_size = writer.first_size or share.size
             inputs, position = fingerprint(share.batch), writer.done.position(share.index)
@@ -87,8 +93,8 @@ class PredictionLoop(EvaluationLoop):
                 continue
             if writer.had_other_inputs(position, inputs):
                 self.folder.refuse(f"other data or batches: the inputs of batch {share.index} differ")
-            if share.index in writer.done.witnesses:
-                saved = writer.done.load(int(writer.done.homes[position]))[share.index][0]
+            if self.folder.doubtful or share.index in writer.done.witnesses:
+                saved = load(int(writer.done.homes[position]))[share.index][0]
                 if (place := self._first_difference(share, saved, loader_index)) is not None:
                     self.folder.refuse(
                         f"other code or settings: `{place}` of batch {share.index} now comes out otherwise"
@@ -104,6 +110,13 @@ class PredictionLoop(EvaluationLoop):
         if places:
             tries = [self._predict_again(share, loader_index, with_hooks=True) for _ in range(2)]
             noisy = list(same_outputs.differences(tries[0], tries[1], tolerance))
+            if noisy:
+                names = listed([serialization.describe(("output", *at)) for at in noisy])
+                warnings.warn(
+                    f"{names} comes out otherwise in every try, so the saved predictions cannot be checked there. If "
+                    "your code has changed, pass overwrite=True.",
+                    stacklevel=1,
+                )
             places = list(same_outputs.differences(saved, tries[0], tolerance))
             places = [at for at in places if not any(at[: len(own)] == own for own in noisy)]
         return serialization.describe(("output", *places[0])) if places else None

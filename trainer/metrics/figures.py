@@ -1,6 +1,7 @@
 """Curves of one run, or of several laid over each other."""
 
 import io
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -45,14 +46,17 @@ def draw(runs: Mapping[str, Curves], names: Sequence[str], path: atomic.FilePath
             return data.getvalue()
 
     rows = _rows(sorted(panels))
-    columns, legend_height = max(map(len, rows)), 0.22 * len(runs) * (len(runs) > 1)
-    figure = Shown(figsize=(max(4.4 * columns, 6), 3.2 * len(rows) + legend_height), layout="constrained")
+    columns = max(map(len, rows))
+    width, longest = max(4.4 * columns, 6), min(max(map(len, runs)), _LONGEST_LABEL)
+    abreast = max(int(width / (0.07 * longest + 0.7)), 1)  # labels of runs
+    legend_height = 0.22 * math.ceil(len(runs) / abreast) * (len(runs) > 1)
+    figure = Shown(figsize=(width, 3.2 * len(rows) + legend_height), layout="constrained")
     for row, titles in enumerate(rows):
         for column, title in enumerate(titles):
             _draw_panel(figure.add_subplot(len(rows), columns, row * columns + column + 1), title, panels[title], runs)
     if len(runs) > 1:
         keys = [(label, {"color": _colour(number, len(runs))}) for number, label in enumerate(runs)]
-        _legend(figure, keys, loc="outside upper left")
+        _legend(figure, keys, loc="outside upper left", ncols=abreast)
     if path is not None:
         kind = Path(path).suffix[1:].lower() or "png"
         if kind not in (kinds := figure.canvas.get_supported_filetypes()):
@@ -86,7 +90,9 @@ def _rows(titles: list[str]) -> list[list[str]]:
 def _colour(number: int, count: int) -> Any:
     from matplotlib import colormaps
 
-    return f"C{number}" if count <= 10 else colormaps["turbo"](number / (count - 1))
+    if count > 20:
+        return colormaps["turbo"](number / (count - 1))
+    return colormaps["tab20"](2 * number % 20 + number // 10)  # the ten usual colours, and then their pale kin
 
 
 def _draw_panel(axes: Any, title: str, names: list[str], runs: Mapping[str, Curves]) -> None:
@@ -99,7 +105,7 @@ def _draw_panel(axes: Any, title: str, names: list[str], runs: Mapping[str, Curv
             style = {"color": colour if several else f"C{stage}", "marker": "o" if len(steps) < 3 else None}
             style["linestyle"] = _DASHES[stage] if several and len(stages) > 1 else "-"
             style["alpha"] = 0.3 if name.endswith("_step") and len(names) > 1 else 1
-            axes.plot(steps, values, label=_literal(name), **style)
+            axes.plot(*_unbroken(steps, values), label=_literal(name), **style)
             keys[name] = style | {"color": "dimgrey"} if several else style
         if title in run.bounds:
             dotted = {"color": "black", "linestyle": ":" if several else "--", "linewidth": 1.2}
@@ -109,6 +115,17 @@ def _draw_panel(axes: Any, title: str, names: list[str], runs: Mapping[str, Curv
     axes.grid(alpha=0.25)
     axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
     _legend(axes, list(keys.items()), loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2)
+
+
+def _unbroken(steps: Sequence[int], values: Sequence[float]) -> tuple[list[float], list[float]]:
+    """With a gap wherever the steps go back, as they do when a later evaluation logs at step 0."""
+    xs: list[float] = []
+    ys: list[float] = []
+    for step, value in zip(steps, values, strict=True):
+        gap = [math.nan] if xs and step < xs[-1] else []
+        xs += [*gap, step]
+        ys += [*gap, value]
+    return xs, ys
 
 
 def _legend(owner: Any, keys: Sequence[tuple[str, dict[str, Any]]], **place: Any) -> None:

@@ -58,12 +58,13 @@ class History(Mapping[str, Series]):
         return {name: len(steps) for name, (steps, _) in self._columns.items()}
 
     def last_steps(self) -> list[int]:
-        """The step of each name's last value."""
-        return [steps[-1] for steps, _ in self._columns.values() if steps]
+        """The highest step of each name."""
+        return [max(steps) for steps, _ in self._columns.values() if steps]
 
     def last_values(self) -> dict[str, float]:
-        """Each name's last value."""
-        return {name: values[-1] for name, (_, values) in self._columns.items() if values}
+        """Each name's last value at its highest step. An evaluation in another process logs at step 0."""
+        columns = self._columns.items()
+        return {name: values[-1 - steps[::-1].index(max(steps))] for name, (steps, values) in columns if steps}
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         """Append the `values` that were logged at `step`."""

@@ -210,8 +210,19 @@ class Optimizers:
                 if config.strict:
                     raise ConfigError(problem)
                 warnings.warn(problem, stacklevel=1)
+            elif _is_used_up(config.scheduler, hook):
+                raise ConfigError(
+                    "OneCycleLR has come to the end of its `total_steps`, and the run goes on. "
+                    "A resume keeps the checkpoint's schedule; `instep resume` stretches it to the new length."
+                )
             else:
                 hook(config.scheduler, value)
+
+
+def _is_used_up(scheduler: Any, hook: Any) -> bool:
+    """Whether torch would raise at the next step. A `hook` of the user's may hold that step back."""
+    is_stock = getattr(hook, "__module__", "").startswith(("lightning.", "pytorch_lightning."))
+    return type(scheduler) is OneCycleLR and scheduler.last_epoch >= scheduler.total_steps and is_stock
 
 
 def _check_count(kind: str, saved: int, built: int) -> None:

@@ -1,5 +1,6 @@
-"""The options of optimisers and schedulers as they were built, and giving a saved state other ones."""
+"""The options of optimisers and schedulers as they were built."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ Groups = list[list[dict[str, Any]]]
 RATES = ("max_lr", "initial_lr", "lr", "min_lr")
 """The first of these that a group has is the rate that the user chose. A scheduler derives the others."""
 _KERNELS = ("fused", "foreach")
-_LISTED_RATES = {"base_lrs": "initial_lr", "max_lrs": "max_lr", "_last_lr": "lr"}
+LISTED_RATES = {"base_lrs": "initial_lr", "base_values": "initial_lr", "_last_lr": "lr"}
+"""What a scheduler's state has for each group, with the option that it mirrors."""
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """Whether `value` is a single number or word."""
     return type(value) in (type(None), bool, int, float, str)
 
 
@@ -30,7 +33,7 @@ def of_groups(optimizers: Optimizers) -> Groups:
         return {
             key: own
             for key, own in values.items()
-            if key not in _KERNELS and (_is_plain(own) or (type(own) is tuple and all(map(_is_plain, own))))
+            if key not in _KERNELS and (is_plain(own) or (type(own) is tuple and all(map(is_plain, own))))
         }
 
     return [[options(group) for group in optimizer.param_groups] for optimizer in optimizers.all]
@@ -49,60 +52,27 @@ def named(optimizers: Optimizers, groups: Groups) -> dict[str, Any]:
     return values
 
 
-def of_schedulers(optimizers: Optimizers) -> dict[str, Any]:
-    """The classes and state of the schedulers of `optimizers`, less the rates, by names such as `scheduler.gamma`."""
+def of_schedulers(optimizers: Optimizers, states: Sequence[Any]) -> dict[str, Any]:
+    """The classes of the schedulers of `optimizers`, and their `states`, by names such as `scheduler.gamma`."""
 
     def leaves(node: Any, name: str) -> dict[str, Any]:
+        if isinstance(node, Counter):  # MultiStepLR's milestones
+            node = sorted(node.elements())
+        if isinstance(node, list | tuple) and all(map(is_plain, node)):
+            return {name: list(node)}
         if isinstance(node, Mapping | list | tuple):
             parts = node.items() if isinstance(node, Mapping) else enumerate(node[:8])
-            found = [leaves(part, f"{name}.{key}") for key, part in parts if key not in _LISTED_RATES]
+            found = [leaves(part, f"{name}.{key}") for key, part in parts if key not in LISTED_RATES]
             return {key: value for part in found for key, value in part.items()}
-        return {name: node} if _is_plain(node) else {}
+        return {name: node} if is_plain(node) else {}
 
     values: dict[str, Any] = {}
-    for number, (config, state) in enumerate(zip(optimizers.schedulers, optimizers.scheduler_states(), strict=True)):
-        name = "scheduler" if len(optimizers.schedulers) == 1 else f"scheduler[{number}]"
-        values |= {name: type(config.scheduler).__name__} | leaves(state, name)
+    for number, (config, state) in enumerate(zip(optimizers.schedulers, states, strict=False)):
+        name = scheduler_name(number, len(states))
+        values |= {name: type(config.scheduler).__name__, f"{name}._interval": config.interval} | leaves(state, name)
     return values
 
 
-def adopt(optimizers: Optimizers, old: Groups, new: Groups, states: Sequence[Any], schedules: Sequence[Any]) -> None:
-    """Edit saved states, so that each option which was built as in `old` and is now built as in `new` takes effect.
-
-    A rate keeps its place in its schedule: one that had fallen to half of the old rate becomes half of the new one.
-
-    Args:
-        optimizers: As they are built now.
-        old: Their options when the run began.
-        new: Their options now.
-        states: The saved state of each optimiser.
-        schedules: That of each scheduler.
-    """
-    for optimizer, state, befores, afters in zip(optimizers.all, states, old, new, strict=False):
-        pairs = zip(optimizers.schedulers, schedules, strict=False)
-        own = [schedule for config, schedule in pairs if config.scheduler.optimizer is optimizer]
-        floor = max((schedule.get("eta_min", 0.0) for schedule in own), default=0.0)
-        for position, (saved, before, after) in enumerate(zip(state["param_groups"], befores, afters, strict=False)):
-            changed = {key: after[key] for key in before.keys() & after.keys() if before[key] != after[key]}
-            base = "initial_lr" if "initial_lr" in before.keys() & after.keys() else "lr"
-            if base in changed:
-                changed["lr"] = _rescaled(float(saved["lr"]), before[base], after[base], floor)
-            for key, value in changed.items():
-                saved[key] = saved[key].new_tensor(value) if isinstance(saved.get(key), Tensor) else value
-            for schedule in own:
-                _set_rates(schedule, position, changed)
-
-
-def _rescaled(rate: float, old: float, new: float, floor: float) -> float:
-    return new if old in (rate, floor) else floor + (rate - floor) * (new - floor) / (old - floor)
-
-
-def _set_rates(schedule: Any, position: int, changed: Mapping[str, Any]) -> None:
-    """Also in the schedulers that `schedule` holds."""
-    parts = schedule.items() if isinstance(schedule, dict) else enumerate(schedule) if type(schedule) is list else ()
-    for key, part in parts:
-        rate = _LISTED_RATES.get(str(key), "")
-        if rate in changed and type(part) is list and position < len(part):
-            part[position] = changed[rate]
-        else:
-            _set_rates(part, position, changed)
+def scheduler_name(number: int, count: int) -> str:
+    """That of the scheduler with this `number`, among `count`."""
+    return "scheduler" if count == 1 else f"scheduler[{number}]"

@@ -18,6 +18,7 @@ from instep.core.precision import Precision
 from instep.core.rng import seed_all
 from instep.core.seeder import Seeder
 from instep.data.batches import digest
+from instep.data.fingerprint import fingerprint
 from instep.data.loaders import Loaders
 from instep.data.transfer import Transfer
 from instep.lightning.facade import ActiveRun, Facade
@@ -46,7 +47,7 @@ from instep.strategies.launch.job import RankContext
 from instep.strategies.launch.transport import checksum_of
 from instep.strategies.schedule import Lockstep
 
-from . import changed_settings, checkpointing, lazy_layers, state
+from . import changed_settings, checkpointing, lazy_layers, setting_values, state
 from .attach import attached
 from .request import LOADER_STAGES, STEPS, Request
 from .wrapping import Wrapping
@@ -134,17 +135,16 @@ def build(
     # 3. Give every rank the same, whole weights.
     precision.convert_model(module)
     resume = Resume(registry, request.take_carried(), "this Trainer's last fit")
-    overwritten: changed_settings.Overwritten = {}
-    if checkpoint is not None:
-        with changed_settings.noting_overwrites(trainer) as overwritten:
+    with setting_values.noting_restore(trainer, resumes=fitting and checkpoint is not None) as restored:
+        if checkpoint is not None:
             saved = checkpointing.restore_objects(trainer, request, checkpoint, registry)
-        resume = Resume(registry, saved, str(request.ckpt_path))
+            resume = Resume(registry, saved, str(request.ckpt_path))
     if (world.has_process_group or len(strategy.replica_devices) > 1) and lazy_layers.lazy_names(module):
         step, stage = STEPS[request.command], LOADER_STAGES[request.command][0]
         key = seeder.pass_key(("step", trainer.progress.epoch), 0, 0, 0)
         lazy_layers.materialise(module, datamodule, step, loaders.open(stage), precision, logs.context, key)
     replicas.make_equal(module, world)
-    fingerprint = f"{digest(list(module.state_dict().values()), most=None):08x}" if request.output_dir else None
+    of_weights = f"{digest(list(module.state_dict().values()), most=None):08x}" if request.output_dir else None
 
     # 4. Parallelise it: place, bundle, compile, wrap.
     if trainer.sync_batchnorm:
@@ -172,7 +172,7 @@ def build(
         active.optimizers = Optimizers(
             returned, automatic, strategy, trainer.fuse_optimizers, sparse_parameters(module), wrapping.replacements
         )
-        settings = changed_settings.settle(trainer, request, active.optimizers, resume.state, checkpoint, overwritten)
+        settings = changed_settings.settle(trainer, request, active.optimizers, resume.state, checkpoint, restored)
         state.add_optimizers(registry, active.optimizers)
         state.add_training(
             registry,
@@ -201,7 +201,7 @@ def build(
         saver=saver,
         settings=settings,
         placement=placement,
-        weights_fingerprint=fingerprint,
+        weights_fingerprint=of_weights,
     )
 
 
@@ -222,9 +222,7 @@ def fit_loop(trainer: Facade, request: Request, parts: Parts) -> FitLoop:
         reporter=parts.reporter,
         save=save,
         save_every_minutes=None if checkpoint is None else checkpoint.every_minutes,
-        way_on="ckpt_path='last'"
-        if request.origin.config is None
-        else f"`instep resume {shlex.quote(parts.rank.folder)}`",
+        way_on=_way_on(request, parts.rank.folder),
     )
     automatic = parts.model.module.automatic_optimization
     window = Window(
@@ -274,6 +272,12 @@ def evaluation_loop(trainer: Facade, parts: Parts, stage: str, in_fit: bool = Fa
     return EvaluationLoop(stage=stage, in_fit=in_fit, **_evaluation_parts(trainer, parts))
 
 
+def _way_on(request: Request, folder: str) -> str:
+    if request.origin.config is not None:
+        return f"`instep resume {shlex.quote(folder)}`"
+    return "ckpt_path='last'" + f" and default_root_dir={folder!r}" * request.displaced
+
+
 def prediction_loop(trainer: Facade, request: Request, parts: Parts) -> PredictionLoop:
     """A collective: the loop of the prediction `request`, for `trainer` from `parts`, with its folder claimed."""
     folder = None
@@ -287,6 +291,8 @@ def prediction_loop(trainer: Facade, request: Request, parts: Parts) -> Predicti
         ]
         identity = {"model": parts.weights_fingerprint, "precision": str(trainer.precision), "data": data}
         manifest = {"version": version, "identity": identity, "seed": parts.seeder.seed}
+        arguments = setting_values.hyperparameters(parts.model.module.hparams, "model")
+        manifest["settings"] = fingerprint([arguments, (request.origin.config or {}).get("model")])
         manifest |= {"setup_seed": parts.seeder.setup_seed} if parts.seeder.setup_seed != parts.seeder.seed else {}
         folder = predictions.Folder(request.output_dir, manifest, request.overwrite, parts.rank.world)
     keeps = request.return_predictions

@@ -5,36 +5,26 @@ user's objects was the new setting before, and is the old one afterwards.
 """
 
 import copy
-import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
-from datetime import timedelta
-from enum import Enum
-from pathlib import Path, PurePath
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
-
-from omegaconf import DictConfig, ListConfig, OmegaConf
-from torch import Tensor, nn
 
 from instep.checkpoints import files
 from instep.checkpoints.registry import State
-from instep.constraints import multipliers
-from instep.core.settings import Settings
 from instep.folders import starts
 from instep.lightning.facade import Facade
-from instep.optim import options
+from instep.optim import adoption, options
 from instep.optim.optimizers import Optimizers
-from instep.strategies.errors import ConfigError
+from instep.strategies.errors import ConfigError, listed
 
+from . import setting_values
 from .request import Request
+from .setting_values import Restored, equal
 
 _UNSET = "(not set)"
-_LONGEST_LIST = 16
-_RESTORED = ("optimizer", "scheduler")
-
-Overwritten = dict[tuple[int, str], tuple[Any, Any]]
-"""By an object's id and an attribute's name: its values before and after a checkpoint was restored."""
+_OPTIMISATION = ("optimizer", "scheduler")
+_OF_THE_JOB = ("trainer.", "strategy", "logger", "callbacks", "hydra", "seed", "metric", *starts.OF_THE_CALL)
 
 
 @dataclass
@@ -45,87 +35,30 @@ class Change:
     old: Any
     new: Any
     overruled: bool = False
+    except_on: list[str] = field(default_factory=list)
+    """What is now built otherwise, perhaps because of this setting, and comes from the checkpoint all the same."""
+
+    @property
+    def name(self) -> str:
+        """The last part of the key."""
+        return self.key.rpartition(".")[2]
+
+    def is_like(self, other: "Change") -> bool:
+        """Whether `other` is the same change under another key."""
+        return equal(self.new, other.new) and (self.name == other.name or equal(self.old, other.old))
 
     def __str__(self) -> str:
-        verdict = f"has no effect: the run keeps {starts.shown(self.old)}" if self.overruled else "takes effect"
-        return f"  {self.key.removesuffix('._target_')}: {starts.shown(self.old)} → {starts.shown(self.new)}, {verdict}"
-
-
-def _plain(value: Any, inside: bool = False) -> Any:
-    """`value` as JSON can hold it, or Ellipsis."""
-    if type(value) in (type(None), bool, int, float, str):
-        return value
-    if isinstance(value, PurePath | Enum | timedelta):
-        return str(value)
-    if isinstance(value, list | tuple | ListConfig) and len(value) <= _LONGEST_LIST and not inside:
-        items = [_plain(item, inside=True) for item in value]
-        return ... if any(item is ... for item in items) else items
-    return ...
-
-
-def _only_plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: plain for key, value in values.items() if (plain := _plain(value)) is not ...}
-
-
-def _hyperparameters(given: Any, prefix: str) -> dict[str, Any]:
-    def unpacked(node: Any) -> Any:
-        if isinstance(node, DictConfig):
-            return OmegaConf.to_container(node)
-        return {key: unpacked(part) for key, part in node.items()} if isinstance(node, Mapping) else node
-
-    return _only_plain(starts.flattened(unpacked(given or {}), prefix))
-
-
-def _of_objects(trainer: Facade) -> dict[str, Any]:
-    values = {f"trainer.{own.name}": getattr(trainer, own.name) for own in fields(Settings) if own.name != "seed"}
-    values |= {"seed": trainer.run_seed if trainer.seed is None else trainer.seed, "strategy": trainer.strategy.name}
-    values |= {"trainer.devices": sum(map(len, trainer.layout.ranks))}
-    for name, own in multipliers.find(trainer.lightning_module).items():
-        bound = [float(f"{number:.7g}") for number in own.bound.tolist()]
-        values[f"constraint.{name}.bound"] = bound[0] if own.size == 1 else bound
-        values |= {f"constraint.{name}.{key}": getattr(own, key) for key in ("op", "lr", "damping", "max_multiplier")}
-    for name, owner in (("model", trainer.lightning_module), ("data", trainer.datamodule)):
-        values |= _hyperparameters(getattr(owner, "hparams", None), name)
-    return _only_plain(values)
-
-
-@contextmanager
-def noting_overwrites(trainer: Facade) -> Iterator[Overwritten]:
-    """What it gives is filled when the context ends, with the values that have changed in the objects of `trainer`."""
-    before, overwritten = _held_values(trainer), {}  # type: ignore[var-annotated]
-    yield overwritten
-    after = _held_values(trainer)
-    overwritten |= {key: (own, after[key]) for key, own in before.items() if not _equal(own, after.get(key, own))}
-
-
-def _held_values(trainer: Facade) -> dict[tuple[int, str], Any]:
-    """The single numbers and words that the objects of `trainer` hold now, by their owner's id and their name."""
-    modules = list(trainer.lightning_module.modules())
-    owners = [*modules, *trainer.callbacks, *filter(None, [trainer.datamodule])]
-    held = {(id(own), name): value for own in owners for name, value in _only_plain(vars(own)).items()}
-    for module in modules:
-        for name, own in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if type(own) in (Tensor, nn.Parameter) and own.numel() == 1 and not own.is_meta:
-                held[id(module), "init" if name == "multiplier" else name] = own.item()
-    return held
-
-
-def _equal(one: Any, other: Any) -> bool:
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(map(_equal, one, other))
-    if type(one) in (int, float) and type(other) in (int, float):
-        tolerance = 1e-6 if float in (type(one), type(other)) else 0  # a value may have been through a float32
-        return math.isclose(one, other, rel_tol=tolerance) or (math.isnan(one) and math.isnan(other))
-    return type(one) is type(other) and one == other
+        old, verdict = starts.shown(self.old), "takes effect"
+        if self.overruled:
+            verdict = "has no effect" + f": the run keeps {old}" * (old != _UNSET)
+        elif self.except_on:
+            verdict = f"has no effect on {listed(self.except_on, most=3)}, which the checkpoint overwrites"
+        return f"  {self.key.removesuffix('._target_')}: {old} → {starts.shown(self.new)}, {verdict}"
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any], keys: Any) -> list[Change]:
     pairs = [Change(key, old.get(key, _UNSET), new.get(key, _UNSET)) for key in keys if key not in starts.OF_THE_CALL]
-    return [own for own in pairs if not _equal(own.old, own.new)]
-
-
-def _same_change(one: Change, other: Change) -> bool:
-    return _equal(one.old, other.old) and _equal(one.new, other.new)
+    return [own for own in pairs if not equal(own.old, own.new)]
 
 
 @dataclass
@@ -135,13 +68,17 @@ class RunSettings:
     values: dict[str, Any] = field(default_factory=dict)
     """By dotted names. Those of optimisers and schedulers are as they were built, before any step."""
     groups: options.Groups = field(default_factory=list)
+    tensors: dict[str, int] = field(default_factory=dict)
+    """As in `Restored`."""
     config: dict[str, Any] | None = None
     """It may hold secrets, so it stays in the run folder and goes into no checkpoint."""
     changes: list[Change] = field(default_factory=list)
+    unchanged: bool = False
+    """Whether the checkpoint says what its settings were, and they are these."""
 
     def state(self) -> dict[str, Any]:
         """As plain values."""
-        return {"values": self.values, "groups": self.groups}
+        return {"values": self.values, "groups": self.groups, "tensors": self.tensors}
 
     def shown(self) -> dict[str, Any]:
         """The `values` that a user would know, without a scheduler's private ones."""
@@ -153,16 +90,16 @@ class RunSettings:
         self.changes = [own for own in of_objects if "._" not in own.key]
         if of_config is not None and self.config is not None:
             causes = [own for own in of_config if not own.key.startswith("trainer.")]
-            derived = [own for own in self.changes if own.key.startswith(_RESTORED) and "." in own.key]
-            self.changes = of_config + [own for own in derived if not any(_same_change(own, one) for one in causes)]
+            derived = [own for own in self.changes if own.key.startswith(_OPTIMISATION) and "." in own.key]
+            self.changes = of_config + [own for own in derived if not any(map(own.is_like, causes))]
             _put_back(self.config, {own.key: own.old for own in of_config if own.overruled})
 
     def report(self, can_adopt: bool) -> str:
         """The `changes`, for the user. If `instep resume` `can_adopt` an optimiser's option, it says so."""
         lines = ["settings that differ from those that the run had:", *map(str, self.changes)]
-        if any(own.overruled and own.key.startswith("optimizer") for own in self.changes):
-            way = "`instep resume RUN KEY=VALUE`" if can_adopt else "`on_train_start`, in `trainer.optimizers`"
-            lines.append(f"An optimiser's options come from the checkpoint. To change one, use {way}.")
+        if any(own.overruled and own.key.startswith(_OPTIMISATION) for own in self.changes):
+            way = "use `instep resume RUN KEY=VALUE`" if can_adopt else "set it in `on_train_start`"
+            lines.append(f"The options of optimisers and schedulers come from the checkpoint. To change one, {way}.")
         return "\n".join(lines)
 
 
@@ -172,7 +109,7 @@ def settle(
     optimizers: Optimizers,
     saved: State,
     checkpoint: Mapping[str, Any] | None,
-    before: Overwritten,
+    restored: Restored,
 ) -> RunSettings:
     """The settings of a fit whose optimisers have just been built. For `instep resume`, it edits their `saved` state.
 
@@ -182,66 +119,76 @@ def settle(
         optimizers: As `configure_optimizers` made them.
         saved: The state that the fit goes on from. It is empty for a new run.
         checkpoint: The file that it came from, if any.
-        before: What restoring the user's objects has overwritten.
+        restored: What loading that file has done to the user's objects.
     """
     groups = options.of_groups(optimizers)
-    built = _only_plain(options.named(optimizers, groups) | options.of_schedulers(optimizers))
-    now = RunSettings(_of_objects(trainer) | built, groups, copy.deepcopy(request.origin.config))
+    built = options.named(optimizers, groups) | options.of_schedulers(optimizers, optimizers.scheduler_states())
+    values = setting_values.of_objects(trainer) | setting_values.only_plain(built)
+    now = RunSettings(values, groups, restored.tensors, copy.deepcopy(request.origin.config))
     if not saved:
         return now
-    record, folder = saved.get("settings", {}), trainer.default_root_dir
-    earlier = _start_of(request.ckpt_path, folder) if request.ckpt_path else None
-    move = {"old": "" if earlier is None else earlier.folder, "new": folder}
-    old = record.get("values") or _hyperparameters((checkpoint or {}).get("hyper_parameters"), "model")
-    old = {key: starts.moved(value, **move) for key, value in (old | {"seed": trainer.run_seed}).items()}
-    of_objects = _differences(old, now.values, [key for key in now.values if key in old])
+    earlier = _start_of(request.ckpt_path, trainer.default_root_dir) if request.ckpt_path else None
+    move = {"old": "" if earlier is None else earlier.folder, "new": trainer.default_root_dir}
     of_config = _config_changes(earlier and now.config and earlier.config(), now.config, move)
-    _refuse_other_optimizer(of_objects, saved, groups)
+    record = saved.get("settings") or _guess_record(optimizers, now, saved, checkpoint or {}, of_config or [])
+    old = {key: starts.moved(own, **move) for key, own in (record["values"] | {"seed": trainer.run_seed}).items()}
+    of_objects = _differences(old, values, [key for key in values if key in old])
+    pairs = [pair for own in zip(record["groups"], groups, strict=False) for pair in zip(*own, strict=False)]
+    of_groups = [own for one, other in pairs for own in _differences(one, other, one.keys() & other.keys())]
+    of_schedules = [own for own in of_objects if own.key.startswith("scheduler") and "." in own.key]
 
-    old_groups = record.get("groups") or _groups_before(groups, [*of_objects, *(of_config or ())])
-    if request.origin.adopts:
-        options.adopt(optimizers, old_groups, groups, saved["optimizers"], saved["schedulers"])
-    else:
-        now.groups = old_groups
-    pairs = [pair for own in zip(old_groups, groups, strict=False) for pair in zip(*own, strict=False)]
-    evidence = _Evidence(
-        before,
-        of_groups=[own for one, other in pairs for own in _differences(one, other, one.keys() & other.keys())],
-        of_schedules=[own for own in of_objects if own.key.startswith("scheduler") and "." in own.key],
-        adopted=request.origin.adopts,
-        recorded=bool(record),
+    asked = [*(request.origin.overrides or ()), *(own.key for own in of_config or ())]
+    adopts = request.origin.overrides is not None and bool(
+        of_schedules or [key for key in asked if not key.startswith(_OF_THE_JOB)]
     )
-    for change in (*of_objects, *(of_config or ())):
-        change.overruled = evidence.overrules(change)
+    _refuse_other_classes(of_objects, saved, groups, adopts)
+    if adopts:
+        adoption.adopt(optimizers, saved, record["groups"], old, trainer.progress)
+    else:
+        now.groups = record["groups"]
+    rebuilt = [name for name, own in record.get("tensors", {}).items() if now.tensors.get(name, own) != own]
+    kept = [] if adopts else [*of_groups, *of_schedules]
+    for changes in (of_objects, of_config or []):
+        _judge(changes, restored, kept, rebuilt if request.ckpt_path else [], adopts)
     now.take_in(of_objects, of_config)
+    now.tensors = record.get("tensors", now.tensors) if any(own.overruled for own in now.changes) else now.tensors
+    now.unchanged = "settings" in saved and not now.changes
     return now
 
 
-@dataclass
-class _Evidence:
-    """What a resume has restored, from which follows whether a setting has any effect."""
+def _judge(changes: list[Change], restored: Restored, kept: list[Change], rebuilt: list[str], adopted: bool) -> None:
+    """Give each of `changes` its verdict.
 
-    overwritten: Overwritten
-    of_groups: list[Change]
-    """In the options of the optimisers' groups, which the checkpoint overwrites unless the new ones were `adopted`."""
-    of_schedules: list[Change]
-    """In the schedulers' state, which it always overwrites. Only a checkpoint that has `recorded` it can show them."""
-    adopted: bool
-    recorded: bool
+    Args:
+        changes: Of the objects, or of the config.
+        restored: What the checkpoint has overwritten in the user's objects.
+        kept: The changes in optimisers and schedulers that it overwrites.
+        rebuilt: The tensors that are built otherwise than before.
+        adopted: Whether the optimisers and schedulers take their new options.
+    """
+    swapped = tuple(own.key.removesuffix("_target_") for own in changes if own.name == "_target_")
+    for change in changes:
+        is_option = change.key.startswith(("optimizer.", "scheduler.scheduler.")) and not change.key.startswith(swapped)
+        if change.key == "seed" or (is_option and not adopted and change.name not in ("fused", "foreach")):
+            change.overruled = True
+        elif not change.key.startswith(("trainer.", "strategy")):
+            change.overruled = any(map(change.is_like, kept)) or _was_overwritten(change, restored)
+    of_model = [own for own in changes if own.key.startswith("model.")]
+    if rebuilt and not any(own.overruled or own.key.startswith("constraint.") for own in changes):
+        named = [own for own in of_model if any(own.name in name for name in rebuilt)]
+        for change in named or of_model:
+            change.except_on = rebuilt
+    for change in of_model:
+        change.except_on += [own.name for own in kept if not change.overruled and change.name in own.name]
 
-    def overrules(self, change: Change) -> bool:
-        if change.key == "seed" or change.key.startswith(("trainer.", "strategy")):
-            return change.key == "seed"
-        name = change.key.rpartition(".")[2]
-        for (_, attribute), (was, became) in self.overwritten.items():
-            if _equal(was, change.new) and (_equal(became, change.old) or attribute == name):
-                return True
-        if any(_same_change(change, own) for own in self.of_groups):
-            return not self.adopted
-        is_argument = change.key.startswith("scheduler.scheduler.") and name != "_target_"
-        if is_argument and _UNSET not in (change.old, change.new) and (self.of_schedules or not self.recorded):
-            return True
-        return any(_same_change(change, own) for own in self.of_schedules)
+
+def _was_overwritten(change: Change, restored: Restored) -> bool:
+    """Counters and flags go from one small number to another all the time, so for those the name must fit too."""
+    telling = isinstance(change.new, list) or (isinstance(change.new, float) and change.new not in (0, 1))
+    return any(
+        equal(was, change.new) and (name == change.name or (telling and equal(became, change.old)))
+        for name, was, became in restored.overwritten
+    )
 
 
 def _start_of(path: str, root: str) -> starts.Start | None:
@@ -267,26 +214,47 @@ def _config_changes(old: Any, new: Any, move: dict[str, str]) -> list[Change] | 
     ]
 
 
-def _groups_before(groups: options.Groups, changes: list[Change]) -> options.Groups:
-    """For a checkpoint that does not say how its optimisers were built: `groups` with the `changes` undone."""
+def _guess_record(
+    optimizers: Optimizers, now: RunSettings, saved: State, checkpoint: Mapping[str, Any], changes: list[Change]
+) -> dict[str, Any]:
+    """For a checkpoint that does not say what its settings were: those that its state and the `changes` give away."""
+    old = setting_values.hyperparameters(checkpoint.get("hyper_parameters"), "model")
+    changes = changes + _differences(old, now.values, old.keys() & now.values.keys())
+    numbers = [own for own in changes if {type(own.old), type(own.new)} <= {int, float} and own.new]
+    ratio = next((own.old / own.new for own in numbers if own.name.endswith(("lr", "learning_rate"))), 1)
 
-    def undone(key: str, value: Any) -> Any:
-        name = "lr" if key in options.RATES else key
-        same = [own for own in changes if own.key.endswith(name) and _equal(own.new, value) and own.old != _UNSET]
-        return same[0].old if same else value
+    def before(key: str, group: Mapping[str, Any], state: Mapping[str, Any]) -> Any:
+        if key == "lr" and "initial_lr" in state.keys() & group.keys() and group["initial_lr"]:
+            return group["lr"] * (state["initial_lr"] / group["initial_lr"])
+        if key == "lr":  # a scheduler that follows a metric has not kept the first one
+            return group["lr"] * ratio if optimizers.schedulers else float(state["lr"])
+        is_known = key in options.RATES or any(own.name == key for own in changes)
+        return state.get(key, group[key]) if is_known else group[key]
 
-    return [[{key: undone(key, value) for key, value in group.items()} for group in own] for own in groups]
+    groups = [
+        [{key: before(key, *pair) for key in pair[0]} for pair in zip(built, state["param_groups"], strict=False)]
+        for built, state in zip(now.groups, saved.get("optimizers", ()), strict=False)
+    ]
+    schedules = options.of_schedulers(optimizers, saved.get("schedulers", ()))
+    asked = {own.name for own in changes} | {"T_max", "total_steps"}
+    old |= {key: own for key, own in schedules.items() if key.rpartition(".")[2] in asked}
+    return {"values": old | setting_values.only_plain(options.named(optimizers, groups)), "groups": groups}
 
 
-def _refuse_other_optimizer(changes: list[Change], saved: State, groups: options.Groups) -> None:
+def _refuse_other_classes(changes: list[Change], saved: State, groups: options.Groups, adopts: bool) -> None:
+    """Another optimiser or scheduler cannot go on from a state that lacks some of its options."""
     pairs = zip(saved.get("optimizers", ()), groups, strict=False)
-    lacks = any(own[0].keys() - state["param_groups"][0].keys() - set(options.RATES) for state, own in pairs if own)
-    for change in changes:
-        if lacks and change.key.startswith("optimizer") and "." not in change.key:
-            raise ConfigError(
-                f"The run's optimiser is {change.old}, and {change.new} cannot go on from its state. Keep "
-                f"{change.old}, or start anew from the weights with `load_from_checkpoint`."
-            )
+    missing = {key for state, own in pairs if own for key in own[0].keys() - state["param_groups"][0].keys()}
+    for change in (own for own in changes if "." not in own.key):
+        if change.key.startswith("optimizer") and missing - {*options.RATES, "max_momentum", "base_momentum"}:
+            way = "start anew from the weights with `load_from_checkpoint`"
+        elif change.key.startswith("scheduler") and missing - {"initial_lr"} and not adopts:
+            way = "change it with `instep resume`"
+        else:
+            continue
+        raise ConfigError(
+            f"The run has {change.old}, and {change.new} cannot go on from its state. Keep {change.old}, or {way}."
+        )
 
 
 def _put_back(node: dict[str, Any], values: Mapping[str, Any], prefix: str = "") -> None:

@@ -23,6 +23,8 @@ class Request:
     origin: Origin = field(default_factory=Origin)
     start: Start | None = None
     """What the run folder is to remember of this fit. None if the fit keeps nothing there."""
+    displaced: bool = False
+    """Whether a live run had the folder that this fit asked for, so that it got another."""
     foreign_table: bool = False
     """Whether the run folder's `metrics.csv` is another run's. A fit puts it aside, and other calls leave it alone."""
     carried: dict[str, Any] | None = None

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from instep.checkpoints import files, selection
@@ -29,7 +29,9 @@ def for_fit(trainer: Facade, request: Request) -> Iterator[None]:
         if trainer.is_global_zero and not trainer.fast_dev_run and _writes_in_run_folder(trainer, request):
             if not origin.holds_lock:
                 move(trainer, claims.claim(first_root, _resumes_folders_run(trainer, request), held))
-            request.start = starts.begin(_home_of_code(trainer, request), origin.working_folder or os.getcwd())
+            here = origin.working_folder or _working_folder()
+            request.start = starts.begin(_home_of_code(trainer) or here, here)
+            request.displaced = trainer.default_root_dir != first_root
             request.start.links = origin.links
         _identify(trainer, request)
         yield
@@ -75,10 +77,16 @@ def move(trainer: Facade, root: str) -> None:
         ]
 
 
-def _home_of_code(trainer: Facade, request: Request) -> str:
+def _working_folder() -> str:
+    with suppress(FileNotFoundError):  # it may have been deleted
+        return os.getcwd()
+    return ""
+
+
+def _home_of_code(trainer: Facade) -> str | None:
     kind = type(trainer.lightning_module)
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) if is_own(kind) else None
-    return os.path.dirname(os.path.abspath(file)) if file else request.origin.working_folder or os.getcwd()
+    return os.path.dirname(file) if file else None
 
 
 def _identify(trainer: Facade, request: Request) -> None:
@@ -96,6 +104,9 @@ def check_for_evaluation(trainer: Facade, request: Request) -> None:
     root = trainer.default_root_dir
     if trainer.is_global_zero and any(logs_into(own, root) for own in trainer.loggers):
         reason = "a live run is writing it" if locks.is_locked(starts.lock_file(root)) else locks.why_unwritable(root)
-        request.foreign_table = reason is not None
-        if reason is not None and request.command != "predict":
+        from_folder = (
+            request.origin.overrides is not None
+        )  # its results go to the summary, and the curves stay the fit's
+        request.foreign_table = reason is not None or from_folder
+        if reason is not None and not from_folder and request.command != "predict":
             warnings.warn(f"`{request.command}` adds nothing to {root}/metrics.csv: {reason}.", stacklevel=1)

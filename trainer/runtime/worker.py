@@ -16,7 +16,7 @@ from instep.core.context import StepContext
 from instep.core.hooks import Hooks
 from instep.core.rng import generators_kept
 from instep.core.seeder import sole_user
-from instep.data.fetch import explain_death
+from instep.data.dead_workers import explain_death
 from instep.folders import starts
 from instep.lightning.facade import Facade
 from instep.loops.control import Stopped
@@ -110,6 +110,7 @@ class Job:
             for hook in hooks.of("teardown"):
                 hook(stage=trainer.state.fn)
         except BaseException as error:
+            death = explain_death(error)  # first, since torch's own report of it may interrupt any line
             reporter.close_bar()
             if not isinstance(error, Interrupted):
                 for hook in hooks.of_callbacks("on_exception"):
@@ -119,7 +120,7 @@ class Job:
             logs.writer.close("failed")
             if (explanation := trainer.strategy.explain(error)) is not None:
                 raise ConfigError(explanation) from error
-            if (death := explain_death(error)) is not None:
+            if death is not None:
                 where = f"A loader worker of rank {world.rank} {death} at step {trainer.global_step}."
                 raise RankDiedError(where + OUT_OF_MEMORY * ("SIGKILL" in death)) from error
             raise
@@ -162,13 +163,19 @@ class Job:
             what = {"settings": parts.settings.shown(), "bounds": trainer.history.bounds}
             starts.record(replace(request.start, run=trainer.run_id, **where, **what), parts.settings.config)  # type: ignore[arg-type]
         first_step = progress.step
+        loop = build.fit_loop(trainer, request, parts)
+        if stopped_early := bool(request.ckpt_path) and parts.settings.unchanged and _has_stopped_early(trainer):
+            trainer.should_stop = True
+            loop.control.exchange_flags()
         try:
-            build.fit_loop(trainer, request, parts).run()
+            loop.run()
         except Stopped as stopped:
             return Outcome(signal=stopped.signal)
         finally:
             parts.reporter.close_bar()
-        if progress.step == first_step and not request.fresh:
+        if progress.step == first_step and stopped_early:
+            say("The run had already stopped early. Change a setting, such as max_epochs, to train further.")
+        elif progress.step == first_step and not request.fresh:
             say("The run had already reached max_epochs or max_steps. Raise the limit to train further.")
         parts.hooks.call("on_fit_end")
         metrics = trainer.results.callback
@@ -241,6 +248,15 @@ class Job:
             trainer.active_run = None
             if rank.in_caller and len(homes) == 1:
                 model.to(*homes)
+
+
+def _has_stopped_early(trainer: Facade) -> bool:
+    """Whether an EarlyStopping callback's restored state says that it has just ended the fit."""
+    epochs = (trainer.progress.epoch, trainer.progress.epoch - (trainer.progress.batch == 0))
+    return any(
+        own.stopped_epoch in epochs and (own.stopped_epoch or own.wait_count >= max(own.patience, 1))
+        for own in trainer.early_stopping_callbacks
+    )
 
 
 @contextmanager

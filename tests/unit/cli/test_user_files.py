@@ -116,6 +116,9 @@ LINKS = "a0: x\n" + "".join(f"a{n + 1}: {f'${{a{n}}}' * 9}\n" for n in range(9))
         ("scheduler: cosin", ["no scheduler `cosin`", "Did you mean `cosine`?"]),
         ("seed: ${nothing}", ["`seed` in"]),
         ("seed: ${", ["`seed`"]),
+        ("optimizer:\n  lr:0.5", ["`optimizer` is the text", "a colon and a space"]),
+        ("optimizer: {_partial_: false}", ["_partial_: true"]),
+        ("max_epochs: 3\n# once: ${max_epochs}", ["`trainer.max_epochs`"]),
         ("trainer:\n\tmax_epochs: 1", ["line 4", "not tabs"]),
         ("```", ["line 3", "code fence"]),
         ("seed: 1\nseed: 2", ["duplicate key seed", "'seed: 2'"]),
@@ -147,6 +150,16 @@ def test_what_may_be_a_mistake_gets_a_warning(text, message):
     save(f"defaults: [digits]\n{text}\n")
     with pytest.warns(UserWarning, match=message):
         composed()
+
+
+def test_the_command_line_names_every_key_that_nothing_uses_and_refuses_none_of_the_users_own(main):
+    unused = {"epochs": 4, "hidden": 4, "early_stopping": "{patience: 1}", "models": "{a: 1}", "precision": "high"}
+    notes = "name: a\ntags: [b]\nbase: &base {max_steps: 1e1}\ntrainer: *base\n"
+    listed = "callbacks: [{_target_: lightning.pytorch.callbacks.Timer}]\n"
+    save("defaults: [digits]\n" + notes + listed + "".join(f"{key}: {value}\n" for key, value in unused.items()))
+    with pytest.warns(UserWarning) as caught:
+        assert "finished at step 10" in main(*FIT[:-1]).out
+    assert [str(own.message).split("`")[1] for own in caught if "no effect" in str(own.message)] == list(unused)
 
 
 def test_a_file_that_one_of_ours_hides_or_that_includes_itself_is_named():
