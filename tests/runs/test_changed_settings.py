@@ -212,6 +212,7 @@ def test_best_follows_the_users_own_model_checkpoint_and_leaves_the_curves_alone
     main("fit", own, "trainer.max_epochs=2", "trainer.accelerator=cpu", "trainer.default_root_dir=run")
     table = Path("run/metrics.csv").read_text()
     assert "epoch=0-step=20.ckpt" in main("validate", "run").out
+    main("validate", "run", "epoch=0-step=20.ckpt")
     assert Path("run/metrics.csv").read_text() == table
 
 

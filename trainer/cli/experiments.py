@@ -42,9 +42,8 @@ def main(command: str, arguments: list[str]) -> bool:
         added = [stack.enter_context(hydra_compat.before_start(invocation.prepare))]
         if not config.leads():  # the run's one folder is rank 0's
             added += ["hydra.output_subdir=null", "hydra/job_logging=disabled", "hydra.job.chdir=false"]
-            if not (
-                names_run or any(own.startswith(("hydra.run.dir=", "trainer.default_root_dir=")) for own in arguments)
-            ):
+            names_folder = any(own.startswith(("hydra.run.dir=", "trainer.default_root_dir=")) for own in arguments)
+            if not (names_run or names_folder):
                 added.append("hydra.run.dir=.")
         sys.argv[1:] = _overrides_first(arguments + added * ({"-sc", "--shell-completion"}.isdisjoint(arguments)))
         os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and leaves the reporting to us

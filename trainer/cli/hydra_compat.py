@@ -44,8 +44,8 @@ class FileConfigSource(file_config_source.FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         if (path := self._file(config_path)) is None:
             return super().load_config(config_path)
-        self.available()
-        content, package = current_reading().load(path, config_path.rpartition("/")[0])
+        (reading := current_reading()).folders.add(Path(self.path))
+        content, package = reading.load(path, config_path.rpartition("/")[0])
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(content), {"package": package})
 
 

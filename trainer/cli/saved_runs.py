@@ -33,50 +33,51 @@ class SavedRun:
 
 
 def is_run_argument(word: str) -> bool:
-    """Whether `word`, the first after a command, names a run and is no override or flag."""
-    return os.path.exists(os.path.expanduser(word)) or not (
-        word.startswith(("-", "+")) or "=" in word or word[:1] == "~"
-    )
+    """Whether `word` names a run or a checkpoint, and is no override or flag."""
+    is_override = word.startswith(("-", "+", "~")) or "=" in word
+    return not is_override or os.path.exists(os.path.expanduser(word))
 
 
 def open_run(command: str, arguments: list[str]) -> SavedRun:
     """The run that `arguments` start with, for `command`. `best`, `last` or a checkpoint's path may follow it."""
     named, *arguments = arguments
-    root, which = Path(atomic.absolute(named)), "last" if command == "resume" else "best"
-    if root.is_file() and root.suffix == ".ckpt":
-        root, which = root.parent.parent, str(root)
-    elif root.name == starts.CONFIG or (root.name == "checkpoints" and not starts.read(root)):
-        root = root.parent
-    if arguments and (arguments[0] in ("best", "last") or arguments[0].endswith(".ckpt")) and "=" not in arguments[0]:
-        which = arguments.pop(0)
+    root, which = _folder_and_checkpoint(named, arguments)
     start, saved = _latest_start(root, named)
-    keys = {own.lstrip("+~").partition("=")[0]: own.partition("=")[2] for own in arguments if not own.startswith("-")}
+    given = dict(own.partition("=")[::2] for own in arguments if not own.startswith("-"))
+    keys = [key.lstrip("+~") for key in given]
     if "experiment" in keys or {"-m", "--multirun"} & set(arguments):
         raise ConfigError(f"`instep {command} RUN` takes that one run's config. Use overrides of its keys and groups.")
-    which = keys.get("ckpt_path") or which
-    hydra = _saved_by_hydra(root, "hydra").get("hydra", {})
-    links = start.links or (
-        resolve.links_of(OmegaConf.create(_saved_by_hydra(root, "config"))) if not start.run else {}
-    )
-    config = _relocated(_linked(saved, links), start.folder, str(root))
+    which = given.get("ckpt_path") or which or ("last" if command == "resume" else "best")
+    branches = any(key in keys for key in _NEW_FOLDER)
     places = [str(root / "checkpoints"), *_dirpaths(_relocated(saved, start.folder, str(root), follows=False))]
-    branches = not keys.keys().isdisjoint(_NEW_FOLDER)
-    config |= {"ckpt_path": _checkpoint(which, command, start, root, places, branches), "overwrite": False}
-    config.setdefault("output_dir", None)
+
+    hydra = _saved_by_hydra(root, "hydra").get("hydra", {})
+    links = start.links if start.run else resolve.links_of(OmegaConf.create(_saved_by_hydra(root, "config")))
+    config = _relocated(_linked(saved, links), start.folder, str(root))
+    config = {"output_dir": None} | {key: own for key, own in config.items() if not (key in GROUPS and key in given)}
     job = {key: own for key, own in hydra.get("job", {}).items() if key in ("chdir", "env_set")}
-    config["hydra"] = {"job": job | {"name": "instep"}, "run": {"dir": f"${{{_ROOT}}}" if branches else str(root)}}
-    config = {
-        key: own for key, own in config.items() if not (key in GROUPS and key in keys and _chooses(key, arguments))
+    config |= {
+        "defaults": ["_self_", *({group: None} for group in GROUPS)],
+        "ckpt_path": _checkpoint(which, command, start, root, places, branches),
+        "overwrite": False,
+        "hydra": {"job": job | {"name": "instep"}, "run": {"dir": f"${{{_ROOT}}}" if branches else str(root)}},
     }
-    config["defaults"] = ["_self_", *({group: None} for group in GROUPS)]
     folder = _working_folder(start, root, hydra.get("runtime", {}).get("cwd"))
     arguments = [own for own in arguments if not own.startswith("ckpt_path=")]
     arguments = arguments if folder == os.getcwd() else _with_absolute_paths(arguments)
-    return SavedRun(config, arguments, starts.Origin(run=start.run, overrides=list(keys)), folder)
+    return SavedRun(config, arguments, starts.Origin(run=start.run, overrides=keys), folder)
 
 
-def _chooses(group: str, arguments: list[str]) -> bool:
-    return any(own.startswith(f"{group}=") for own in arguments)
+def _folder_and_checkpoint(named: str, arguments: list[str]) -> tuple[Path, str | None]:
+    """It takes the checkpoint out of `arguments`. A file's name may look like an override: `epoch=1-step=8.ckpt`."""
+    root = Path(atomic.absolute(named))
+    if root.is_file() and root.suffix == ".ckpt":
+        return root.parent.parent, str(root)
+    if root.name == starts.CONFIG or (root.name == "checkpoints" and not starts.read(root)):
+        root = root.parent
+    first = arguments[0] if arguments else ""
+    is_file = first.endswith(".ckpt") and (is_run_argument(first) or (root / "checkpoints" / first).exists())
+    return root, arguments.pop(0) if is_file or first in ("best", "last") else None
 
 
 def _latest_start(root: Path, named: str) -> tuple[starts.Start, dict[str, Any]]:
@@ -161,22 +162,17 @@ def _checkpoint(which: str, command: str, start: starts.Start, root: Path, place
 def _working_folder(start: starts.Start, root: Path, by_hydra: str | None) -> str:
     """Where the run's modules and relative paths are: here, if the project has moved along with the run."""
     then, here = start.working_folder or by_hydra, os.getcwd()
-    if (
-        not then
-        or not os.path.isdir(then)
-        or Path(here, os.path.relpath(start.folder, then)).resolve() == root.resolve()
-    ):
+    if not then or not os.path.isdir(then) or os.path.samefile(then, here):
         return here
-    return here if os.path.samefile(then, here) else then
+    return here if Path(here, os.path.relpath(start.folder, then)).resolve() == root.resolve() else then
 
 
 def _with_absolute_paths(arguments: list[str]) -> list[str]:
     result = []
     for before, own in zip(["", *arguments], arguments, strict=False):
         key, equals, value = own.partition("=")
-        is_path = key in ("output_dir", "--config-dir", *_NEW_FOLDER) or (
-            resolve.names_a_path(key) and os.path.exists(value)
-        )
+        is_path = key in ("output_dir", "--config-dir", *_NEW_FOLDER)
+        is_path |= resolve.names_a_path(key) and os.path.exists(value)
         if before in ("--config-dir", "-cd"):
             own = atomic.absolute(own)
         elif equals and is_path:
