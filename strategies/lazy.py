@@ -3,8 +3,21 @@
 import gc
 import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many objects and little garbage, such as importing torch and Lightning."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def lazy_exports(
@@ -17,13 +30,8 @@ def lazy_exports(
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         if before is not None:
             before(name)
-        collecting = gc.isenabled()
-        gc.disable()  # importing torch and Lightning makes many objects and little garbage
-        try:
+        with collector_paused():
             home = importlib.import_module(homes[name], package)
-        finally:
-            if collecting:
-                gc.enable()
         value = getattr(home, name, home)
         setattr(sys.modules[package], name, value)
         return value

@@ -20,6 +20,7 @@ from .own_code import cells_of, home_of, is_own, is_own_module, names_in
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
+_CONTAINERS = (OrderedDict, dict, list, deque, set)
 _CODE = (FunctionType, type, ModuleType)
 _PLAIN_HOMES = ("builtins", "collections", "numpy", "torch")
 _NESTED_PER_ITEM = 10
@@ -46,7 +47,8 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 def container_type(value: object) -> Any:
     """The built-in container that `value` is or derives from, whose methods reach the items as they are stored."""
-    return next((kind for kind in (OrderedDict, dict, list, deque, set) if issubclass(type(value), kind)), None)
+    own = type(value)
+    return next(kind for kind in _CONTAINERS if issubclass(own, kind)) if issubclass(own, _CONTAINERS) else None
 
 
 def items_of(value: Any) -> dict[Any, Any] | list[Any] | None:

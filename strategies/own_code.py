@@ -12,11 +12,14 @@ from typing import Any
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 _INSTALLED = {"site-packages", "dist-packages"}
+_WRAPPERS = frozenset({MethodType, staticmethod, classmethod, partial, partialmethod, property})
 
 
 @cache
 def _is_own_file(path: str, name: str) -> bool:
-    if not path.endswith(".py") or path.startswith(_STANDARD_LIBRARY) or _INSTALLED & {*path.split(os.sep)}:
+    if name.partition(".")[0] == "instep" or not path.endswith(".py"):
+        return False
+    if path.startswith(_STANDARD_LIBRARY) or _INSTALLED & {*path.split(os.sep)}:
         return False
     parents = Path(path).parents
     depth = name.count(".") + (os.path.basename(path) == "__init__.py")
@@ -31,7 +34,7 @@ def _is_install_target(folder: Path) -> bool:
 
 def is_own_module(name: object) -> bool:
     """Whether the module `name` is the script, the notebook, or a file of the user's project."""
-    if not isinstance(name, str) or name.partition(".")[0] == "instep":
+    if not isinstance(name, str):
         return False
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
     return name == "__main__" or (isinstance(file, str) and _is_own_file(file, name))
@@ -66,9 +69,13 @@ def wrapped_by(value: Any) -> list[Any]:
     return list(value[:8]) if issubclass(kind, tuple) else []
 
 
-def holds_own(value: object, depth: int = 2) -> bool:
+def holds_own(value: Any, depth: int = 2) -> bool:
     """Whether `value` is the user's own, or a thin wrapper around something that is."""
-    return is_own(value) or (depth > 0 and any(holds_own(part, depth - 1) for part in wrapped_by(value)))
+    if is_own(value):
+        return True
+    kind = type(value)
+    may_wrap = value.__closure__ if kind is FunctionType else kind in _WRAPPERS or issubclass(kind, tuple)
+    return bool(depth and may_wrap) and any(holds_own(part, depth - 1) for part in wrapped_by(value))
 
 
 def cells_of(function: FunctionType) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from instep.strategies.own_code import holds_own, is_own, is_own_module
 
 from . import hidden
 from .authorship import is_scripts_doing, names_in_running_code, set_by_rank
-from .survey import GROUP, NAMED, OTHER, PLAIN, Mark, Path, Survey, mark_of, pristine, survey_all, survey_of, value_of
+from .survey import GROUP, NAMED, OTHER, PLAIN, Mark, PackedSurveys, Path, Survey, mark_of, survey_all, survey_of, value_of
 
 _ABSENT = object()
 _CONFIG_STATE: dict[str, Path] = {
@@ -124,7 +124,7 @@ class Surveys:
     def __init__(self, needed: Iterable[ModuleType], graph: ObjectGraph) -> None:
         surveys = survey_all()
         self.mentioned = names_in_running_code()
-        self.data = {name: (own.checksum, own.data) for name, own in surveys.items() if own.marks}
+        self.data = PackedSurveys(surveys)
         variables = _without_librarys([own for module in needed for own in own_variables(module, graph)])
         self.variables = [*_config_variables(), *variables]
         for name, survey in surveys.items():
@@ -234,11 +234,9 @@ class Follower(MetaPathFinder):
         installed: Variables that came whole, and need nothing more.
     """
 
-    def __init__(
-        self, data: dict[str, tuple[int, bytes]], mentioned: frozenset[str], installed: Sequence[Variable]
-    ) -> None:
+    def __init__(self, data: PackedSurveys, mentioned: frozenset[str], installed: Sequence[Variable]) -> None:
         self.installed = {(own.module, own.path) for own in installed if not isinstance(own.value, Unsendable)}
-        self.waiting = {name: own[1] for name, own in data.items() if own[0] != pristine.get(name)}
+        self.waiting = data.changed()
         self.mentioned = mentioned
         self.imported = [name for name in self.waiting if name in sys.modules]
         self.depth = threading.local()

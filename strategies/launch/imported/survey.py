@@ -5,6 +5,7 @@ Nobody saw the module before the script did. So a rank surveys its fresh copy, a
 
 import marshal
 import operator
+import pickle
 import sys
 import zlib
 from collections import OrderedDict
@@ -16,6 +17,7 @@ from typing import Any
 
 import torch
 
+from instep.strategies.lazy import collector_paused
 from instep.strategies.object_graph import ATOMS, container_type
 from instep.strategies.own_code import holds_own, is_own_module
 
@@ -45,13 +47,15 @@ _NOT_SURVEYED = (
     *("torch._logging", "torch._library", "torch._guards", "torch.library", "torch.fx", "torch.jit", "torch.export"),
     *("torch.onnx", "torch.ops", "torch.classes", "torch.utils._sympy", "torch.utils._config_module"),
 )
+_SKIPPED = tuple(f"{name}." for name in _NOT_SURVEYED)
+_ONLY_CODE = ("scipy.", "matplotlib._", "matplotlib.cm.", "matplotlib.colors.", "fontTools.")
+"""Their data are large tables of constants, and no settings. Only a patch of their code is looked for."""
 
 
 @cache
 def is_surveyed(name: str) -> bool:
     """Whether the module `name` is looked at. `ProcessSettings` carries the standard library's settings."""
-    skipped = any(name == other or name.startswith(f"{other}.") for other in _NOT_SURVEYED)
-    return not skipped and (name.partition(".")[0] not in sys.stdlib_module_names or is_own_module(name))
+    return not f"{name}.".startswith(_SKIPPED) and (name.partition(".")[0] not in sys.stdlib_module_names or is_own_module(name))
 
 
 def mark_of(value: Any, depth: int = 2) -> Mark:
@@ -97,11 +101,12 @@ class Survey:
         self.module, self.name = module, name
         self.package = name.partition(".")[0]
         self.is_own = is_own_module(name)
+        self._with_data = not f"{name}.".startswith(_ONLY_CODE)
         self.marks: dict[Path, Mark] = {}
         self.own: dict[Path, Any] = {}
         self._tables: list[Any] = []
         self._values: list[Any] = []
-        self._open(vars(module), (), by_key=False)
+        self._open(vars(module), ())
         self.data = marshal.dumps(self.marks, 2)  # later versions depend on which strings are one object
         self.checksum = zlib.crc32(self.data)
 
@@ -116,24 +121,33 @@ class Survey:
         self._tables.append(values)
         self._values += values
 
-    def _open(self, table: Any, path: Path, by_key: bool) -> None:
-        kind: Any = container_type(table) or type(table)
+    def _open(self, attributes: Any, path: Path) -> None:
+        self._watch(attributes.values())
+        for name, value in list(attributes.items()):
+            kind = type(value)
+            if kind is FunctionType:  # most values are, so this is decided first
+                is_plain = value.__closure__ is None and value.__name__ == name
+                if is_plain and value.__globals__.get("__name__") == value.__module__ == self.name:
+                    continue
+            elif kind is ModuleType:
+                continue
+            if type(name) is str and (name[:2] != "__" or kind in (FunctionType, partialmethod)):
+                self._look(value, (*path, name))
+
+    def _open_entries(self, table: Any, path: Path) -> None:
+        kind = container_type(table)
         self._watch(kind.values(table))
         for key, value in list(kind.items(table)):
-            if by_key:
-                step: Any = (mark_of(key),)
-                if step[0][0] == OTHER or (not self.is_own and holds_own(key)):
-                    if not self.is_own and holds_own(key):
-                        self.own[*path, (("own", key),)] = value
-                    continue
-            elif type(step := key) is not str or (key[:2] == "__" and type(value) not in (FunctionType, partialmethod)):
-                continue
-            self._look(value, (*path, step))
+            if not self.is_own and holds_own(key):
+                self.own[*path, (("own", key),)] = value
+            elif (mark := mark_of(key))[0] != OTHER:
+                self._look(value, (*path, (mark,)))
 
     def _look(self, value: Any, path: Path) -> None:
         kind, name = type(value), path[-1]
         if kind in ATOMS:
-            self.marks[path] = mark_of(value)
+            if self._with_data:
+                self.marks[path] = mark_of(value)
         elif issubclass(kind, ModuleType):
             return
         elif kind in (list, set) and len(value) > _LONGEST:
@@ -146,15 +160,12 @@ class Survey:
             if value.__name__ != name or not (package == self.package or package in sys.stdlib_module_names):
                 self.marks[path] = mark_of(value)
             elif issubclass(kind, type) and home == self.name and len(path) == 1 and not issubclass(value, Enum):
-                self._open(vars(value), path, by_key=False)
-        elif not hasattr(kind, "__get__"):
+                self._open(vars(value), path)
+        elif self._with_data and not hasattr(kind, "__get__"):
             self._look_at_data(value, path)
 
     def _is_patch(self, value: Any, name: object) -> bool:
         kind = type(value)
-        if kind is FunctionType and value.__closure__ is None:  # the usual case, decided quickly
-            home = value.__globals__.get("__name__")
-            return home != self.name and is_own_module(home)
         if kind in (list, set):
             self._watch(value)
             return any(type(item) not in ATOMS and holds_own(item) for item in value)
@@ -168,11 +179,11 @@ class Survey:
         if mark[0] != OTHER or len(path) >= _DEPTH or "cache" in str(path[-1]).lower():
             return
         if container_type(value) in (dict, OrderedDict) and dict.__len__(value) <= _LONGEST:
-            self._open(value, path, by_key=True)
+            self._open_entries(value, path)
         ours = str(kind.__module__).partition(".")[0]
         is_record = ours not in sys.stdlib_module_names or ours in ("argparse", "types")
         if kind.__dictoffset__ and is_record and not issubclass(kind, torch.nn.Module):
-            self._open(object.__getattribute__(value, "__dict__"), path, by_key=False)
+            self._open(object.__getattribute__(value, "__dict__"), path)
 
 
 _surveys: dict[str, Survey] = {}
@@ -192,7 +203,8 @@ def survey_of(name: str) -> Survey | None:
 
 def survey_all() -> dict[str, Survey]:
     """Those of all imported modules."""
-    return {name: survey for name in list(sys.modules) if (survey := survey_of(name)) is not None}
+    with collector_paused():
+        return {name: survey for name in list(sys.modules) if (survey := survey_of(name)) is not None}
 
 
 pristine: dict[str, int] = {}
@@ -203,3 +215,21 @@ def note_pristine() -> None:
     """Fill in `pristine`."""
     pristine.update({name: survey.checksum for name, survey in survey_all().items()})
     _surveys.clear()
+
+
+class PackedSurveys:
+    """The marks of `surveys` in one buffer, which a rank maps. It reads those of a few modules only."""
+
+    def __init__(self, surveys: dict[str, Survey]) -> None:
+        surveys = {name: own for name, own in surveys.items() if own.marks}
+        self._index = marshal.dumps([(name, own.checksum, len(own.data)) for name, own in surveys.items()])
+        self._buffer = pickle.PickleBuffer(bytearray().join(own.data for own in surveys.values()))
+
+    def changed(self) -> dict[str, memoryview]:
+        """In a rank: the marshalled marks of each module that is not known to be as the fork server imported it."""
+        found, start, buffer = {}, 0, memoryview(self._buffer)
+        for name, checksum, length in marshal.loads(self._index):
+            if checksum != pristine.get(name):
+                found[name] = buffer[start : start + length]
+            start += length
+        return found
