@@ -30,7 +30,20 @@ from instep.strategies.own_code import holds_own, is_own, is_own_module
 
 from . import hidden
 from .authorship import is_scripts_doing, names_in_running_code, set_by_rank
-from .survey import GROUP, NAMED, OTHER, PLAIN, Mark, PackedSurveys, Path, Survey, mark_of, survey_all, survey_of, value_of
+from .survey import (
+    GROUP,
+    NAMED,
+    OTHER,
+    PLAIN,
+    Mark,
+    PackedSurveys,
+    Path,
+    Survey,
+    mark_of,
+    survey_all,
+    survey_of,
+    value_of,
+)
 
 _ABSENT = object()
 _CONFIG_STATE: dict[str, Path] = {

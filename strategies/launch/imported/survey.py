@@ -55,7 +55,9 @@ _ONLY_CODE = ("scipy.", "matplotlib._", "matplotlib.cm.", "matplotlib.colors.", 
 @cache
 def is_surveyed(name: str) -> bool:
     """Whether the module `name` is looked at. `ProcessSettings` carries the standard library's settings."""
-    return not f"{name}.".startswith(_SKIPPED) and (name.partition(".")[0] not in sys.stdlib_module_names or is_own_module(name))
+    return not f"{name}.".startswith(_SKIPPED) and (
+        name.partition(".")[0] not in sys.stdlib_module_names or is_own_module(name)
+    )
 
 
 def mark_of(value: Any, depth: int = 2) -> Mark:
