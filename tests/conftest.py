@@ -25,7 +25,8 @@ if os.environ.get("INSTEP_TEST_ACCELERATOR") == "sim":
 # The suite starts many hundreds of ranks. Each would import these again, which takes seconds if it compiles.
 server.preload += ("pytest", "kit", "models", "sklearn.datasets", "networkx", "sympy.tensor.tensor")
 server.preload += ("torch._inductor.compile_fx", "torch._dynamo.backends.debugging")
-server.preload += ("torch.distributed.tensor.experimental",)
+server.preload += ("torch.distributed.tensor.experimental", "torch._dynamo.backends.distributed")
+server.preload += ("hydra", "lightning_fabric", "torch.utils.serialization")
 TIERS = ["devices", "processes", "parity", "runs", "ordinary", "lightning", "released", "unit"]
 
 

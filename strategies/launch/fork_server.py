@@ -127,7 +127,7 @@ def serve(descriptor: int, preload: Sequence[str]) -> None:
         if os.getppid() != caller:
             os._exit(0)
         importlib.import_module(name)
-    importlib.import_module(f"{__package__}.imported.survey").note_pristine()
+    importlib.import_module(f"{__package__}.imported.survey").pristine.take()
     gc.freeze()  # the collector would otherwise touch, and so copy, every preloaded object in every rank
     gc.enable()
     ranks: dict[socket.socket, int] = {}

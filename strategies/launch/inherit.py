@@ -112,10 +112,7 @@ def _settings() -> list[_Setting]:
         _Setting(np.get_printoptions, lambda options: np.set_printoptions(**options)),
         _Setting(torch.get_default_dtype, torch.set_default_dtype),
         _Setting(_default_device, torch.set_default_device),
-        _Setting(
-            _flushes_denormals,
-            torch.set_flush_denormal,
-        ),
+        _Setting(_flushes_denormals, torch.set_flush_denormal),
         _Setting(
             lambda: (
                 torch.are_deterministic_algorithms_enabled(),
@@ -124,7 +121,6 @@ def _settings() -> list[_Setting]:
             lambda modes: torch.use_deterministic_algorithms(modes[0], warn_only=modes[1]),
         ),
         _Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-        _Setting(_configs, _set_configs),
         *(_attribute(backends.cudnn, name) for name in ("benchmark", "deterministic", "enabled")),
         *(_attribute(backends.mkldnn, name) for name in ("deterministic", "enabled")),
         *(_attribute(backends.cuda.matmul, name) for name in reductions),
@@ -148,7 +144,7 @@ class ProcessSettings:
         self.environment, self.folder = dict(os.environ), os.getcwd()
         self.path, self.argv = import_path(), list(sys.argv)
         self.threads = max(1, torch.get_num_threads() // ranks)
-        self.values = cloudpickle.dumps([setting.read() for setting in _settings()])
+        self.values = cloudpickle.dumps(([setting.read() for setting in _settings()], _configs()))
         # A device type that came with no torch plugin is registered by importing the module that defines it.
         self.device_module = torch.get_device_module(device_type).is_available.__module__
 
@@ -161,7 +157,9 @@ class ProcessSettings:
         importlib.invalidate_caches()
         importlib.import_module(self.device_module)
         torch.set_num_threads(self.threads)
-        for setting, value in zip(_settings(), pickle.loads(self.values), strict=True):
+        values, configs = pickle.loads(self.values)
+        _set_configs(configs)
+        for setting, value in zip(_settings(), values, strict=True):
             if setting.read() != value:
                 setting.write(value)
 

@@ -11,6 +11,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
 from functools import reduce
 from multiprocessing.sharedctypes import Synchronized, SynchronizedArray
 from typing import Any
@@ -27,6 +28,8 @@ _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRan
 
 written_files: list[tuple[Any, int]] = []
 """In a rank: the files that were opened again for writing, each with its position at the start."""
+_sentinel_homes: dict[int, str] = {}
+"""By `id`, the module in which a bare `object()` was last found. Searching all modules is slow."""
 
 
 def reducer(value: Any) -> Any:
@@ -66,17 +69,25 @@ def _reduce_sentinel(value: Any) -> Any:
     kind: Any = type(value)
     if kind.__reduce__ is not object.__reduce__ or hasattr(kind, "__slots__") or getattr(value, "__dict__", None):
         return None
-    for name in list(sys.modules) if kind is object else [kind.__module__]:
+    for name in _likely_homes(value) if kind is object else [kind.__module__]:
         held = getattr(sys.modules.get(name), "__dict__", {})
         if held.get("__name__") == name != "__main__":
             for key, own in list(held.items()):
                 if own is value:
+                    _sentinel_homes[id(value)] = name
                     return _sentinel, (kind, name, key)
     return None
 
 
+def _likely_homes(value: object) -> Iterator[str]:
+    if id(value) in _sentinel_homes:
+        yield _sentinel_homes[id(value)]
+    yield from list(sys.modules)
+
+
 def _sentinel(kind: type, module: str, name: str) -> Any:
     found = vars(by_name(module)).get(name)
+    _sentinel_homes[id(found)] = module
     return found if type(found) is kind else object.__new__(kind)
 
 

@@ -10,11 +10,11 @@ from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from instep.core import generators, lightning_compat
 from instep.core.context import StepContext
 from instep.data.share import Share
+from instep.metrics.torchmetrics_compat import is_metric
 from instep.step.micro_batches import MicroBatcher
 from instep.step.snapshot import is_machinery
 from instep.strategies.errors import listed
@@ -87,7 +87,8 @@ class CounterCheck:
         """By path: each number or generator's state, and whether it is a module's own attribute or buffer."""
 
         def stop(value: Any) -> bool:
-            return issubclass(type(value), Metric | nn.Parameter) or (is_machinery(value) and not _is_iterator(value))
+            apart = is_metric(value) or issubclass(type(value), nn.Parameter)
+            return apart or (is_machinery(value) and not _is_iterator(value))
 
         graph, found = ObjectGraph(self._roots, stop, longest=_OPENED_ITEMS), dict[str, tuple[Any, bool]]()
         buffers = set(map(id, self._roots["model"].buffers()))

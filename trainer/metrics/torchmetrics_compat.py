@@ -4,7 +4,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +20,14 @@ __all__ = ["Metric"]
 _CPU = torch.device("cpu")
 
 
+def is_metric(value: object) -> TypeGuard[Metric]:
+    """Whether `value` is a Metric. For each new class, `isinstance` would ask all of Metric's many subclasses."""
+    return Metric in type(value).__mro__
+
+
 def named_metrics(model: nn.Module) -> dict[str, Metric]:
     """The metrics in `model`, by their paths."""
-    return {name: module for name, module in model.named_modules() if isinstance(module, Metric)}
+    return {name: module for name, module in model.named_modules() if is_metric(module)}
 
 
 def state_of(metric: Metric) -> dict[str, Any]:

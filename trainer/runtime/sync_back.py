@@ -12,12 +12,12 @@ from typing import Any
 
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from instep.checkpoints.registry import Kind, State, StateRegistry
 from instep.core import lightning_compat
 from instep.core.settings import Settings
 from instep.lightning.facade import Facade
+from instep.metrics.torchmetrics_compat import Metric, is_metric
 from instep.strategies import torch_compat, tree
 from instep.strategies.distributed.world import World
 from instep.strategies.launch.job import Belongings
@@ -56,7 +56,7 @@ def metrics_of(trainer: Facade) -> dict[str, Metric]:
     """The torchmetrics objects that the model and the callbacks of `trainer` hold, at any depth, by their paths."""
     roots = {MODEL: trainer.lightning_module, "callbacks": trainer.callbacks}
     graph = ObjectGraph(roots, stop=lambda own: issubclass(type(own), Tensor | Facade), longest=1000)
-    return {graph.path_of(own): own for own in graph.objects if issubclass(type(own), Metric)}
+    return {graph.path_of(own): own for own in graph.objects if is_metric(own)}
 
 
 def save(trainer: Facade, incomplete: set[str]) -> State:

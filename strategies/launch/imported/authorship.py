@@ -8,7 +8,6 @@ import dis
 import inspect
 import linecache
 import re
-from collections.abc import Iterator
 from functools import cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -50,9 +49,10 @@ def is_scripts_doing(module: ModuleType, owner: Any, name: str, in_container: bo
         in_container: Whether its items have changed, and not the attribute itself.
         mentioned: From `names_in_running_code`.
     """
+    kind = None if owner is module else owner if isinstance(owner, type) else type(owner)
     writers = [
         code.co_name
-        for code in _codes_of(module, owner)
+        for code in _codes_of(module, kind)
         if name in code.co_names and code.co_name not in ("__init__", "__post_init__")
         if _writes(code, name, in_container)
     ]
@@ -60,23 +60,31 @@ def is_scripts_doing(module: ModuleType, owner: Any, name: str, in_container: bo
     return by_user or (any(map(_SETTER.match, writers)) if writers else not name.startswith("_"))
 
 
-def _codes_of(module: ModuleType, owner: Any) -> Iterator[CodeType]:
+@cache
+def _codes_of(module: ModuleType, kind: type | None) -> list[CodeType]:
     values = [own for own in vars(module).values() if issubclass(type(own), FunctionType | type)]
     values = [own for own in values if own.__module__ == module.__name__]
-    values += () if owner is module else (owner if isinstance(owner, type) else type(owner)).__mro__
+    values += () if kind is None else kind.__mro__
+    codes: list[CodeType] = []
     for value in values:
         for member in vars(value).values() if isinstance(value, type) else [value]:
             for function in [member, *wrapped_by(member)]:
                 if type(function) is FunctionType:
-                    yield from codes_in(getattr(inspect.unwrap(function), "__code__", function.__code__))
+                    codes += codes_in(getattr(inspect.unwrap(function), "__code__", function.__code__))
+    return codes
 
 
 def _writes(code: CodeType, name: str, in_container: bool) -> bool:
+    assigned, mutates = _effects(code)
+    return name in assigned or (in_container and mutates)
+
+
+@cache
+def _effects(code: CodeType) -> tuple[set[str], bool]:
+    """The globals and attributes that `code` assigns, and whether it changes any container."""
     steps = list(dis.get_instructions(code))
-    if any(step.opname in ("STORE_GLOBAL", "STORE_ATTR") and step.argval == name for step in steps):
-        return True
-    mutates = any(step.opname == "STORE_SUBSCR" for step in steps) or not _MUTATORS.isdisjoint(code.co_names)
-    return in_container and mutates
+    assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_ATTR")}
+    return assigned, any(step.opname == "STORE_SUBSCR" for step in steps) or not _MUTATORS.isdisjoint(code.co_names)
 
 
 @cache

@@ -5,7 +5,6 @@ been put into a library. Of all else a survey travels, which a rank compares wit
 """
 
 import inspect
-import marshal
 import sys
 import threading
 import warnings
@@ -38,10 +37,9 @@ from .survey import (
     Mark,
     PackedSurveys,
     Path,
-    Survey,
     mark_of,
+    pristine,
     survey_all,
-    survey_of,
     value_of,
 )
 
@@ -142,7 +140,8 @@ class Surveys:
         self.variables = [*_config_variables(), *variables]
         for name, survey in surveys.items():
             for path, value in survey.own.items():
-                if isinstance(path[-1], tuple) or callable(value) or _by_script(survey, path, self.mentioned, True):
+                is_code = isinstance(path[-1], tuple) or callable(value)
+                if is_code or _by_script(survey.module, path, self.mentioned, True):
                     self.variables.append(Variable(name, path, value))
 
 
@@ -217,9 +216,9 @@ def install(variables: Sequence[Variable]) -> None:
         elif fresh is not value and (fresh is _ABSENT or (own and _is_data(value)) or _differ(fresh, value)):
             _assign(module, path, value, in_place=not own)
             replaced |= {id(fresh): (fresh, value)} if own and _is_data(fresh) else {}
-    for name, module in list(sys.modules.items()) if replaced else ():
-        if is_own_module(name):
-            vars(module).update({key: replaced[id(old)][1] for key, old in vars(module).items() if id(old) in replaced})
+    for name in pristine.own_modules() if replaced else ():
+        held = getattr(sys.modules.get(name), "__dict__", {})
+        held.update({key: replaced[id(old)][1] for key, old in held.items() if id(old) in replaced})
 
 
 def _is_data(value: object) -> bool:
@@ -232,10 +231,10 @@ def _differ(fresh: object, value: object) -> bool:
     return checksum_of(fresh) != checksum_of(value)
 
 
-def _by_script(survey: Survey, path: Path, mentioned: frozenset[str], grouped: bool) -> bool:
+def _by_script(module: ModuleType, path: Path, mentioned: frozenset[str], grouped: bool) -> bool:
     last = max(index for index, step in enumerate(path) if isinstance(step, str))
-    owner, in_container = _find(survey.module, path[:last]), grouped or last < len(path) - 1
-    return survey.is_own or is_scripts_doing(survey.module, owner, str(path[last]), in_container, mentioned)
+    owner, in_container = _find(module, path[:last]), grouped or last < len(path) - 1
+    return is_own_module(module.__name__) or is_scripts_doing(module, owner, str(path[last]), in_container, mentioned)
 
 
 class Follower(MetaPathFinder):
@@ -249,7 +248,10 @@ class Follower(MetaPathFinder):
 
     def __init__(self, data: PackedSurveys, mentioned: frozenset[str], installed: Sequence[Variable]) -> None:
         self.installed = {(own.module, own.path) for own in installed if not isinstance(own.value, Unsendable)}
-        self.waiting = data.changed()
+        self.data = data
+        self.waiting = {
+            name: place for name, place in data.places().items() if place[0] != pristine.places.get(name, (None,))[0]
+        }
         self.mentioned = mentioned
         self.imported = [name for name in self.waiting if name in sys.modules]
         self.depth = threading.local()
@@ -269,40 +271,43 @@ class Follower(MetaPathFinder):
         """Update the modules that have been imported since the last call."""
         while self.imported:
             name = self.imported.pop(0)
-            if name in self.waiting and (survey := survey_of(name)) is not None:
-                for path, mark in marshal.loads(self.waiting.pop(name)).items():
-                    if repr(survey.marks.get(path)) != repr(mark) and path not in survey.own:
-                        self._carry(survey, path, mark)
+            if name in self.waiting and (marks := pristine.marks_of(name)) is not None:
+                for path, mark in self.data.marks_at(self.waiting.pop(name)).items():
+                    own = marks.get(path, ())
+                    if own != mark or (mark[0] != OTHER and repr(own) != repr(mark)):  # 1 equals True
+                        self._carry(sys.modules[name], path, mark)
 
-    def _carry(self, survey: Survey, path: Path, mark: Mark) -> None:
-        if any((survey.name, path[:length]) in self.installed for length in range(1, len(path) + 1)):
+    def _carry(self, module: ModuleType, path: Path, mark: Mark) -> None:
+        name, is_users = module.__name__, is_own_module(module.__name__)
+        if any((name, path[:length]) in self.installed for length in range(1, len(path) + 1)):
             return
-        if path[0] in set_by_rank(survey.module) or not all(_is_imported(s[0]) for s in path if isinstance(s, tuple)):
+        if not all(_is_imported(step[0]) for step in path if isinstance(step, tuple)):
             return
-        fresh, is_entry = _find(survey.module, path), isinstance(path[-1], tuple)
-        if (fresh is _ABSENT and not is_entry and mark[0] in (NAMED, OTHER)) or (
-            holds_own(fresh) and not survey.is_own
-        ):
-            return  # a name that its package fills in on first use, or one that `install` has set
+        fresh, is_entry = _find(module, path), isinstance(path[-1], tuple)
+        if fresh is _ABSENT and not is_entry and mark[0] in (NAMED, OTHER):
+            return  # a name that its package fills in on first use
+        parts = list(fresh) if type(fresh) in (list, set) else [fresh]
+        if not is_users and any(map(holds_own, parts)):
+            return  # `install` has set it
         if torch_compat.is_our_hook(fresh):
             return  # such as the rank's way to show warnings, which the module has kept in order to wrap it
+        now = () if fresh is _ABSENT else mark_of(fresh)
+        if repr(now) == repr(mark) or (mark[0] == GROUP and not is_users and Counter(mark) == Counter(now)):
+            return  # the same, or made from a set, whose order is each process's own
         if mark[0] == OTHER:
-            public = (
-                not is_entry
-                and (survey.is_own or not str(path[-1]).startswith("_"))
-                and "cache" not in str(path[-1]).lower()
-            )
-            if public and type(fresh).__name__ != mark[1] and _by_script(survey, path, self.mentioned, False):
-                _warn(survey.name, path, mark[1])
+            last = str(path[-1])
+            public = not is_entry and (is_users or not last.startswith("_")) and "cache" not in last.lower()
+            other_kind = public and type(fresh).__name__ != mark[1]
+            if other_kind and _by_script(module, path, self.mentioned, False) and path[0] not in set_by_rank(module):
+                _warn(name, path, mark[1])
             return
-        if mark[0] == GROUP and not survey.is_own and Counter(mark) == Counter(survey.marks.get(path, ())):
-            return  # made from a set, whose order is each process's own
         if (is_entry or mark[0] == GROUP) and not _is_imported(mark):
             return  # if this rank ever imports that module, it will register itself
-        if (is_entry and mark[0] == NAMED) or _by_script(survey, path, self.mentioned, mark[0] == GROUP):
+        is_setting = (is_entry and mark[0] == NAMED) or _by_script(module, path, self.mentioned, mark[0] == GROUP)
+        if is_setting and path[0] not in set_by_rank(module):
             with suppress(ImportError, AttributeError):  # a function that is not found under its name
                 if repr(mark_of(value := value_of(mark))) == repr(mark):  # or a patch has taken that name
-                    _assign(survey.module, path, value, in_place=True)
+                    _assign(module, path, value, in_place=True)
 
 
 def _is_imported(mark: Mark) -> bool:

@@ -5,12 +5,14 @@ Nobody saw the module before the script did. So a rank surveys its fresh copy, a
 
 import marshal
 import operator
+import os
 import pickle
 import sys
 import zlib
 from collections import OrderedDict
 from enum import Enum
 from functools import cache, partial, partialmethod
+from itertools import takewhile
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -209,29 +211,62 @@ def survey_all() -> dict[str, Survey]:
         return {name: survey for name in list(sys.modules) if (survey := survey_of(name)) is not None}
 
 
-pristine: dict[str, int] = {}
-"""In the fork server and its ranks: the checksum of each preloaded module, so that no rank need survey it."""
-
-
-def note_pristine() -> None:
-    """Fill in `pristine`."""
-    pristine.update({name: survey.checksum for name, survey in survey_all().items()})
-    _surveys.clear()
-
-
 class PackedSurveys:
     """The marks of `surveys` in one buffer, which a rank maps. It reads those of a few modules only."""
 
     def __init__(self, surveys: dict[str, Survey]) -> None:
         surveys = {name: own for name, own in surveys.items() if own.marks}
         self._index = marshal.dumps([(name, own.checksum, len(own.data)) for name, own in surveys.items()])
-        self._buffer = pickle.PickleBuffer(bytearray().join(own.data for own in surveys.values()))
+        self._buffer: Any = pickle.PickleBuffer(bytearray().join(own.data for own in surveys.values()))
 
-    def changed(self) -> dict[str, memoryview]:
-        """In a rank: the marshalled marks of each module that is not known to be as the fork server imported it."""
-        found, start, buffer = {}, 0, memoryview(self._buffer)
+    def places(self) -> dict[str, tuple[int, int, int]]:
+        """For each module: the checksum of its marks, and where they start and end."""
+        found, start = {}, 0
         for name, checksum, length in marshal.loads(self._index):
-            if checksum != pristine.get(name):
-                found[name] = buffer[start : start + length]
+            found[name] = checksum, start, start + length
             start += length
         return found
+
+    def marks_at(self, place: tuple[int, int, int]) -> dict[Path, Mark]:
+        """The marks of the module that has this `place`."""
+        marks: dict[Path, Mark] = marshal.loads(memoryview(self._buffer)[place[1] : place[2]])
+        return marks
+
+
+class _Pristine:
+    """In the fork server and its ranks: the surveys of the preloaded modules, so that no rank need make them."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, tuple[int, int, int]] = {}
+        self._own: list[str] = []
+        self._last = ""
+
+    def take(self) -> None:
+        """Survey all modules, in a child. Here it would leave holes all over the heap, which every rank would copy."""
+        reading, writing = os.pipe()
+        if not (child := os.fork()):
+            try:
+                with open(writing, "wb") as pipe:
+                    pickle.dump(PackedSurveys(survey_all()), pipe, protocol=5)
+            finally:
+                os._exit(0)
+        os.close(writing)
+        with open(reading, "rb") as pipe:
+            self._packed: PackedSurveys = pickle.load(pipe)
+        os.waitpid(child, 0)
+        self.places = self._packed.places()
+        self._own, self._last = list(filter(is_own_module, sys.modules)), next(reversed(sys.modules))
+
+    def own_modules(self) -> list[str]:
+        """The names of the user's modules in this rank. It leaves the pages of the server's libraries untouched."""
+        return [*self._own, *filter(is_own_module, list(takewhile(self._last.__ne__, reversed(sys.modules))))]
+
+    def marks_of(self, name: str) -> dict[Path, Mark] | None:
+        """The marks of the module `name` in this rank: as the server imported it, or else as it is now."""
+        if name in self.places and not is_own_module(name):
+            return self._packed.marks_at(self.places[name])
+        survey = survey_of(name)
+        return None if survey is None else survey.marks
+
+
+pristine = _Pristine()
