@@ -3,9 +3,11 @@
 import hashlib
 import random
 import struct
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ Key = tuple[Any, ...]
 """Numbers and strings that name a point of a run. The first may be a `PerGenerator`."""
 
 _THREE_SEEDS = struct.Struct("<3I").unpack  # equal seeds would give torch and numpy the same bits
+_CPU = torch.device("cpu")
 _WORD = 0xFFFFFFFF
 _UNREAD_BIT = 1 << 40  # torch's CPU generator reports it, and does not use it
 _latest: tuple[int, ...] = (0, 0, 0)
@@ -49,37 +52,53 @@ def latest_seeds() -> tuple[int, ...]:
 
 
 def seed_host(key: Key) -> None:
-    """Seed torch's CPU generator, numpy's and Python's. `torch.manual_seed` would cost twenty times as much."""
+    """Seed torch's CPU generator, numpy's and Python's from `key`."""
+    seed_host_with(_seeds(key))
+
+
+def seed_host_with(seeds: tuple[int, ...]) -> None:
+    """Give those three their `seeds`. `torch.manual_seed` would cost twenty times as much."""
     global _latest
-    _latest = for_torch, for_numpy, for_python = _seeds(key)
+    _latest = for_torch, for_numpy, for_python = seeds
     torch.default_generator.manual_seed(for_torch)
     np.random.seed(for_numpy)
     random.seed(for_python)
 
 
-def position_seeder(key: Key) -> Callable[[int], None]:
-    """`seed_host` for each position under one key, without a hash for each. Positions never share a seed."""
-    (for_torch, for_numpy, for_python), stride = _seeds(key), _seeds((*key, "stride"))[0] | 1
+def position_seeds(key: Key, first: int, count: int) -> list[tuple[int, ...]]:
+    """The three seeds of `count` positions under `key`, from `first` on. Positions never share a seed."""
+    for_torch, for_numpy, for_python, stride = _origin(key)
+    return [
+        ((for_torch + offset) & _WORD, (for_numpy + offset) & _WORD, (for_python + offset) & _WORD)
+        for offset in range(first * stride, (first + count) * stride, stride)
+    ]
 
-    def seed(position: int) -> None:
-        global _latest
-        offset = position * stride
-        _latest = (for_torch + offset) & _WORD, (for_numpy + offset) & _WORD, (for_python + offset) & _WORD
-        torch.default_generator.manual_seed(_latest[0])
-        np.random.seed(_latest[1])
-        random.seed(_latest[2])
 
-    return seed
+@lru_cache(maxsize=16)
+def _origin(key: Key) -> tuple[int, ...]:
+    return *_seeds(key), _seeds((*key, "stride"))[0] | 1
 
 
 def seed_all(key: Key, devices: Sequence[torch.device]) -> None:
     """Seed the host's generators and those of `devices` from `key`."""
     seed_host(key)
-    if devices[0].type != "cpu":
+    if devices[0] != _CPU:
         module = torch.get_device_module(devices[0])
         for position, device in enumerate(devices):
             defaults = getattr(module, "default_generators", None)
             (defaults[device.index] if defaults else module).manual_seed(seed_of((*key, "device", position)))
+
+
+def warn_of_rnn_dropout(model: torch.nn.Module) -> None:
+    """Say so if `model` has a layer whose dropout cuDNN draws. It builds that state anew after every seed."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.RNNBase) and layer.dropout and layer.num_layers > 1 and layer.training:
+            return warnings.warn(
+                f"`{name}` has dropout between its layers. Each step is seeded, so that a resume is exact, and cuDNN "
+                "then sets up its dropout state again, which takes time. The result is right. For speed, use one "
+                "layer to a module, with `nn.Dropout` between them.",
+                stacklevel=1,
+            )
 
 
 def seed_generators(owner: object, key: Key, depth: int = 3) -> list[Any]:

@@ -4,6 +4,7 @@ import pickle
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import cloudpickle
@@ -12,12 +13,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
 
 from instep.core import generators
-from instep.core.rng import next_draws, position_seeder
+from instep.core.rng import next_draws
 from instep.strategies.launch.signals import obey_parent_only
 
 from .collate import CountingCollate
-from .held import with_held
 from .order import Draw
+from .sample_seeds import SampleSeeds
 
 Loaded = tuple[Any, int]
 """A collated batch, and its count of rows."""
@@ -58,7 +59,7 @@ class Reader:
         if self.gathers:
             with suppress(IndexError, TypeError, RuntimeError):  # the data set says what other indices mean
                 rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
-                return [tensor.index_select(0, rows.to(tensor.device)) for tensor in self.dataset.tensors], len(indices)
+                return [_rows_of(own, rows) for own in self.dataset.tensors], len(indices)
         samples = self._samples(indices, draw)
         try:
             batch, count = self.collate(samples)
@@ -70,22 +71,26 @@ class Reader:
 
     def _samples(self, indices: list[Any], draw: Draw) -> Any:
         many = getattr(self.dataset, "__getitems__", None)
-        seed = with_held(position_seeder(draw.key), self.held, draw.key)
-        if many is not None:
-            seed(draw.position)
-            untouched = self._generators_now()
-            seed(draw.position)
-            samples = many(indices)
-            if self._generators_now() == untouched or not isinstance(samples, list) or len(samples) != len(indices):
-                return samples  # otherwise it augments, and each sample needs its own seed
-        samples = []
-        for position, index in enumerate(indices, draw.position):
-            seed(position)
-            samples.append(self.dataset[index] if many is None else many([index])[0])
-        return samples
+        if many is None:
+            return self._seeds.load(self.dataset.__getitem__, indices, draw.key, draw.position)
+        self._seeds.seed(draw.key, draw.position)
+        untouched = self._generators_now()
+        self._seeds.seed(draw.key, draw.position)
+        samples = many(indices)
+        if self._generators_now() == untouched or not isinstance(samples, list) or len(samples) != len(indices):
+            return samples  # otherwise it augments, and each sample needs its own seed
+        return self._seeds.load(lambda index: many([index])[0], indices, draw.key, draw.position)
+
+    @cached_property
+    def _seeds(self) -> SampleSeeds:
+        return SampleSeeds(self.dataset, self.held)
 
     def _generators_now(self) -> object:
         return next_draws(), [generators.state_of(generator) for generator, _ in self.held]
+
+
+def _rows_of(tensor: Tensor, rows: Tensor) -> Tensor:
+    return tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device, non_blocking=not tensor.is_mps))
 
 
 class ByValue:

@@ -24,7 +24,9 @@ _SAMPLED = 32
 _BUFFER = re.compile(r"buf(fer)?_?size|shuffle_?(buf|size)")
 
 
-def _graph(dataset: Any, collate: Any, code: bool) -> ObjectGraph:
+def graph_of(dataset: Any, collate: Any, code: bool) -> ObjectGraph:
+    """What `dataset` and `collate` lead to, short of the run itself. With `code`, through their functions too."""
+
     def stop(value: Any) -> bool:
         if type(value) in (list, dict, tuple):
             return False
@@ -44,7 +46,7 @@ class HeldGenerators:
 
         Generators that were in the same state get the same number: they transform an image and its mask alike.
         """
-        objects = _graph(dataset, collate, code=True).objects
+        objects = graph_of(dataset, collate, code=True).objects
         kinds = dict.fromkeys(base for own in objects for base in type(own).__mro__)
         objects += [own for kind in kinds for own in vars(kind).values()]  # MONAI keeps one in a base class
         held = {id(own): own for own in objects if generators.is_generator(own) and not generators.is_global(own)}
@@ -59,20 +61,15 @@ class HeldGenerators:
             generators.set_state(generator, state)
 
 
-def with_held(seed: Callable[[int], None], held: Sequence[tuple[Any, int]], key: Key) -> Callable[[int], None]:
-    """`seed`, which takes a sample's position under `key`, extended to the generators in `held`."""
-
-    def seed_all(position: int) -> None:
-        seed(position)
-        for generator, number in held:
-            generators.seed(generator, seed_of((*key, "held", number, position)))
-
-    return seed_all if held else seed
+def seed_held(held: Sequence[tuple[Any, int]], key: Key, position: int) -> None:
+    """Seed the generators in `held` for the sample at `position` under `key`."""
+    for generator, number in held:
+        generators.seed(generator, seed_of((*key, "held", number, position)))
 
 
 def undo_point(stream: Any) -> Callable[[], None]:
     """A function that puts the objects and generators in `stream` back as they are now."""
-    objects = _graph(stream, None, code=False).objects
+    objects = graph_of(stream, None, code=False).objects
     contents = [Contents(own) for own in objects if not isinstance(own, FunctionType | MethodType | type)]
     states = [(own, generators.state_of(own)) for own in objects if generators.is_generator(own)]
 
@@ -87,14 +84,14 @@ def undo_point(stream: Any) -> Callable[[], None]:
 
 def has_buffer(stream: Any) -> bool:
     """Whether some part of `stream` says that it holds samples back, as a shuffle does."""
-    values = (pair for own in _graph(stream, None, code=False).objects for pair in attributes_of(own).items())
+    values = (pair for own in graph_of(stream, None, code=False).objects for pair in attributes_of(own).items())
     return any(type(value) is int and value > 1 and _BUFFER.search(name) for name, value in values)
 
 
 def outline(dataset: Any) -> int:
     """A checksum of some of the values that `dataset` holds. It reads no sample."""
     checksum = 0
-    for own in _graph(dataset, None, code=False).objects:
+    for own in graph_of(dataset, None, code=False).objects:
         values: list[Any] = [
             value for value in attributes_of(own).values() if type(value) in ATOMS and not callable(own)
         ]
