@@ -8,8 +8,10 @@ INSTALLED := $(VENV)/.installed-$(SOURCES)
 # Tests start many Python processes, and each would compile every source file again.
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+COPY := $(CURDIR)/build/gpu
+ON_GPU := PYTHONPATH="$(COPY)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: run test test-quick test-gpu test-oldest lint bench install clean
+.PHONY: run test test-quick test-backend test-gpu test-oldest lint bench bench-gpu gpu-copy install clean
 
 run: install
 	$(BIN)/instep fit strategy=ddp trainer.accelerator=cpu trainer.devices=2
@@ -20,8 +22,24 @@ test: install
 test-quick: install
 	$(PYTEST) tests/unit tests/released
 
-test-gpu: install
-	$(BIN)/pytest -m gpu
+# The parity tests again, with every sum through gloo, as a GPU's goes through NCCL.
+test-backend: install
+	INSTEP_SHARED_MEMORY=0 $(PYTEST) tests/parity tests/ordinary
+
+# These two install nothing. They run a copy of this checkout in the environment that PYTHON belongs to.
+test-gpu: gpu-copy
+	$(ON_GPU) -m pytest -q --tb=short -m gpu -p no:cacheprovider --numprocesses auto --maxprocesses 4 \
+		--session-timeout 400 tests/devices
+
+bench-gpu: gpu-copy
+	$(ON_GPU) benchmarks/gpu.py
+
+gpu-copy:
+	rm -rf "$(COPY)"
+	mkdir -p "$(COPY)"
+	cp -r trainer "$(COPY)/instep"
+	cp -r strategies conf examples "$(COPY)/instep"
+	$(ON_GPU) tests/devices/environment.py
 
 # The oldest Lightning that pyproject.toml admits, in a folder that comes first on the path.
 test-oldest: install
@@ -33,9 +51,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p instep
 
+# The peers stay out of the environment: with transformers there, every import of Lightning would take longer.
 bench: install
-	$(BIN)/pip install -q -c requirements.txt -r benchmarks/requirements.txt
-	$(BIN)/python benchmarks/steps.py
+	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/peers -r benchmarks/requirements.txt
+	PYTHONPATH=$(abspath $(VENV)/peers) $(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/scale.py

@@ -161,6 +161,15 @@ class Strategy(LightningCalls):
         backward()
         return gradients.average(self.world, wrapped, control)
 
+    def synchronize_with_statistics(self, wrapped: nn.Module, backward: Callable[[], None], control: Tensor) -> Tensor:
+        """`synchronize` of `wrapped` and `control`, for a `backward` that holds collectives, as a constraint's does.
+
+        Ranks may reach those and their gradients in different orders. So by default the average comes afterwards.
+        Override this if yours never waits for another rank while `backward` runs.
+        """
+        backward()
+        return self.synchronize(wrapped, lambda: None, control)
+
     def recompute_own_gradients(self, recompute: Callable[[], object]) -> bool:
         """Call `recompute` if it leaves this rank's own gradients, unaveraged, in the model. Returns whether it did."""
         if not self.alters_model:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -22,6 +23,8 @@ class Bundle(nn.Module):
         self.model = model
         self.precision = precision
         self.compiled: Callable[[str, Arguments], Any] | None = None
+        self.in_graphs: Callable[[str, Callable[[], Any]], Any] | None = None
+        """`GraphMemory.run`, if the step uses CUDA graphs."""
 
     def forward(self, step: str, calls: Sequence[Arguments], replica: nn.Module | None = None) -> list[Any]:
         """Returns an output for each call.
@@ -34,9 +37,10 @@ class Bundle(nn.Module):
         """
         outputs = []
         for arguments in calls:
+            if self.compiled is None:
+                call = partial(getattr(self.model if replica is None else replica, step), *arguments)
+            else:
+                call = partial(self.compiled, step, arguments)
             with self.precision():
-                if self.compiled is None:
-                    outputs.append(getattr(self.model if replica is None else replica, step)(*arguments))
-                else:
-                    outputs.append(self.compiled(step, arguments))
+                outputs.append(call() if self.in_graphs is None else self.in_graphs(step, call))
         return outputs

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from . import torch_compat, tree
+from . import torch_compat
 from .bundle import Arguments
 from .ddp import DDP
 
@@ -33,9 +33,6 @@ class CompiledSteps:
         self.index_names: dict[str, str] = {}
         self.earlier = {code: len(own) for code, own in torch_compat.recompile_reasons().items()}
         self.warned = False
-        self.cuda_graphs = options.get("mode") in ("reduce-overhead", "max-autotune") or bool(
-            (options.get("options") or {}).get("triton.cudagraphs")
-        )
 
     def __call__(self, step: str, arguments: Arguments) -> Any:
         method = getattr(self.model, step)
@@ -44,8 +41,6 @@ class CompiledSteps:
             self.index_names[step] = "".join(
                 f",L['{name}']" for name in list(inspect.signature(method).parameters)[1:2]
             )
-        if self.cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
         # The batch index is dynamic from the first step. Otherwise the second step would compile again.
         config = torch.compiler.config
         sources = config.dynamic_sources
@@ -56,8 +51,6 @@ class CompiledSteps:
             config.dynamic_sources = sources
         if not self.warned:
             self._watch_recompiles(step)
-        if self.cuda_graphs:  # the next replay overwrites this one's outputs
-            output = tree.map_tensors(Tensor.clone, output)
         return output
 
     def _watch_recompiles(self, step: str) -> None:

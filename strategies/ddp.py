@@ -1,9 +1,9 @@
 """One process per device, under one DistributedDataParallel."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -12,9 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import gradients, torch_compat
 from .base import Strategy
-from .bundle import Bundle
+from .bundle import Arguments, Bundle
 from .distributed.world import World
 from .errors import ConfigError, suggest
+
+_ONE_BUCKET_BYTES = 1 << 20
 
 
 class DDP(Strategy):
@@ -59,6 +61,19 @@ class DDP(Strategy):
             self._buckets = _Buckets(ddp, self.world)
         return ddp
 
+    def run_forward(self, wrapped: nn.Module, step: str, calls: Sequence[Arguments]) -> list[Any]:
+        buckets, kind = self._buckets, type(self)
+        is_stock = kind.no_sync is DDP.no_sync and kind.synchronize is DDP.synchronize
+        if (
+            buckets
+            and buckets.direct
+            and is_stock
+            and wrapped is buckets.ddp
+            and not torch_compat.has_forward_hooks(wrapped)
+        ):
+            return buckets.bundle.forward(step, calls)
+        return super().run_forward(wrapped, step, calls)
+
     def no_sync(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
         return wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) else nullcontext()
 
@@ -66,6 +81,11 @@ class DDP(Strategy):
         if self._buckets is None or not self._buckets.still_valid():
             return super().synchronize(wrapped, backward, control)
         return self._buckets.average(backward, control)
+
+    def synchronize_with_statistics(self, wrapped: nn.Module, backward: Callable[[], None], control: Tensor) -> Tensor:
+        if type(self).synchronize is not DDP.synchronize:  # a subclass's own may wait for other ranks in the backward
+            return super().synchronize_with_statistics(wrapped, backward, control)
+        return self.synchronize(wrapped, backward, control)
 
     def explain(self, error: BaseException) -> str | None:
         if isinstance(error, RuntimeError) and "Expected to mark a variable ready only once" in str(error):
@@ -77,10 +97,13 @@ class DDP(Strategy):
 
 
 class _Buckets:
-    """Drives DDP's reducer: buckets are averaged during the backward, and the last one carries the control values."""
+    """Drives DDP's reducer: buckets are averaged during the backward, and the last one carries the control values.
+
+    Nothing waits for another rank until the backward is over, since that may hold collectives of its own.
+    """
 
     def __init__(self, ddp: DistributedDataParallel, world: World) -> None:
-        self.ddp, self.world = ddp, world
+        self.ddp, self.bundle, self.world = ddp, cast(Bundle, ddp.module), world
         self.all = list(ddp.parameters())
         self.trainable = [p.requires_grad for p in self.all]
         self.parameters = [p for p in self.all if p.requires_grad]
@@ -88,14 +111,21 @@ class _Buckets:
         self.overlaps: bool | None = True
         """Whether buckets are averaged during the backward. None until a backward has shown that they can be."""
         self.pending: list[dist.Work] = []
+        self.held: list[Tensor] = []
+        """The buckets that wait for the end of the backward."""
         self.used: list[bool] = []
-        self.control = torch.zeros(0)
         reach = self.reached.append
-        for parameter in self.parameters:
-            weakref.finalize(self, parameter.register_post_accumulate_grad_hook(lambda p: reach(id(p))).remove)
+        hooks = [p.register_post_accumulate_grad_hook(lambda p: reach(id(p))) for p in self.parameters]
+        removers = [weakref.finalize(self, hook.remove) for hook in hooks]
         ddp.register_comm_hook(weakref.proxy(self), _Buckets._reduce)  # a cycle through C++ would never be freed
+        self.direct = False
+        """With one bucket and nothing to overlap, the reducer would only cost time, and is left out."""
         self._fix_layout()
         self.overlaps = None
+        (first, *others), small = self.parameters, sum(p.nbytes for p in self.parameters) <= _ONE_BUCKET_BYTES
+        self.direct = small and not world.reduces_in_background(first) and all(p.dtype == first.dtype for p in others)
+        for remove in removers if self.direct else ():
+            remove()
 
     def _fix_layout(self) -> None:
         """Fix the buckets for the whole run.
@@ -118,7 +148,10 @@ class _Buckets:
 
     def average(self, backward: Callable[[], None], control: Tensor) -> Tensor:
         """`DDP.synchronize`: run `backward`, and return `control`, averaged along with the last bucket."""
-        self.control, self.used = control, []
+        if self.direct:
+            backward()
+            return gradients.average_dense(self.world, self.parameters, control)
+        self.used, self.held = [], []
         self.reached.clear()
         if self.overlaps:
             self.ddp("", ())  # outside `no_sync`, this arms the reducer
@@ -133,34 +166,37 @@ class _Buckets:
         if not self.used:  # the reducer still waits for parameters that the backward did not reach
             reached = set(self.reached)
             _touch([p for p in self.parameters if id(p) not in reached])
-        return gradients.drop_unused(self.parameters, self.used, self.control)
+        control = self._finish(gradients.with_usage(control, self.used))
+        return gradients.drop_unused(self.world, self.parameters, self.used, control)
 
     def _reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         values = bucket.buffer()
         if bucket.is_last():
-            self._reduce_last(values)
+            self.used = [p.grad is not None for p in self.parameters]
+        if bucket.is_last() or not self.world.reduces_in_background(values):
+            self.held.append(values)
         elif work := self.world.all_reduce(values.div_(self.world.size), wait=False):
             self.pending.append(work)
-        # Gradients are views of the buckets, so the reducer does not read the result before the last bucket's wait.
+        # Gradients are views of the buckets, so the reducer never reads the result.
         done: torch.futures.Future[Tensor] = torch.futures.Future()
         done.set_result(values)
         return done
 
-    def _reduce_last(self, values: Tensor) -> None:
-        self.used = [p.grad is not None for p in self.parameters]
-        control = gradients.with_usage(self.control, self.used).to(values.device)
-        if values.dtype in gradients.EXACT_DTYPES:
-            both = torch.cat([values, control.to(values.dtype)]).div_(self.world.size)
-            self.world.all_reduce(both)
-            values.copy_(both[: len(values)])
-            self.control = both[len(values) :]
-        else:
-            self.control = control
-            for tensor in (values, control):
-                self.world.all_reduce(tensor.div_(self.world.size))
+    def _finish(self, control: Tensor) -> Tensor:
+        """Average the held buckets, the last of them along with `control`, and wait for the others."""
+        *whole, last = self.held
+        control, joined = control.to(last.device), last.dtype in gradients.EXACT_DTYPES
+        if joined:
+            control = torch.cat([last, control.to(last.dtype)])
+        for tensor in (*whole, control) if joined else (*whole, last, control):
+            self.world.all_reduce(tensor.div_(self.world.size))
+        if joined:
+            last.copy_(control[: len(last)])
+            control = control[len(last) :].clone()  # a view would keep a copy of the whole bucket alive
         with self.world.heartbeat.waiting:
             while self.pending:
                 self.pending.pop().wait()
+        return control
 
 
 class _Touch(torch.autograd.Function):

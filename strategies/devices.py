@@ -1,6 +1,5 @@
 """From the `accelerator` and `devices` arguments to torch devices."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +9,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import tree
 from .errors import ConfigError, suggest
+from .system import core_count
 
 DeviceSpec = int | str | Sequence[int]
-
-
-def core_count() -> int:
-    """The CPU cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def device_type(accelerator: str) -> str:

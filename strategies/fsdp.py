@@ -258,6 +258,7 @@ class _Sharded(nn.Module):
 
     def _gather(self) -> None:
         self.gathered = True
+        self.world.heartbeat.count_collective()
         self.root.unshard()
         named = self.root.model.named_parameters()
         self.wholes.gathered({name: p for name, p in named if name in self._root_shards}, for_long=True)
@@ -344,7 +345,7 @@ class _Sharded(nn.Module):
         used = [name in self.used for name in self.trainable]
         self.used.clear()
         averaged = gradients.average(self.world, nn.ParameterList(self.scalars), gradients.with_usage(control, used))
-        return gradients.drop_unused(list(self.trainable.values()), used, averaged)
+        return gradients.drop_unused(self.world, list(self.trainable.values()), used, averaged)
 
 
 def _fill_gradients(whole: Mapping[str, Tensor]) -> None:

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
 
+from . import torch_compat
 from .distributed.world import World
 
 EXACT_DTYPES = (torch.float32, torch.float64)  # control values are too coarse in half precision
@@ -19,46 +21,62 @@ def sparse_parameters(module: nn.Module) -> set[Tensor]:
 
 def with_usage(control: Tensor, used: Sequence[bool]) -> Tensor:
     """`control`, followed by a 1 for each parameter that has a gradient on this rank."""
-    return torch.cat([control, torch.tensor(used, dtype=control.dtype).to(control.device, non_blocking=True)])
+    return torch.cat([control, _as_tensor(tuple(used), control.dtype, control.device)])
 
 
-def drop_unused(parameters: Sequence[Tensor], used: Sequence[bool], averaged: Tensor) -> Tensor:
-    """Give None back to the parameters that no rank used, as a plain loop would have it. Returns the control values.
+@lru_cache(maxsize=8)
+def _as_tensor(used: tuple[bool, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(used, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def drop_unused(world: World, parameters: Sequence[Tensor], used: Sequence[bool], averaged: Tensor) -> Tensor:
+    """A collective: give None back to the parameters that no rank used, as a plain loop would have it.
+
+    Returns the control values.
 
     Args:
+        world: The ranks.
         parameters: Those that were averaged.
         used: Whether each had a gradient on this rank.
         averaged: The result of `with_usage`, averaged over the ranks.
     """
-    border = len(averaged) - len(parameters)
-    control, usage = averaged[:border], averaged[border:]
+    border = averaged.numel() - len(parameters)
+    anywhere: Sequence[float] | None = used if world.size == 1 else None
+    if anywhere is None and not averaged.is_cpu:
+        anywhere = world.usage.on_any_rank(used, world.gather)
     if not all(used):  # otherwise there is nothing to learn, and reading would wait for the device
-        for parameter, share in zip(parameters, usage.tolist(), strict=True):
+        with world.heartbeat.waiting_for_device:
+            anywhere = averaged[border:].tolist() if anywhere is None else anywhere
+        for parameter, share in zip(parameters, anywhere, strict=True):
             if not share:
                 parameter.grad = None
-    return control
+    return averaged[:border]
 
 
 def average(world: World, module: nn.Module, control: Tensor, others: Sequence[Tensor] = ()) -> Tensor:
     """A collective: average the gradients of `module` and `others` over `world`. Returns `control`, averaged."""
     if world.size == 1:
         return control
-    parameters = [p for p in (*module.parameters(), *others) if p.requires_grad]
-    used = [p.grad is not None for p in parameters]
-    control = with_usage(control, used)
+    control = average_dense(world, [p for p in (*module.parameters(), *others) if p.requires_grad], control)
+    for table in sparse_parameters(module):
+        table.grad = None if table.grad is None else table.grad.to_sparse(1)
+    return control
+
+
+def average_dense(world: World, parameters: Sequence[Tensor], control: Tensor) -> Tensor:
+    """`average` over `world` for the gradients of `parameters`, which all come out dense, and for `control`."""
+    used: list[bool] = []
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for p in parameters:
-        p.grad = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
-        groups[p.device, p.dtype].append(p.grad)
+        used.append((gradient := p.grad) is not None)
+        if gradient is None or gradient.is_sparse:
+            p.grad = gradient = torch.zeros_like(p) if gradient is None else gradient.to_dense()
+        groups[p.device, p.dtype].append(gradient)
     device, dtype = next((key for key in groups if key[1] in EXACT_DTYPES), (control.device, control.dtype))
-    control = control.to(device, dtype)
+    control = with_usage(control, used).to(device, dtype, non_blocking=device.type != "cpu")
     groups[device, dtype].append(control)
     for tensors in groups.values():
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).div_(world.size)
-        world.all_reduce(flat)
-        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_(part.view(tensor.shape))
-    for table in sparse_parameters(module):
-        assert table.grad is not None
-        table.grad = table.grad.to_sparse(1)
-    return drop_unused(parameters, used, control)
+        flat = torch_compat.flatten(tensors)
+        world.all_reduce(flat.div_(world.size))
+        torch_compat.copy_from_flat(tensors, flat)
+    return drop_unused(world, parameters, used, control)

@@ -40,7 +40,7 @@ def scale_all(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
 
 @cache
 def _one(device: torch.device) -> Tensor:
-    return torch.ones(1, dtype=torch.float32, device=device)
+    return torch.ones((), dtype=torch.float32, device=device)
 
 
 def flag_nonfinite(tensors: Sequence[Tensor], flag: Tensor) -> None:
@@ -54,9 +54,7 @@ def fused_adam_step(optimizer: Any) -> bool:
 
     False, with nothing done, wherever `step` might do anything else.
     """
-    own_step = vars(optimizer).get("step")
-    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *_GLOBAL_STEP_HOOKS)
-    if any(hooks) or not (own_step is None or hasattr(own_step, "_wrapped_by_lr_sched")):
+    if has_step_hooks(optimizer):
         return False
     calls = []
     for group in optimizer.param_groups:
@@ -72,11 +70,31 @@ def fused_adam_step(optimizer: Any) -> bool:
         options = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
         kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
         beta1, beta2 = group["betas"]
-        with torch.no_grad():
-            torch._foreach_add_(steps, 1)
+        one = _one(steps[0].device)  # on the CPU, a number would be made into a tensor for each
+        torch._foreach_add_(steps, [one] * len(steps) if one.is_cpu else 1)
+        with torch.set_grad_enabled(False):
             kernel(parameters, [p.grad for p in parameters], *moments, [], steps, beta1=beta1, beta2=beta2, **options)
     optimizer._opt_called = True  # schedulers look for it
     return True
+
+
+def backward(loss: Tensor) -> None:
+    """`loss.backward()`, without the Python that prepares other arguments."""
+    if type(loss) is not Tensor or loss.is_complex() or torch.overrides.has_torch_function((loss,)):
+        return loss.backward()  # type: ignore[no-any-return]
+    run = torch.autograd.graph._engine_run_backward
+    run((loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def flatten(tensors: list[Tensor]) -> Tensor:
+    """The values of `tensors` as one vector. It may be a view, if there is just one."""
+    flat: Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return flat
+
+
+def copy_from_flat(tensors: list[Tensor], flat: Tensor) -> None:
+    """The reverse of `flatten`: fill `tensors` from `flat`."""
+    torch._foreach_copy_(tensors, torch._utils._unflatten_dense_tensors(flat, tensors))
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
@@ -175,6 +193,79 @@ def recompile_reasons() -> dict[Any, list[str]]:
     """For each function that dynamo compiled again, the guards that failed: one for each earlier graph, each time."""
     reasons: dict[Any, list[str]] = dynamo().guard_failures
     return reasons
+
+
+@contextmanager
+def around_bucket_split(wrapper: Callable[[Any, Callable[[], Any], Callable[[], Any]], Any]) -> Iterator[None]:
+    """Have dynamo call `wrapper` for each graph under DDP, with the ways to compile it in pieces and whole."""
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    theirs = DDPOptimizer.compile_fn
+
+    def compile_fn(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
+        def whole() -> Any:
+            context: Any = torch._guards.TracingContext.get()
+            context.ddp_optimizer_ctx, context.fakify_first_call = None, False
+            return self.backend_compile_fn(graph, inputs, **options)
+
+        return wrapper(graph, lambda: theirs(self, graph, inputs, **options), whole)
+
+    DDPOptimizer.compile_fn = compile_fn  # type: ignore[assignment,method-assign]
+    try:
+        yield
+    finally:
+        DDPOptimizer.compile_fn = theirs  # type: ignore[method-assign]
+
+
+def restarts_compilation(error: BaseException) -> bool:
+    """Whether `error` is dynamo's way to trace a frame again, or to pass it over."""
+    return isinstance(error, dynamo().exc.RestartAnalysis | dynamo().exc.SkipFrame)
+
+
+def compilations() -> int:
+    """Grows whenever dynamo compiles anything."""
+    return sum(dynamo().convert_frame.FRAME_COMPILE_COUNTER.values())
+
+
+def graphs_by_default() -> bool:
+    """Whether inductor is set to capture CUDA graphs in every mode."""
+    config = sys.modules.get("torch._inductor.config")
+    return config is not None and bool(config.triton.cudagraphs)
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd knows `tensor` as a view of another."""
+    return tensor._base is not None
+
+
+def update_loss_scale(state: dict[str, Any], overflow: Tensor) -> None:
+    """GradScaler's update, on the device, of the tensors in its `state`. `overflow` is above 0 after one."""
+    rule = state["growth_factor"], state["backoff_factor"], state["growth_interval"]
+    torch._amp_update_scale_(state["scale"], state["_growth_tracker"], overflow, *rule)
+
+
+@cache
+def has_fused_optimizers(device_type: str) -> bool:
+    """Whether Adam, AdamW and SGD have fused kernels on `device_type` that we can count on."""
+    if device_type == torch._C._get_privateuse1_backend_name():
+        return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key("aten::_fused_adamw_", "PrivateUse1"))
+    return device_type in ("cpu", "cuda")
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """Whether `optimizer.step` runs any code of the user's."""
+    own_step = vars(optimizer).get("step")
+    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, *_GLOBAL_STEP_HOOKS)
+    return any(hooks) or not (own_step is None or hasattr(own_step, "_wrapped_by_lr_sched"))
+
+
+def step_unless(optimizer: Any, overflow: Tensor) -> None:
+    """Step a fused `optimizer`, whose kernel does nothing if `overflow` is 1. GradScaler has the same way to ask."""
+    optimizer.grad_scale, optimizer.found_inf = None, overflow
+    try:
+        optimizer.step()
+    finally:
+        del optimizer.grad_scale, optimizer.found_inf
 
 
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")

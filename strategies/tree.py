@@ -88,6 +88,11 @@ def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
     return map_where(lambda value: isinstance(value, Tensor), function, node)
 
 
+def can_move(value: Any) -> bool:
+    """Whether `value` has a `to` method."""
+    return callable(getattr(type(value), "to", None))
+
+
 def to_device(node: Any, device: torch.device) -> Any:
     """Move all that has a `to` method, as Lightning moves a batch."""
 
@@ -97,4 +102,4 @@ def to_device(node: Any, device: torch.device) -> Any:
         moved = value.to(device)
         return value if moved is None else moved
 
-    return map_where(lambda value: callable(getattr(type(value), "to", None)), move, node)
+    return map_where(can_move, move, node)

@@ -1,8 +1,10 @@
 """Models that several tiers of tests train, beyond the plain regression in kit.py."""
 
 import copy
+from types import SimpleNamespace
 
 import torch
+import torchmetrics
 from kit import BySGD, pairs
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -107,3 +109,53 @@ class GAN(instep.Module):
 
     def configure_optimizers(self):
         return [torch.optim.SGD(own.parameters(), 0.2, momentum=0.5) for own in (self.generator, self.critic)]
+
+
+class Hoarding(Bounded):
+    """It keeps a step's results in every usual way."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean, self.all = torchmetrics.MeanMetric().set_dtype(torch.float64), torchmetrics.CatMetric()
+        self.memory, self.outputs = SimpleNamespace(state=(torch.zeros(()).double(),)), []
+        self.net.register_buffer("average", torch.zeros((), dtype=torch.float64))
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        centre = self.global_mean(self(batch[0]))[0].detach()
+        self.net.average = 0.5 * self.net.average + centre
+        self.memory.state = (self.memory.state[0] + centre,)
+        self.log("loss", loss, on_step=False, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        errors = self.errors(batch)
+        self.mean.update(errors)
+        self.all.update(errors * 2)
+        self.size(errors)
+        self.outputs.append({"errors": errors + 1})
+        self.log_dict({"mean": self.mean, "error": errors.mean()})
+
+    def on_validation_epoch_end(self):
+        self.log("all", self.all.compute().double().sum())
+        self.log("outputs", self.all_gather(torch.cat([own["errors"] for own in self.outputs])).sum())
+        self.log("state", self.memory.state[0])
+        self.outputs.clear()
+        self.all.reset()
+
+
+class Deep(BySGD):
+    """Several of DDP's buckets, with a constraint and BatchNorm in the middle, and numbers that cross the borders."""
+
+    def __init__(self):
+        super().__init__()
+        wide = [nn.Linear(4, 400), nn.BatchNorm1d(400), nn.Linear(400, 400), nn.Tanh(), nn.Linear(400, 400)]
+        self.net = nn.Sequential(*wide, nn.Linear(400, 1)).double()
+        self.size = Constraint("<=", 0.001, lr=0.01, init=0.1).double()
+
+    def training_step(self, batch, batch_idx):
+        warmth, rows = (batch_idx + 1) / 100, len(batch[0])
+        hidden = self.net[:2](batch[0])
+        term = self.size(hidden.square().mean(1))
+        output = self.net[2:](hidden).view(rows, 1)
+        return warmth * (output - batch[1]).square().sum() / rows + term

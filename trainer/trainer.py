@@ -16,6 +16,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerState, TrainerSta
 from instep.strategies import torch_compat
 from instep.strategies.base import Strategy
 from instep.strategies.devices import DeviceSpec
+from instep.strategies.distributed.link import barrier_on
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError, HangError, Interrupted, RankDiedError
 from instep.strategies.launch.fork_server import server
@@ -255,7 +256,7 @@ class Trainer(Facade):
             state |= self._last_fit.state | self._state(Kind.CALLBACKS)
         checkpointing.write(self, state, filepath)
         if self.layout.cluster is not None:  # between runs there is no World, but the process group lives on
-            torch.distributed.barrier()
+            barrier_on(self.layout.ranks[self.layout.cluster.local_rank][0])
         return None
 
     def unwatched(self) -> AbstractContextManager[None]:

@@ -1,14 +1,17 @@
 """Python objects between ranks: tagged messages, over one gloo group on the host."""
 
+import io
 import pickle
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from instep.strategies import torch_compat
 from instep.strategies.watchdog.heartbeat import Heartbeat
@@ -28,6 +31,29 @@ class Message(NamedTuple):
     content: Any = None
 
 
+def _arrived(tensor: Tensor, requires_grad: bool, device: torch.device) -> Tensor:
+    return tensor.to(device).requires_grad_(requires_grad)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends an accelerator's tensors by way of the host."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and not (value.is_cpu or value.is_meta):
+            return _arrived, (value.detach().cpu(), value.requires_grad)
+        return super().reducer_override(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Puts them on `device`."""
+
+    device: torch.device
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return partial(_arrived, device=self.device) if found is _arrived else found
+
+
 class HostChannel:
     """Sends each rank's message to all ranks. It has a group of its own, so a message never pairs with a gradient.
 
@@ -36,8 +62,10 @@ class HostChannel:
     and its calls of `advance`, and is the same on all ranks at the same point of a run.
     """
 
-    def __init__(self, heartbeat: Heartbeat) -> None:
+    def __init__(self, heartbeat: Heartbeat, device: torch.device) -> None:
         self.heartbeat = heartbeat
+        self.device = device
+        """Where tensors arrive that were on another rank's accelerator. Its device must never be opened here."""
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         with heartbeat.waiting:
@@ -52,7 +80,9 @@ class HostChannel:
     def exchange(self, message: Message) -> list[Message]:
         """A collective: every rank's message, in rank order, whatever its tag."""
         self._position += 1
-        data = cloudpickle.dumps(tuple(message))
+        stream = io.BytesIO()
+        (cloudpickle.Pickler if self.device.type == "cpu" else _Pickler)(stream).dump(tuple(message))
+        data = stream.getvalue()
         room = _MESSAGE_BYTES - _LENGTH_BYTES
         heads = self._gather_bytes(len(data).to_bytes(_LENGTH_BYTES) + data[:room], _MESSAGE_BYTES)
         longest = max(int.from_bytes(head[:_LENGTH_BYTES]) for head in heads)
@@ -60,7 +90,12 @@ class HostChannel:
         if longest > room:
             rests = self._gather_bytes(data[room:], longest - room)
             pickles = [head + rest for head, rest in zip(pickles, rests, strict=True)]
-        return [message if rank == self.rank else Message(*pickle.loads(own)) for rank, own in enumerate(pickles)]
+        return [message if rank == self.rank else self._load(own) for rank, own in enumerate(pickles)]
+
+    def _load(self, data: bytes) -> Message:
+        unpickler = _Unpickler(io.BytesIO(data))
+        unpickler.device = self.device
+        return Message(*unpickler.load())
 
     def _gather_bytes(self, data: bytes, length: int) -> list[bytes]:
         mine = torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8)

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from instep.strategies.devices import core_count
+from instep.strategies import system
 
 _SPIN_SECONDS = 0.002  # waking a core that has gone to sleep can take longer than a small step
 SLOT_BYTES = 1 << 20
@@ -39,7 +39,7 @@ class SharedMemoryReduce:
             self.close = opened.pop_all().close
         self.arrivals = select.poll()
         self.arrivals.register(self.pipes[rank], select.POLLIN)
-        self.spin_seconds = _SPIN_SECONDS if size <= core_count() else 0.0
+        self.spin_seconds = _SPIN_SECONDS if size <= system.core_count() else 0.0
         self.slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, size, SLOT_BYTES)
         self.views: dict[tuple[int, torch.dtype, int], tuple[Tensor, ...]] = {}
 
@@ -65,10 +65,10 @@ class SharedMemoryReduce:
 
     def sum(self, tensor: Tensor) -> None:
         """A collective: sum the contiguous `tensor` over the ranks, in place."""
-        flat, most = tensor.view(-1), SLOT_BYTES // tensor.element_size()
-        for part in (flat,) if len(flat) <= most else flat.split(most):
+        flat = tensor if tensor.ndim == 1 else tensor.view(-1)
+        for part in (flat,) if flat.nbytes <= SLOT_BYTES else flat.split(SLOT_BYTES // flat.element_size()):
             self.turn = 1 - self.turn
-            key = (self.turn, part.dtype, len(part))
+            key = (self.turn, part.dtype, part.numel())
             if key not in self.views:
                 self.views[key] = self.slots[self.turn].view(part.dtype)[:, : len(part)].unbind()
             slots = self.views[key]
@@ -92,9 +92,9 @@ class SharedMemoryReduce:
 def _create(size: int) -> str | None:
     folder = None
     try:
-        folder = tempfile.mkdtemp(prefix="instep-", dir="/dev/shm")
+        folder = tempfile.mkdtemp(prefix="instep-", dir=system.SHARED_MEMORY)
         with open(f"{folder}/slots", "wb") as file:
-            os.posix_fallocate(file.fileno(), 0, 2 * size * SLOT_BYTES)  # fail now, not with SIGBUS later
+            system.reserve(file.fileno(), 2 * size * SLOT_BYTES)
         for rank in range(size):
             os.mkfifo(f"{folder}/{rank}")
     except OSError:

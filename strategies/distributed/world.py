@@ -16,9 +16,11 @@ from instep.strategies import torch_compat
 from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Heartbeat
 
-from .host_channel import HostChannel, Message
+from .host_channel import NO_TIMEOUT, HostChannel, Message
+from .link import backend_for, check_link
 from .mesh import Mesh
 from .shared_memory import SharedMemoryReduce
+from .usage import Usage
 
 T = TypeVar("T")
 
@@ -38,13 +40,43 @@ class World:
     joined = False
     """True where torchrun or SLURM started the ranks, so that each runs the user's script itself."""
 
+    device = torch.device("cpu")
+    """Where this rank's tensors meet those of the others."""
+    link = ""
+    """What they go over, for the user."""
+    exchanges = 0
+    """How many messages this rank has sent on the host."""
+
     def __init__(self, heartbeat: Heartbeat | None = None) -> None:
         self.heartbeat = heartbeat or Heartbeat()
+        self.usage = Usage()
         self.mesh = Mesh(self.rank, self.size)
 
     def all_reduce(self, tensor: Tensor, wait: bool = True) -> dist.Work | None:
-        """A collective: sum a contiguous `tensor` over the ranks, in place. Without `wait`, wait on what it returns."""
+        """A collective: sum a contiguous `tensor` over the ranks, in place.
+
+        Without `wait`, which must be the same on all ranks, wait on what it returns.
+        """
         return None
+
+    def reduces_in_background(self, tensor: Tensor) -> bool:
+        """Whether an `all_reduce` of `tensor` can return before the other ranks have come."""
+        return True
+
+    def all_reduce_in_step(self, tensor: Tensor, wait: bool = True) -> dist.Work | None:
+        """`all_reduce` of `tensor`, with `wait`, over a group of its own, so that gradients can be under way."""
+        return None
+
+    def sum_shares(self, tensor: Tensor) -> Tensor:
+        """A collective, in a step: the sum of `tensor` over the shares. It may be `tensor` itself."""
+        columns = self.mesh.ranks_per_share
+        if columns == 1:
+            self.all_reduce_in_step(tensor)
+            return tensor
+        table = tensor.new_zeros(columns, *tensor.shape)
+        table[self.rank % columns] = tensor
+        self.all_reduce_in_step(table)
+        return table[self.rank % columns].clone()
 
     def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
         """A collective: overwrite `tensors` with rank 0's."""
@@ -106,21 +138,41 @@ class DistributedWorld(World):
         self.local_rank = local_rank
         self.node_rank = node_rank
         self.joined = joined
+        self.device = device
         self._group_device = torch.device("cpu") if "gloo" in dist.get_backend() else device  # NCCL takes no others
-        self._channel = HostChannel(heartbeat)
-        self._shared_memory = SharedMemoryReduce.open(self.rank, self.size, partial(self.gather, tag="start-up"))
+        self._channel = HostChannel(heartbeat, device)
+        self._step_group: dist.ProcessGroup | None = None
+        self._shared_memory = None
+        if device.type == "cpu":
+            self._shared_memory = SharedMemoryReduce.open(self.rank, self.size, partial(self.gather, tag="start-up"))
+        self.link = backend_for(device) + " and shared memory" * (self._shared_memory is not None)
+        with heartbeat.waiting:
+            check_link(device)
 
     def all_reduce(self, tensor: Tensor, wait: bool = True) -> dist.Work | None:
+        return self._all_reduce(tensor, wait, None)
+
+    def reduces_in_background(self, tensor: Tensor) -> bool:
+        return self._shared_memory is None or not tensor.is_cpu
+
+    def all_reduce_in_step(self, tensor: Tensor, wait: bool = True) -> dist.Work | None:
+        if self._step_group is None and self.reduces_in_background(tensor):
+            with self.heartbeat.waiting:
+                self._step_group = dist.new_group(timeout=NO_TIMEOUT)
+        return self._all_reduce(tensor, wait, self._step_group)
+
+    def _all_reduce(self, tensor: Tensor, wait: bool, group: dist.ProcessGroup | None) -> dist.Work | None:
+        self.heartbeat.count_collective()
         with self.heartbeat.waiting:
-            if self._shared_memory is not None and tensor.device.type == "cpu":
+            if self._shared_memory is not None and tensor.is_cpu:
                 self._shared_memory.sum(tensor)
                 return None
-            if wait and tensor.device.type == "cpu" and tensor.nbytes * self.size <= _GATHERED_BYTES:
+            if wait and tensor.is_cpu and tensor.nbytes * self.size <= _GATHERED_BYTES:
                 rows = [torch.empty_like(tensor) for _ in range(self.size)]
-                dist.all_gather(rows, tensor)
+                dist.all_gather(rows, tensor, group)
                 torch.sum(torch.stack(rows), 0, out=tensor)
                 return None
-            work: dist.Work | None = dist.all_reduce(tensor, async_op=not wait)
+            work: dist.Work | None = dist.all_reduce(tensor, group=group, async_op=not wait)
             return None if wait else work
 
     def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
@@ -133,6 +185,7 @@ class DistributedWorld(World):
                         tensor.copy_(data)
 
     def exchange(self, message: Message) -> list[Message]:
+        self.exchanges += 1
         return self._channel.exchange(message)
 
     def rendezvous(self, tag: str) -> list[int]:
@@ -147,4 +200,6 @@ class DistributedWorld(World):
     def close(self) -> None:
         if self._shared_memory is not None:
             self._shared_memory.close()
+        if self._step_group is not None:
+            dist.destroy_process_group(self._step_group)
         self._channel.close()

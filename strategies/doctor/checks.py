@@ -1,15 +1,18 @@
 """What the machine's settings say. They can only point to a cause; the live test decides."""
 
 import os
-import resource
+import re
 import shutil
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from instep.strategies import system
+
 OK, WARN, UNKNOWN = "ok", "warning", "unknown"
 _GIB = 1 << 30
+_REDIRECTS = re.compile(r"ACSCtl:.*(ReqRedir|CmpltRedir|EgressCtrl)\+")  # what pci=disable_acs_redir clears
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Machine:
 
     def __init__(self, gpus: int, root: Path = Path("/"), run: Callable[..., str | None] = output_of) -> None:
         self.gpus, self.root, self.run = gpus, root.absolute(), run
+        self.chosen: Collection[int] | None = None
+        """The GPUs in use, by torch's indices. None for all."""
         self.virtual = " hypervisor" in self._read("proc/cpuinfo")
 
     def _read(self, path: str | Path) -> str:
@@ -74,25 +79,36 @@ class Machine:
         if listing is None or ("ACSCtl" not in listing and "<access denied>" in listing):
             return Finding("ACS", UNKNOWN, "lspci is not installed" if listing is None else "only root can read it")
         devices = [block for block in listing.split("\n\n") if block.strip()]
-        on = [own.split()[0] for own in devices if any("ACSCtl" in x and "SrcValid+" in x for x in own.splitlines())]
+        on = [own.split()[0] for own in devices if _REDIRECTS.search(own)]
         if not on:
             return Finding("ACS", OK, "off")
         remedy = f"Turn it off in the BIOS, or boot with pci=disable_acs_redir={';'.join(on)}."
         return self._hazard("ACS", f"redirects peer-to-peer traffic on {len(on)} bridge(s)", remedy)
 
     def peer_to_peer(self) -> Finding:
-        """Whether the driver offers direct copies between all GPUs."""
+        """Whether the driver offers direct copies between the `chosen` GPUs."""
         if self.gpus < 2:
             return Finding("peer to peer", OK, "not needed with fewer than two GPUs")
         table = self.run("nvidia-smi", "topo", "-p2p", "p")
         if table is None:
             return Finding("peer to peer", UNKNOWN, "nvidia-smi gave no answer")
         rows = [line.split() for line in table.splitlines() if line.strip().startswith("GPU") and "X" in line.split()]
-        lacking = [f"{i}-{j}" for i, row in enumerate(rows) for j, cell in enumerate(row[1:]) if i < j and cell != "OK"]
+        wanted = range(len(rows)) if self.chosen is None else self._driver_indices(self.chosen)
+        pairs = [(i, j) for i in wanted for j in wanted if i < j < len(rows)]
+        lacking = [f"{i}-{j}" for i, j in pairs if rows[i][1 + j] != "OK"]
         if not lacking:
-            return Finding("peer to peer", OK, "offered between all GPUs")
+            return Finding("peer to peer", OK, "offered between all GPUs in use")
         remedy = "NCCL goes through the host there, which is slower. If jobs hang, set NCCL_P2P_DISABLE=1."
         return Finding("peer to peer", WARN, f"not offered between GPUs {', '.join(lacking)}", remedy)
+
+    def _driver_indices(self, chosen: Collection[int]) -> list[int]:
+        """nvidia-smi numbers all GPUs, and torch only those in CUDA_VISIBLE_DEVICES, which may also hold UUIDs."""
+        visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
+        names = [visible[index] if index < len(visible) else str(index) for index in chosen]
+        listing = "" if all(map(str.isdigit, names)) else self.run("nvidia-smi", "-L") or ""
+        uuids = re.findall(r"^GPU (\d+):.*UUID: (\S+)\)", listing, re.MULTILINE)
+        by_uuid = [int(index) for index, uuid in uuids for name in names if uuid.startswith(name)]
+        return sorted({*(int(name) for name in names if name.isdigit()), *by_uuid})
 
     def shared_memory(self) -> Finding:
         """Whether there is enough shared and lockable memory."""
@@ -100,8 +116,8 @@ class Machine:
             size = shutil.disk_usage(self.root / "dev/shm").total
         except OSError:
             return Finding("shared memory", UNKNOWN, "there is no /dev/shm")
-        locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-        limited = locked != resource.RLIM_INFINITY
+        locked = system.resource_limits()["RLIMIT_MEMLOCK"][0]()[0]
+        limited = 0 <= locked < 1 << 62
         detail = (
             f"/dev/shm has {size / _GIB:.2f} GiB; locked memory: {f'{locked >> 10} KiB' if limited else 'no limit'}"
         )

@@ -3,6 +3,7 @@
 import argparse
 import json
 import platform
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
@@ -27,6 +28,7 @@ def examine(
         raise ConfigError(found["error"])
     chosen = found.get("devices", [])
     host = machine(len({name for name in chosen if name != "cpu"}))
+    host.chosen = {int(name.partition(":")[2] or 0) for name in chosen if name != "cpu"}
     findings, listed = host.findings(), ",".join(chosen)
     ranks = [["reduce", listed, str(rank), "{store}"] for rank in range(len(chosen))]
     tests = [found] if not chosen else run_probes([["copies", listed]], timeout, probe) if host.gpus else []
@@ -34,7 +36,9 @@ def examine(
     retried = [] if _passed(reduced) else run_probes(ranks, timeout, probe, {"NCCL_P2P_DISABLE": "1"})
     tests += reduced + [result | {"test": f"{result['test']}, peer to peer off"} for result in retried]
     verdict, remedies = _verdict(tests, bool(retried) and _passed(retried), findings)
-    packages = {name: version(name) for name in ("instep", "lightning", "hydra-core")}
+    packages = {"instep": sys.modules["instep"].__version__} | {
+        own: version(own) for own in ("lightning", "hydra-core")
+    }
     return {
         "versions": {"Python": platform.python_version(), **packages, **found.get("versions", {})},
         "devices": [

@@ -11,6 +11,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from instep.strategies import system
+
 PROBE = (sys.executable, "-P", "-m", f"{__package__}.probe")
 _START_SECONDS = 120.0  # importing torch from a cold disk
 
@@ -26,7 +28,7 @@ def run_probes(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         logs = [(folder / f"{number}.out", folder / f"{number}.err") for number in range(len(tasks))]
-        variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", **environment}
+        variables = {**os.environ, "GLOO_SOCKET_IFNAME": system.LOOPBACK, **environment}
         children = []
         for task, paths in zip(tasks, logs, strict=True):
             out, err = (stack.enter_context(open(path, "w")) for path in paths)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from instep.strategies.devices import bind, device_type, resolve_devices
 from instep.strategies.errors import ConfigError
-from instep.strategies.launch.signals import die_with_parent
+from instep.strategies.system import die_with_parent
 
 _ELEMENTS = 1 << 22  # 16 MiB, which is past the small-message paths
 

@@ -19,8 +19,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
 
+from instep.strategies import system
+
 from .output import fill_standard_descriptors
-from .signals import STOP_SIGNALS, die_with_parent
+from .signals import STOP_SIGNALS
 
 NUMBER = struct.Struct("q")
 """What the server sends down a rank's lifeline: first its pid, then its exit code."""
@@ -113,7 +115,7 @@ def warm_up() -> None:
     is_rank = "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
     is_worker = "--multiprocessing-fork" in sys.orig_argv  # a spawned worker imports the user's script again
     imported = "instep.trainer" in sys.modules  # nothing is left to overlap, and a fit may need the cores
-    if not (is_rank or is_worker or imported) and os.environ.get("INSTEP_PRELOAD") != "0":
+    if system.CAN_START_RANKS and not (is_rank or is_worker or imported) and os.environ.get("INSTEP_PRELOAD") != "0":
         server.start()
 
 
@@ -167,7 +169,7 @@ def _fork(descriptors: list[int], not_theirs: list[socket.socket]) -> int:
         return pid
     try:
         os.setsid()  # a terminal's Ctrl-C then reaches the caller alone, and one signal ends a rank's children
-        die_with_parent()
+        system.die_with_parent()
         for connection in not_theirs:
             connection.close()
         sys.modules[f"{__package__}.rank"].main(*descriptors)

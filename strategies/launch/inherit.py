@@ -8,7 +8,6 @@ import logging
 import multiprocessing
 import os
 import pickle
-import resource
 import sys
 import time
 import warnings
@@ -24,7 +23,7 @@ import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from instep.strategies import torch_compat
+from instep.strategies import system, torch_compat
 from instep.strategies.own_code import codes_in
 
 from .fork_server import import_path
@@ -51,10 +50,49 @@ def _umask() -> int:
     return mask
 
 
-def _matmul_precision() -> str | None:
-    with suppress(RuntimeError):  # torch refuses to answer once the newer `fp32_precision` settings are in use
-        return torch.get_float32_matmul_precision()
-    return None
+def _if_known(setting: _Setting) -> _Setting:
+    """For one that this torch may lack, or refuses to tell once the newer `fp32_precision` settings are in use."""
+
+    def read() -> Any:
+        with suppress(RuntimeError, AttributeError):
+            return setting.read()
+        return None
+
+    return _Setting(read, lambda value: None if value is None else setting.write(value))
+
+
+def _kernel_settings() -> list[_Setting]:
+    """The older ways to set a precision come first, since they overwrite the newer."""
+    backends: Any = torch.backends
+    cuda, cudnn, mkldnn = backends.cuda, backends.cudnn, backends.mkldnn
+    switches = ("benchmark", "benchmark_limit", "deterministic", "enabled", "depthwise_kernel", "allow_tf32")
+    reductions = [f"allow_{half}_reduced_precision_reduction" for half in ("fp16", "bf16")]
+    precise = (backends, cudnn, mkldnn, cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
+
+    def reduction(name: str) -> _Setting:
+        write = partial(setattr, cuda.matmul, name)
+        return _Setting(lambda: (getattr(cuda.matmul, name), getattr(cuda.matmul, f"{name}_split_k")), write)
+
+    def library(choose: Callable[..., Any]) -> _Setting:
+        return _Setting(lambda: choose().name.lower(), choose)
+
+    settings = [
+        *(_attribute(cudnn, name) for name in switches),
+        *(_attribute(mkldnn, name) for name in ("deterministic", "enabled")),
+        *map(reduction, reductions),
+        _attribute(cuda.matmul, "allow_fp16_accumulation"),
+        *(
+            _Setting(getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp"))
+            for name in ("flash", "mem_efficient", "math", "cudnn")
+        ),
+        _Setting(cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp),
+        library(cuda.preferred_linalg_library),
+        *([] if torch.version.hip else [library(cuda.preferred_blas_library)]),  # asking would open a ROCm device
+        _attribute(torch.utils.deterministic, "fill_uninitialized_memory"),
+        _Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        *(_attribute(owner, "fp32_precision") for owner in precise),
+    ]
+    return list(map(_if_known, settings))
 
 
 def _log_levels() -> dict[str, int]:
@@ -91,13 +129,9 @@ def _default_device() -> str:
 
 
 def _settings() -> list[_Setting]:
-    backends: Any = torch.backends
-    limits = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
-    attention = ("flash", "mem_efficient", "math", "cudnn")
-    reductions = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction")
     return [
         _Setting(_umask, os.umask),
-        *(_Setting(partial(resource.getrlimit, own), partial(resource.setrlimit, own)) for own in limits),
+        *(_Setting(*own) for own in system.resource_limits().values()),
         _Setting(partial(os.getpriority, os.PRIO_PROCESS, 0), partial(os.setpriority, os.PRIO_PROCESS, 0)),
         _Setting(sys.getrecursionlimit, sys.setrecursionlimit),
         _Setting(partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL)),
@@ -121,18 +155,7 @@ def _settings() -> list[_Setting]:
             lambda modes: torch.use_deterministic_algorithms(modes[0], warn_only=modes[1]),
         ),
         _Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-        *(_attribute(backends.cudnn, name) for name in ("benchmark", "deterministic", "enabled")),
-        *(_attribute(backends.mkldnn, name) for name in ("deterministic", "enabled")),
-        *(_attribute(backends.cuda.matmul, name) for name in reductions),
-        *(
-            _Setting(getattr(backends.cuda, f"{name}_sdp_enabled"), getattr(backends.cuda, f"enable_{name}_sdp"))
-            for name in attention
-        ),
-        _Setting(_matmul_precision, lambda own: None if own is None else torch.set_float32_matmul_precision(own)),
-        *(
-            _attribute(owner, "fp32_precision")
-            for owner in (backends, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-        ),
+        *_kernel_settings(),
         _attribute(RemovableHandle, "next_id"),  # or a new hook would take the place of one that came with the job
     ]
 

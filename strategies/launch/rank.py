@@ -22,6 +22,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from instep.strategies import system
 from instep.strategies.devices import bind
 from instep.strategies.distributed.host_channel import NO_TIMEOUT
 from instep.strategies.distributed.world import DistributedWorld, World
@@ -130,10 +131,9 @@ def _take_over(spec: RankSpec, line: _SupervisorPipe) -> None:
 def _connect(spec: RankSpec, heartbeat: Heartbeat, store_file: int) -> World:
     if spec.backend is None:
         return World(heartbeat)
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(GLOO_SOCKET_IFNAME=system.LOOPBACK, NCCL_SOCKET_IFNAME=system.LOOPBACK)
     with heartbeat.waiting:
-        store = dist.FileStore(f"/proc/self/fd/{store_file}", spec.size)  # unnamed, so that no kill leaves it behind
+        store = dist.FileStore(system.path_of(store_file), spec.size)  # unnamed, so that no kill leaves it behind
         store.set_timeout(NO_TIMEOUT)
         dist.init_process_group(spec.backend, store=store, rank=spec.rank, world_size=spec.size, timeout=NO_TIMEOUT)
     return DistributedWorld(heartbeat, spec.devices[0], spec.rank, node_rank=0, joined=False)

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from instep.strategies import torch_compat
+from instep.strategies import system, torch_compat
 from instep.strategies.own_code import home_of, is_own
 
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
@@ -199,7 +199,7 @@ def _reduce_file(file: Any) -> Any:
     text = isinstance(file, io.TextIOWrapper)
     if file.closed:
         return _closed_file, (file.name, text)
-    path = os.path.realpath(f"/proc/self/fd/{file.fileno()}")
+    path = os.path.realpath(system.path_of(file.fileno()))
     if not os.path.isfile(path):
         raise TypeError("it is a pipe, a terminal or a deleted file, which a rank cannot open again")
     position = file.tell()

@@ -100,6 +100,7 @@ def unpack(source: Unpacker) -> tuple[Any, list[type], Sender]:
                 new = [None] * count
             objects += new
     carry.install(variables)
+    carry.show_in_main([own for own in objects if type(own) is dict and str(own.get("__name__")) == "__main__"])
     carry.Follower(surveys, mentioned, [own for own in variables if own.module in names])
     return (
         job,

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from instep.strategies import system
+
 ALWAYS_CAUGHT = (signal.SIGINT, signal.SIGTERM)
-STOP_SIGNALS = (*ALWAYS_CAUGHT, signal.SIGHUP, signal.SIGUSR1)
+STOP_SIGNALS = (*ALWAYS_CAUGHT, system.HANG_UP_SIGNAL, system.USER_SIGNAL)
 """The last two ask for a stop only where they would otherwise end the process."""
-_PR_SET_PDEATHSIG = 1
+_OF_THIS_SYSTEM = [number for number in STOP_SIGNALS if number in signal.valid_signals()]
 
 
 class StopRequest:
@@ -70,7 +72,8 @@ def catching_stops() -> Iterator[StopRequest]:
     outer = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
     nested = isinstance(outer, StopRequest) and outer._owner == os.getpid()  # that run must get to save
     free = threading.current_thread() is threading.main_thread() and not nested
-    previous = request.catch(own for own in STOP_SIGNALS if free and (own in ALWAYS_CAUGHT or _has_default_action(own)))
+    wanted = [own for own in _OF_THIS_SYSTEM if own in ALWAYS_CAUGHT or _has_default_action(own)]
+    previous = request.catch(wanted if free else ())
     try:
         yield request
     finally:
@@ -79,31 +82,14 @@ def catching_stops() -> Iterator[StopRequest]:
                 signal.signal(number, handler or signal.SIG_DFL)
 
 
-def die_with_parent() -> None:
-    """Have the kernel kill this process when the thread that forked it ends."""
-    if sys.platform == "linux":
-        parent = os.getppid()
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
-
-
 def obey_parent_only() -> None:
     """For a loader worker. A terminal or a scheduler signals every process, but the rank still needs its batch."""
     signal.set_wakeup_fd(-1)
-    for number in STOP_SIGNALS:
+    for number in _OF_THIS_SYSTEM:
         if number != signal.SIGTERM:
             signal.signal(number, signal.SIG_IGN)
-    if sys.platform == "linux":
-        die_with_parent()
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-
-        def wait() -> None:
-            while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-                pass
-            os._exit(0)
-
-        threading.Thread(target=wait, daemon=True).start()
+    system.die_with_parent()
+    system.end_only_on_parents_sigterm()
 
 
 def in_notebook() -> bool:

@@ -9,9 +9,12 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from instep.strategies import system
 from instep.strategies.devices import bind
 from instep.strategies.distributed.host_channel import NO_TIMEOUT
+from instep.strategies.distributed.link import close_group
 from instep.strategies.distributed.world import DistributedWorld, World
+from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Heartbeat
 from instep.strategies.watchdog.sidecar import WatchTarget, watched
 
@@ -29,6 +32,11 @@ def run(job: Job[T], layout: Layout, supervision: Supervision, backend: str | No
     if layout.cluster is not None:
         return [_join(job, layout.ranks[layout.cluster.local_rank], layout.cluster, supervision, backend)]
     if multiprocess or supervision.isolate:
+        if not system.CAN_START_RANKS:
+            raise ConfigError(
+                "instep can start ranks only on Linux. Here, use one device with strategy='single' and no "
+                "max_restarts, or start the ranks with torchrun."
+            )
         return supervise(job, layout.ranks, supervision, backend if multiprocess else None)
     world, devices = World(), layout.ranks[0]
     target = WatchTarget(supervision.folder, may_kill=not in_notebook())
@@ -67,7 +75,7 @@ def _create_group(cluster: Cluster, backend: str) -> None:
     store, _, _ = next(dist.rendezvous(url, cluster.rank, cluster.size, timeout=NO_TIMEOUT))
     store = dist.PrefixStore(_fresh_prefix(store, cluster), store)
     dist.init_process_group(backend, store=store, rank=cluster.rank, world_size=cluster.size, timeout=NO_TIMEOUT)
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    atexit.register(close_group)
 
 
 def _fresh_prefix(store: dist.Store, cluster: Cluster) -> str:

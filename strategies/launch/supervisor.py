@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import torch
 
 from instep.strategies.errors import OUT_OF_MEMORY, HangError, RankDiedError
+from instep.strategies.system import scratch_file
 from instep.strategies.watchdog import report
 from instep.strategies.watchdog.clock import StallClock
 from instep.strategies.watchdog.heartbeat import STOP
@@ -31,7 +32,7 @@ from .job import Job, Supervision
 from .rank import RankSpec
 from .shipment import Shipment
 from .signals import StopRequest
-from .transport import Payload, Unpacker, scratch_file
+from .transport import Payload, Unpacker
 from .way_back import receive
 
 T = TypeVar("T")

@@ -1,6 +1,5 @@
 """In a rank: finds what the run has changed in the objects that the caller sent, so that it can be repeated there."""
 
-import ctypes
 import marshal
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,12 +15,10 @@ from torch import Tensor, nn
 from instep.strategies.changes import ITEMS, STATE, VALUES, Change, Contents
 from instep.strategies.object_graph import container_type, items_of
 from instep.strategies.own_code import home_of, is_own
+from instep.strategies.system import same_memory
 
 from .reducers import mapped_file
 from .transport import MAPPED_BYTES, Packer, Unpacker, bytes_at, checksum_of
-
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 def can_change(value: object) -> bool:
@@ -99,7 +96,7 @@ class _Values:
         if self.original is None:
             return self._checksum() != self.checksum
         if self.span not in compared:
-            compared[self.span] = _memcmp(self.span[0], self.original, self.span[1]) != 0
+            compared[self.span] = not same_memory(self.span[0], self.original, self.span[1])
         own, alias = self.target, self.alias
         if compared[self.span] or own is alias:
             return compared[self.span]

@@ -5,12 +5,11 @@ import io
 import mmap
 import os
 import pickle
-import tempfile
 import types
 import zlib
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import Any
 
 import cloudpickle
 import torch
@@ -23,13 +22,6 @@ from . import reducers
 
 MAPPED_BYTES = 1 << 20  # smaller storages are copied, which also leaves them resizable
 OR_TORCHRUN = "or start the script with torchrun, which runs all of it in each rank and sends nothing."
-
-
-def scratch_file() -> IO[bytes]:
-    """An unnamed file in memory. Unlike /dev/shm it has no size limit of its own."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("instep"), "r+b", buffering=0)
-    return tempfile.TemporaryFile(buffering=0)
 
 
 @dataclass

@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from enum import IntEnum
 from time import perf_counter
 
+from instep.strategies.system import DUMP_SIGNAL
+
 
 class Phase(IntEnum):
     """What a rank is doing. `hang_timeout` limits the phases before HOOKS, and `phase_timeout` the rest."""
@@ -39,9 +41,8 @@ PHASE_NAMES = (
     "compiling",
     "a checkpoint",
 )
-BEAT, PHASE, STEP, WAITING, UNWATCHED, STOP = range(6)
+BEAT, PHASE, STEP, WAITING, ON_DEVICE, SENT, UNWATCHED, STOP = range(8)
 BOARD_BYTES = 64
-DUMP_SIGNAL = signal.SIGRTMIN + 4 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2  # SLURM users own SIGUSR1
 RESPONSIVE = "Python still handles signals here.\n"
 """Follows the stack of a process whose main thread is not held up in C code."""
 
@@ -65,6 +66,7 @@ class Heartbeat:
         self.since = perf_counter()
         self.seconds = [0.0] * len(PHASE_NAMES)
         self.waiting = _Waiting(self)
+        self.waiting_for_device = _WaitingForDevice(self)
         self.enter(Phase.STARTUP)
 
     def share(self, descriptor: int) -> None:
@@ -84,6 +86,10 @@ class Heartbeat:
     def at_step(self, step: int) -> None:
         """Set the step that a report names for this rank."""
         self.board[STEP] = step
+
+    def count_collective(self) -> None:
+        """Note one more that this rank has handed to its device. NCCL returns at once, whether or not others come."""
+        self.board[SENT] += 1
 
     @contextmanager
     def during(self, phase: int) -> Iterator[None]:
@@ -127,6 +133,19 @@ class _Waiting:
             waited = perf_counter() - self.since
             self.seconds += waited
             heartbeat.seconds[heartbeat.phase] -= waited
+
+
+class _WaitingForDevice:
+    """The context of a read from the device, which may itself be waiting for other ranks."""
+
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self.heartbeat = heartbeat
+
+    def __enter__(self) -> None:
+        self.heartbeat.board[ON_DEVICE] += 1
+
+    def __exit__(self, *error: object) -> None:
+        self.heartbeat.board[ON_DEVICE] -= 1
 
 
 def dump_stacks_on_request(descriptor: int | None = None) -> int:

@@ -1,13 +1,13 @@
 """Looking at a rank from outside: its heartbeat, its process, and its stacks."""
 
-import ctypes
 import os
 import re
 import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+
+from instep.strategies.system import DUMP_SIGNAL, children_of, process_status, signal_thread
 
 from . import heartbeat
 from .heartbeat import Phase
@@ -27,6 +27,8 @@ class RankStatus:
     unwatched: bool = False
     stopped: bool = False
     stack: str | None = None  # only once the time is up
+    on_device: bool = False  # it waits for its own device
+    sent: int = 0  # the collectives that it has handed to that
 
 
 class Probe:
@@ -39,15 +41,17 @@ class Probe:
 
     def look(self) -> RankStatus:
         """The rank's status now. It does not disturb the rank."""
-        board, status = self.board, _status(self.pid)
+        board, status = self.board, process_status(self.pid)
         return RankStatus(
             self.rank,
             board[heartbeat.BEAT],
             board[heartbeat.PHASE] if board[heartbeat.BEAT] else Phase.STARTUP,
             board[heartbeat.STEP],
-            bool(board[heartbeat.WAITING]),
+            bool(board[heartbeat.WAITING] or board[heartbeat.ON_DEVICE]),
             bool(board[heartbeat.UNWATCHED]) or status.get("State", "").startswith("t"),  # "t": held by a debugger
             status.get("State", "").startswith("T"),
+            on_device=bool(board[heartbeat.ON_DEVICE]),
+            sent=board[heartbeat.SENT],
         )
 
     def examine(self) -> RankStatus:
@@ -57,16 +61,16 @@ class Probe:
         if self.pid is not None and seen.beat:
             seen.stack = self._dump(self.pid, self.thread)
             if seen.phase in (Phase.DATA, Phase.STARTUP):
-                for child in _children(self.pid):
-                    if _handles_dump(child) and (stack := self._dump(child)):
+                for child in children_of(self.pid):
+                    if child != os.getpid() and _handles_dump(child) and (stack := self._dump(child)):
                         seen.stack += f"Loader worker, process {child}:\n{stack}"
         return seen
 
     def _dump(self, pid: int, thread: int | None = None) -> str:
         start = size = os.fstat(self.stacks).st_size
         with suppress(ProcessLookupError):
-            signal_thread(pid, thread or pid, heartbeat.DUMP_SIGNAL)
-            if _status(pid).get("State", "").startswith("T"):
+            signal_thread(pid, thread or pid, DUMP_SIGNAL)
+            if process_status(pid).get("State", "").startswith("T"):
                 os.kill(pid, signal.SIGCONT)  # a stopped process handles no signal
         for _ in range(20):
             time.sleep(0.05)
@@ -77,26 +81,6 @@ class Probe:
         return _ESCAPED.sub(lambda escape: chr(int(escape[0][2:], 16)), text)
 
 
-def signal_thread(pid: int, thread: int, number: int) -> None:
-    """A plain `kill` may reach any thread, such as one of gloo's, which has no Python stack to show."""
-    directed = getattr(ctypes.CDLL(None), "tgkill", None)
-    if directed is None or directed(pid, thread, number) != 0:
-        os.kill(pid, number)
-
-
-def _status(pid: int | None) -> dict[str, str]:
-    try:
-        lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
-    except OSError:
-        return {}
-    return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
-
-
-def _children(pid: int) -> list[int]:
-    processes = (int(path.name) for path in Path("/proc").glob("[0-9]*"))
-    return [child for child in processes if _status(child).get("PPid") == str(pid) and child != os.getpid()]
-
-
 def _handles_dump(pid: int) -> bool:
     """The signal would kill a child that has no handler for it."""
-    return bool(int(_status(pid).get("SigCgt", "0"), 16) >> (heartbeat.DUMP_SIGNAL - 1) & 1)
+    return bool(int(process_status(pid).get("SigCgt", "0"), 16) >> (DUMP_SIGNAL - 1) & 1)

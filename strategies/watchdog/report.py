@@ -1,9 +1,11 @@
 """From the ranks' last status to a message that says who is stuck, where, and what to try."""
 
+import math
 import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from . import heartbeat
@@ -30,6 +32,7 @@ def in_debugger(seen: Sequence[RankStatus]) -> bool:
 
 def notice(seen: Sequence[RankStatus], clock: StallClock) -> str:
     """The early warning of a stall, from the ranks that were `seen` and the `clock`."""
+    seen = _with_hidden_waits(seen)
     behind = "; ".join(_doing(rank) for rank in _at_fault(seen))
     ending = "ends" if clock.limits.fatal else "is diagnosed"
     return (
@@ -40,6 +43,7 @@ def notice(seen: Sequence[RankStatus], clock: StallClock) -> str:
 
 def diagnose(seen: Sequence[RankStatus], clock: StallClock, folder: str, accelerated: bool) -> str:
     """The report of a hang. Also writes it, with every rank's stack, to a file in `folder`."""
+    seen = _with_hidden_waits(seen)
     at_fault = _at_fault(seen)
     lines = [f"No progress for {clock.quiet:.0f} s ({clock.limit_name}={clock.limit:g})."]
     lines += [f"At fault: {_doing(rank)}{_place(rank)}." for rank in at_fault]
@@ -61,6 +65,12 @@ def diagnose(seen: Sequence[RankStatus], clock: StallClock, folder: str, acceler
     except OSError:
         lines.append(stacks)
     return "\n".join(lines)
+
+
+def _with_hidden_waits(seen: Sequence[RankStatus]) -> list[RankStatus]:
+    """A rank that has sent a collective which a busy rank has not is held up by that, wherever its host has got to."""
+    fewest = min((rank.sent for rank in seen if not _waits(rank)), default=math.inf)
+    return [replace(rank, waiting=True) if rank.sent > fewest else rank for rank in seen]
 
 
 def _own_collective(rank: RankStatus) -> bool:
@@ -89,6 +99,7 @@ def _at_fault(seen: Sequence[RankStatus]) -> list[RankStatus]:
 
 def _doing(rank: RankStatus) -> str:
     state = "was stopped by a signal in" if rank.stopped else "is behind, in"
+    state = "waits for its device in" if rank.on_device and not rank.stopped else state
     return f"rank {rank.rank} {state} {heartbeat.PHASE_NAMES[rank.phase]} at step {rank.step}"
 
 
@@ -119,6 +130,11 @@ def _advice(at_fault: RankStatus, seen: Sequence[RankStatus], clock: StallClock,
         return (
             "The first collective between the devices never finished. That points to the machine, such as an "
             "IOMMU or ACS breaking peer-to-peer copies, and not to your code. Run `instep doctor`."
+        )
+    if at_fault.on_device and len({rank.sent for rank in seen}) == 1:
+        return (
+            "Work on the device never finished, though every rank has sent the same collectives. That points to a "
+            "link between the devices, the driver or a kernel. Run `instep doctor`, and look at dmesg."
         )
     if _waits(at_fault) and len(seen) == clock.ranks > 1:
         return (

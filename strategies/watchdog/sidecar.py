@@ -21,14 +21,14 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import IO
 
+from instep.strategies import system
 from instep.strategies.errors import HangError
 
 from . import report
 from .clock import Limits, StallClock
-from .heartbeat import DUMP_SIGNAL, RESPONSIVE, Heartbeat, dump_stacks_on_request
-from .probe import Probe, RankStatus, signal_thread
+from .heartbeat import RESPONSIVE, Heartbeat, dump_stacks_on_request
+from .probe import Probe, RankStatus
 
-_END_SIGNAL = DUMP_SIGNAL + 1 if hasattr(signal, "SIGRTMIN") else signal.SIGALRM
 _TICK = 0.25
 # It imports this package by its place, and else only the standard library, so no file of the user's can get in its way.
 _START = f"""
@@ -59,6 +59,10 @@ class WatchTarget:
 @contextmanager
 def watched(heartbeat: Heartbeat, limits: Limits, target: WatchTarget) -> Iterator[None]:
     """Watch this thread until the context ends. A hang raises HangError in it, if Python gets to run."""
+    if not system.CAN_WATCH:
+        warnings.warn("The watchdog does not run on this system, so nothing reports or ends a hang.", stacklevel=1)
+        yield
+        return
     in_main = threading.current_thread() is threading.main_thread()
     if not in_main:  # the process has other work, which must go on
         target = replace(target, may_kill=False, thread=threading.get_native_id())
@@ -101,8 +105,8 @@ def _raise_on_signal(verdict: int, stack: ExitStack) -> None:
     def end(*_: object) -> None:
         raise HangError(_read(verdict))
 
-    previous = signal.signal(_END_SIGNAL, end)
-    stack.callback(signal.signal, _END_SIGNAL, previous or signal.SIG_IGN)
+    previous = signal.signal(system.END_SIGNAL, end)
+    stack.callback(signal.signal, system.END_SIGNAL, previous or signal.SIG_IGN)
 
 
 def _raise_from_helper(line: IO[bytes], verdict: int, stack: ExitStack) -> None:
@@ -136,7 +140,7 @@ def _keep_signals_to_yourself() -> None:
         signal.set_wakeup_fd(-1)
 
 
-os.register_at_fork(after_in_child=_keep_signals_to_yourself)
+system.after_fork(_keep_signals_to_yourself)
 
 
 def main() -> None:
@@ -173,7 +177,7 @@ class _Watcher:
             seen = self._everyone(own) if own.beat == previous.beat else [own]
             previous = own
             self.clock.tick(seen)
-            if self.clock.notice_due() and not own.waiting:
+            if self.clock.notice_due() and (not own.waiting or (own.on_device and all(r.waiting for r in seen))):
                 _say(report.notice(seen, self.clock))
             if (self.clock.expired or any(rank.stack is not None for rank in seen)) and self.reported != own.beat:
                 self._conclude()
@@ -208,7 +212,7 @@ class _Watcher:
             os.write(self.verdict, text.encode(errors="backslashreplace"))
             time.sleep(1 if self.target.meeting else 0)  # torchrun ends the others as soon as one rank ends
             if self.target.thread is None:
-                signal_thread(self.pid, self.pid, _END_SIGNAL)
+                system.signal_thread(self.pid, self.pid, system.END_SIGNAL)
             else:
                 os.write(1, b"!")
             if self.target.may_kill:

@@ -1,7 +1,4 @@
-"""Placement on distinct devices. `make test-gpu` runs this on CUDA, and `make test` on the simulated accelerator.
-
-With fewer GPUs than a test asks for, devices repeat: one GPU can carry two gloo ranks or two replicas.
-"""
+"""Placement on distinct devices, under every strategy."""
 
 import signal
 from pathlib import Path
@@ -9,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 import torchmetrics
+from device_kit import COUNT, KIND, REAL, devices_for, indices, name, trainer
 from kit import STRATEGIES, BySGD, assert_matches_plain, assert_same, loader, note, notes, pairs, plain
-from kit import trainer as cpu_trainer
 from models import Bounded, Normed, Poisoned, Tokens, by_hand, with_tokens
 from resumable import Resumable, fit
 from torch import nn
@@ -18,30 +15,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import instep
 from instep.strategies import CompiledDDP, ModelParallelDDP
+from instep.strategies.doctor.command import examine, render
 from instep.testing import check_strategy
 
 pytestmark = pytest.mark.gpu
-KIND = getattr(torch.accelerator.current_accelerator(), "type", None)
-COUNT = torch.accelerator.device_count()
-
-
-def indices(*wanted):
-    return [index % COUNT for index in wanted]
-
-
-def name(index):
-    return f"{KIND}:{index % COUNT}"
-
-
-def devices_for(strategy):
-    if strategy == "fsdp" and COUNT < 2:
-        return [0]  # gloo cannot shard CUDA tensors
-    spans = strategy == "model_parallel_ddp" or isinstance(strategy, ModelParallelDDP)
-    return indices(0, 1, 2, 3) if spans else indices(1) if strategy == "single" else indices(1, 3)
-
-
-def trainer(strategy, **options):
-    return cpu_trainer(strategy, **({"accelerator": KIND, "devices": devices_for(strategy)} | options))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -209,19 +186,9 @@ def test_a_signal_saves_and_the_resume_is_bit_for_bit():
     assert_same(model, expected, tolerance=0)
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_reduce_overhead_on_every_rank(accumulate):
-    """On CUDA this captures graphs. The simulated device has no inductor, so there it checks only the binding."""
-
-    class Bound(BySGD):
-        def setup(self, stage):
-            note("bound", [self.global_rank, torch.accelerator.current_device_index()])
-
-    options = {"mode": "reduce-overhead"} if KIND == "cuda" else {"backend": "aot_eager"}
-    model, own = Bound(), trainer(CompiledDDP(**options), accumulate_grad_batches=accumulate)
-    assert_matches_plain(model, own, loader(64, 8), loader(64, 8 * accumulate))
-    torch.testing.assert_close(own.predict(model, loader(64, 8)), [model(x).detach() for x, _ in loader(64, 8)])
-    assert sorted(notes("bound")[:2]) == [[0, 1 % COUNT], [1, 3 % COUNT]]
+def test_the_doctor_finds_the_machine_ready():
+    report = examine(KIND if REAL else "cpu")  # its probes are fresh processes, which know no simulated device
+    assert report["ready"], render(report)
 
 
 @pytest.mark.parametrize(("experiment", "strategy"), [("split_birnn", "model_parallel_ddp"), ("detector", "dp")])

@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from kit import BySGD, assert_matches_plain, loader, note, notes, pairs, trainer
+from kit import BySGD, assert_matches_plain, assert_same, loader, note, notes, pairs, trainer
+from models import Deep
 
 import instep
 from instep.strategies import DDP, FSDP, CompiledDDP, DataParallel, ModelParallelDDP, Strategy
@@ -87,3 +88,32 @@ def test_the_real_inductor_backend_with_reduce_overhead():
     model, own = BySGD(), trainer(CompiledDDP(mode="reduce-overhead", fullgraph=True))
     assert_matches_plain(model, own, loader(16, 8))
     torch.testing.assert_close(torch.cat(own.predict(model, loader(16, 4))), model(pairs(16).tensors[0]).detach())
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_constraints_and_batch_norm_compile_to_one_graph_that_ddp_cuts_at_its_buckets(accumulate, recwarn):
+    options = {"sync_batchnorm": True, "accumulate_grad_batches": accumulate}
+    trainer(**options).fit(expected := copy.deepcopy(model := Deep()), loader(30, 8))
+    backend = "inductor" if accumulate == 1 else "aot_eager"
+    trainer(DDP(bucket_cap_mb=1, compile={"backend": backend, "fullgraph": True}), **options).fit(model, loader(30, 8))
+    assert_same(model, expected)
+    assert not [own for own in recwarn if "could not cut" in str(own.message)]
+
+
+def test_a_step_that_torch_cannot_cut_runs_whole_with_a_warning():
+    def picky(graph, inputs):
+        if sum("linear" in str(node.target) for node in graph.graph.nodes) < 4:
+            raise NotImplementedError("no pieces")
+        return graph
+
+    trainer().fit(expected := copy.deepcopy(model := Deep()), loader(16, 8))
+    with pytest.warns(UserWarning, match=r"could not cut the compiled step at DDP's buckets \(no pieces"):
+        trainer(DDP(compile={"backend": picky}), sync_batchnorm=True).fit(model, loader(16, 8))
+    assert_same(model, expected)
+
+
+def test_a_compiled_step_calls_the_scripts_code_in_the_ranks():
+    script = {"__name__": "__main__", "torch": torch, "BySGD": BySGD, "SCALE": 3.0}
+    source = "class Mine(BySGD):\n def loss(self, batch): return SCALE * torch.tanh(self.errors(batch)).mean()"
+    exec(source, script)
+    assert_matches_plain(script["Mine"](), trainer("compiled_ddp"), loader(16, 8))

@@ -10,7 +10,10 @@ from kit import run, write
 from instep.strategies.doctor.checks import Machine
 from instep.strategies.doctor.command import examine, render
 
-LSPCI = "00:01.0 PCI bridge\n\tACSCtl:\tSrcValid+ TransBlk-\n\n00:02.0 PCI bridge\n\tACSCtl:\tSrcValid- TransBlk-\n"
+LSPCI = (
+    "00:01.0 PCI bridge\n\tACSCtl:\tSrcValid+ TransBlk- ReqRedir+ CmpltRedir+ UpstreamFwd+ EgressCtrl-\n\n"
+    "00:02.0 PCI bridge\n\tACSCap:\tReqRedir+\n\tACSCtl:\tSrcValid+ TransBlk- ReqRedir- CmpltRedir- UpstreamFwd+\n"
+)  # the second is as the remedy leaves it
 P2P = "\tGPU0\tGPU1\tGPU2\n GPU0\tX\tOK\tCNS\n GPU1\tOK\tX\tOK\n GPU2\tCNS\tOK\tX\n\nLegend:\n  X    = Self\n"
 ROUTES = "Iface\tDestination\tGateway\neth0\t00000000\t0100A8C0\ndocker0\t000011AC\t00000000\n"
 
@@ -51,6 +54,10 @@ def test_acs_peer_to_peer_and_network(monkeypatch):
         == "unknown"
     )
     assert machine(nvidia_smi=P2P).peer_to_peer().detail == "not offered between GPUs 0-2"
+    (two := machine(nvidia_smi=P2P)).chosen = [0, 1]
+    assert two.peer_to_peer().status == "ok"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
+    assert two.peer_to_peer().detail == "not offered between GPUs 0-2"
     assert machine().network().detail.startswith("docker0 is up")
     assert "NCCL_SOCKET_IFNAME=eth0" in machine().network().remedy
 
@@ -82,9 +89,8 @@ def test_a_collective_that_stalls_is_retried_without_peer_to_peer():
     )
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_healthy_machine_as_json(accelerator):
-    report = json.loads(run("instep", "doctor", "--json", "--accelerator", accelerator)[0])
+def test_a_healthy_machine_as_json():
+    report = json.loads(run("instep", "doctor", "--json", "--accelerator", "cpu")[0])
     assert report["ready"]
     assert all(test["outcome"] == "ok" and test["milliseconds"] > 0 for test in report["tests"])
     assert [check["check"] for check in report["checks"]] == [

@@ -247,3 +247,45 @@ def test_replicas_that_differ_are_named():
         trainer(2).fit(Misbuilt(), loader())
     with pytest.raises(instep.DivergenceError, match=r"`net.2.bias` differs between rank 0 and rank 1"):
         trainer(2).fit(Drifting(), loader())
+
+
+def test_a_rank_that_waits_for_its_device_is_not_blamed():
+    stall = clock.StallClock(clock.Limits(1, 1), ranks=3)
+    seen = [
+        probe.RankStatus(0, 1, Phase.OPTIMIZER, 7, waiting=True, on_device=True, sent=8, stack=""),
+        probe.RankStatus(1, 1, Phase.FORWARD, 7, sent=8, stack=""),  # held up in a read of the user's own
+        probe.RankStatus(2, 1, Phase.BACKWARD, 7, sent=7, stack=""),
+    ]
+    text = report.diagnose(seen, stall, ".", accelerated=True)
+    assert text.count("At fault") == 1
+    assert "At fault: rank 2 is behind, in the backward pass" in text
+    seen = [probe.RankStatus(rank, 1, Phase.OPTIMIZER, 7, True, on_device=True, sent=8, stack="") for rank in range(3)]
+    text = report.diagnose(seen, stall, ".", accelerated=True)
+    assert "rank 0 waits for its device" in text
+    assert "Run `instep doctor`" in text
+
+
+def test_a_broken_link_is_named_as_the_ranks_connect(monkeypatch):
+    write(
+        "broken_link.py",
+        """
+        import os, time
+        import torch.distributed as dist
+        from kit import Regression
+
+        if os.environ.get("RANK") == "1":
+            dist.all_reduce = lambda *_, **__: time.sleep(600)
+
+        class Model(Regression):
+            pass
+        """,
+    )
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setenv("INSTEP_CONNECT_TIMEOUT", "0.5")
+    from broken_link import Model
+
+    with pytest.raises(instep.HangError, match=r"through gloo on cpu, did not finish in 0.5 s.*`instep doctor`"):
+        trainer(2).fit(Model(), loader())
+    monkeypatch.setenv("INSTEP_CONNECT_TIMEOUT", "soon")
+    with pytest.raises(instep.ConfigError, match="INSTEP_CONNECT_TIMEOUT=soon is not valid"):
+        trainer(2).fit(Regression(), loader())

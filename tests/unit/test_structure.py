@@ -111,3 +111,10 @@ def test_every_class_says_what_it_is_for():
         if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)
     ]
     assert not bare
+
+
+def test_linux_only_calls_are_in_one_module():
+    words = r"sys\.platform|prctl|tgkill|memfd_|sched_getaffinity|SIGRTMIN|sigwaitinfo"
+    words += r"|posix_f|fcntl|CDLL|\"/proc|import resource\b"
+    paths = [path for folder in ("trainer", "strategies") for path in (ROOT / folder).rglob("*.py")]
+    assert [path.name for path in paths if re.search(words, path.read_text())] == ["system.py"]

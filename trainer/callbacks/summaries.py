@@ -41,6 +41,8 @@ def opening(
     if settings.num_nodes > 1:
         where += f" over {settings.num_nodes} nodes"
     parts = [f"strategy {strategy.name} on {where}", str(settings.precision), f"seed {seed}"]
+    if strategy.world.link:
+        parts.append(f"backend {strategy.world.link}")
     if batch:
         whole = command == "predict"
         parts.insert(1, f"whole batches of {batch}" if whole else _arithmetic(command, settings, strategy, batch))

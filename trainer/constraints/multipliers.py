@@ -13,6 +13,7 @@ from instep.metrics.aggregator import Aggregator
 from instep.strategies.torch_compat import without_compile_prefix
 
 from .constraint import Constraint
+from .rules import GECO, PI, Ascent
 
 _WATCH_EVERY, _WATCH_FOR = 50, 10  # updates between looks at the multipliers; looks that must all show growth
 MET_WITHIN = 0.05
@@ -37,7 +38,14 @@ class Multipliers:
         }
         self.sums: dict[str, list[Tensor]] = {name: [] for name in self.constraints}
 
-    def observe(self, means: Sequence[tuple[str, Tensor]], aggregator: Aggregator, stage: str, samples: int) -> None:
+    def observe(
+        self,
+        means: Sequence[tuple[str, Tensor]],
+        aggregator: Aggregator,
+        stage: str,
+        samples: int,
+        overflow: Tensor | None = None,
+    ) -> None:
         """Note each constraint's violation for `step`, and log it. The means are global, so all ranks log the same.
 
         Args:
@@ -45,11 +53,12 @@ class Multipliers:
             aggregator: Takes the logged values.
             stage: Starts their names, such as "train".
             samples: Their weight in the epoch's mean.
+            overflow: On the device: 1 if the update is dropped, which leaves them no weight.
         """
         if not self.constraints:
             return
         self.violations, entries = {}, []
-        training = stage == "train"
+        training, weight = stage == "train", None if overflow is None else (1 - overflow) * samples
         options = (False, None, training, True, "mean", True)
         for name, mean in means:
             constraint = self.constraints.get(name)
@@ -62,14 +71,26 @@ class Multipliers:
             if training:
                 logged["multiplier"] = constraint.multiplier.clone()
             for quantity, vector in logged.items():
-                for label, element in zip(_labels(name, quantity, constraint.size), vector.unbind(), strict=True):
-                    entries.append((f"{stage}/{label}", element, None, options))
+                elements = vector.unbind() if constraint.size > 1 else (vector,)
+                for label, element in zip(_labels(name, quantity, constraint.size), elements, strict=True):
+                    entries.append((f"{stage}/{label}", element, weight, options))
         aggregator.record([entries], [samples])
 
-    def step(self) -> None:
-        """Move each multiplier by the violation last observed. That of a constraint that was not called stays."""
+    def can_skip(self) -> bool:
+        """Whether the device can decide that `step` changes nothing: all of each rule's state is in tensors by now."""
+        rules = [constraint.rule for constraint in self.constraints.values()]
+        return all(
+            own.optimizer is None if type(own) is Ascent else type(own) in (GECO, PI) and own.state for own in rules
+        )
+
+    def step(self, overflow: Tensor | None = None) -> None:
+        """Move each multiplier whose constraint was called by the violation last observed, unless `overflow` is 1."""
         for name, violation in self.violations.items():
-            self.constraints[name].step(violation)
+            constraint = self.constraints[name]
+            if overflow is None:
+                constraint.step(violation)
+            else:
+                _step_unless(constraint, violation, overflow.to(violation.device) > 0)
             if name in self.sums:
                 self.sums[name].append(violation)
                 if len(self.sums[name]) == _WATCH_EVERY:
@@ -127,6 +148,15 @@ class Multipliers:
         """Load the `state` of the rules whose constraints still exist."""
         for name in state.keys() & self.constraints.keys():
             self.constraints[name].rule.load_state_dict(state[name])
+
+
+def _step_unless(constraint: Constraint, violation: Tensor, dropped: Tensor) -> None:
+    multiplier, state = constraint.multiplier.clone(), dict(constraint.rule.state)
+    constraint.step(violation)
+    constraint.multiplier.copy_(torch.where(dropped, multiplier, constraint.multiplier))
+    for name, old in state.items():
+        new = constraint.rule.state[name]
+        constraint.rule.state[name] = torch.where(dropped, old.to(new), new)
 
 
 def _labels(name: str, quantity: str, size: int) -> list[str]:

@@ -45,6 +45,10 @@ class StepContext:
         """Queue an `entry` of name, value, weight and options for the calling replica."""
         self.queues[this_thread.index if self.threaded else 0].append(entry)
 
+    def lists(self) -> list[list[Any]]:
+        """Those in which a step leaves tensors."""
+        return [*self.queues, self.means]
+
     @contextmanager
     def trial(self) -> Iterator[None]:
         """The context of a step that this rank tries alone. It has no collectives, and what it logs is dropped."""

@@ -27,13 +27,16 @@ def global_mean(
     is_mean = is_mean or values.ndim == 0
     if weights is None and statistics is None:
         mean = values if is_mean else values.mean(0)
+    elif weights is None and statistics is not None:  # the weight is a count, and has no gradient
+        count = statistics.samples().to(values) if is_mean else values.new_full((), len(values))
+        sums = values * count if is_mean else values.sum(0)
+        total = statistics.total(_joined(sums, count), label)
+        mean = (total[:-1] if sums.ndim else total[0]) / total.detach()[-1].clamp_min(1)
+        mean = mean.view(sums.shape) if sums.ndim > 1 else mean
     else:
-        if is_mean:
-            values = values.unsqueeze(0)
-            weights = statistics.samples() if weights is None and statistics else weights  # it counts by its samples
-        sums = _sums(values, weights)
-        vector = torch.cat([sums[0].reshape(-1), sums[1].reshape(1)])
-        mean = mean_of(vector if statistics is None else statistics.total(vector, label)).view(sums[0].shape)
+        sums, weight = _sums(values.unsqueeze(0) if is_mean else values, weights)
+        vector = _joined(sums, weight)
+        mean = mean_of(vector if statistics is None else statistics.total(vector, label)).view(sums.shape)
     if label and context is not None and statistics is None and context.in_step:
         context.means.append((label, mean.detach()))
     return mean
@@ -41,12 +44,15 @@ def global_mean(
 
 def mean_of(total: Tensor) -> Tensor:
     """The means in `total`, which holds sums followed by their weight. The mean of nothing is 0."""
-    return total[:-1] / torch.where(total[-1] == 0, 1, total[-1])
+    weight = total[-1]
+    return total[:-1] / weight.masked_fill(weight.logical_not(), 1)
+
+
+def _joined(sums: Tensor, weight: Tensor) -> Tensor:
+    return torch.cat([sums.reshape(-1), weight.reshape(1)]) if sums.ndim else torch.stack([sums, weight])
 
 
 def _sums(values: Tensor, weights: Any) -> tuple[Tensor, Tensor]:
-    if weights is None:
-        return values.sum(0), values.new_full((), len(values))
     weights = torch.as_tensor(weights).to(values)
     if weights.shape != values.shape[: weights.ndim]:
         raise ConfigError(

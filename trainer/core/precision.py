@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from instep.strategies import tree
+from instep.strategies import torch_compat, tree
 from instep.strategies.errors import ConfigError, suggest
 
 _NAMES = ("32-true", "64-true", "bf16-mixed", "16-mixed")
@@ -29,9 +29,10 @@ def precision_name(given: object) -> str:
 
 
 class LossScale:
-    """GradScaler's rule and state, as a plain number: the loop decides for all ranks whether a step overflowed."""
+    """GradScaler's rule and state, on `device`. The loop decides for all ranks whether a step overflowed."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.state: dict[str, Any] = {
             "scale": 65536.0,
             "growth_factor": 2.0,
@@ -40,37 +41,44 @@ class LossScale:
             "_growth_tracker": 0,
         }
 
+    @property
+    def scale(self) -> Tensor:
+        """The factor on the loss. `update` changes it in place."""
+        for name, dtype in (("scale", torch.float32), ("_growth_tracker", torch.int32)):
+            if not isinstance(self.state[name], Tensor):
+                self.state[name] = torch.full((), self.state[name], dtype=dtype, device=self.device)
+        return self.state["scale"]  # type: ignore[no-any-return]
+
     def get_scale(self) -> float:
-        """The factor on the loss."""
+        """`scale` as a number. This waits for the device."""
         return float(self.state["scale"])
 
-    def update(self, overflow: bool) -> None:
-        """Halve the scale after an `overflow`, and double it after a long run of steps without one."""
-        state = self.state
-        state["_growth_tracker"] = 0 if overflow else state["_growth_tracker"] + 1
-        if overflow:
-            state["scale"] *= state["backoff_factor"]
-        elif state["_growth_tracker"] == state["growth_interval"]:
-            state["scale"], state["_growth_tracker"] = state["scale"] * state["growth_factor"], 0
+    def state_dict(self) -> dict[str, Any]:
+        """`state`, in plain numbers."""
+        return {name: value.item() if isinstance(value, Tensor) else value for name, value in self.state.items()}
 
-    @property
-    def exhausted(self) -> bool:
-        """Whether the scale is so small that it cannot be the cause of an overflow."""
-        return self.get_scale() < 2.0**-14
+    def update(self, overflow: bool | Tensor) -> None:
+        """Halve the scale after an `overflow`, and double it after a long run of steps without one."""
+        torch_compat.update_loss_scale(self.state, torch.as_tensor(overflow).to(self.scale))
+
+
+def is_exhausted(scale: float) -> bool:
+    """Whether the loss `scale` is so small that it cannot be the cause of an overflow."""
+    return scale < 2.0**-14
 
 
 class Precision:
-    """Applies the precision `name` to the model, its batches and its steps, on devices of `device_type`."""
+    """Applies the precision `name` to the model, its batches and its steps, on devices such as `device`."""
 
-    def __init__(self, name: str, device_type: str) -> None:
-        self.device_type = device_type
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.device_type = device.type
         self.half = _AUTOCAST.get(name)
         self.double = name == "64-true"
-        self.scaler = LossScale() if name == "16-mixed" else None
+        self.scaler = LossScale(device) if name == "16-mixed" else None
 
     @property
     def scale(self) -> float:
-        """The factor on the loss: 1, except under 16-mixed."""
+        """The factor on the loss: 1, except under 16-mixed. Then this waits for the device."""
         return 1.0 if self.scaler is None else self.scaler.get_scale()
 
     def autocast(self) -> AbstractContextManager[Any]:

@@ -1,5 +1,6 @@
 """Where a run stands."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -48,6 +49,29 @@ class Progress:
         self.batch = 0
         self.last_batch = False
         self.save_point = None
+
+
+@dataclass
+class LateCount:
+    """Under 16-mixed an update counts only if it did not overflow, and the host would have to wait to learn that.
+
+    So it is counted during the next one, unless something needs the count or the learning rate before then.
+    """
+
+    pending: Callable[[], None] | None = None
+    was_read: bool = False
+    """Whether the user's code has needed them since the last update. It will again, so nothing is put off."""
+
+    def settle(self) -> None:
+        """Count the update that is `pending`."""
+        if self.pending is not None:
+            count, self.pending = self.pending, None
+            count()
+
+    def before_read(self) -> None:
+        """Call it before the user's code sees the step or the optimisers."""
+        self.was_read = True
+        self.settle()
 
 
 @dataclass

@@ -52,6 +52,8 @@ class Share:
     on_device: bool = False
     bookmark: Callable[[], Bookmark] | None = None
     """Gives that of the place after this share."""
+    loaded: Any = None
+    """Once it is `on_device`: the batch as it was loaded."""
 
 
 @dataclass(frozen=True)

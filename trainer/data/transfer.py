@@ -7,6 +7,7 @@ import torch
 
 from instep.core.lightning_compat import data_hook
 from instep.core.precision import Precision
+from instep.strategies.watchdog.heartbeat import Heartbeat
 
 from .batches import Splitter
 from .share import Rows, Share
@@ -23,6 +24,7 @@ class Transfer:
         precision: Converts the batch first.
         reseed: Called with the loader's and the batch's index before any hooks run. They may augment, and a
             two-pass update calls them ahead of time, so their noise must depend on the batch alone.
+        heartbeat: Is told of waits for the device.
     """
 
     def __init__(
@@ -32,11 +34,13 @@ class Transfer:
         device: torch.device,
         precision: Precision,
         reseed: Callable[[int, int], None],
+        heartbeat: Heartbeat | None = None,
     ) -> None:
         self._before = data_hook(datamodule, model, "on_before_batch_transfer")
         self._move = data_hook(datamodule, model, "transfer_batch_to_device")
         self._after = data_hook(datamodule, model, "on_after_batch_transfer")
-        self._upload = None if device.type == "cpu" else Uploader(device)
+        self._upload = None if device.type == "cpu" else Uploader(device, heartbeat or Heartbeat())
+        self.has_hooks = bool(self._before or self._move or self._after)
         self._device = device
         self._precision = precision
         self._reseed = reseed
@@ -47,7 +51,7 @@ class Transfer:
         """The batch of `share`, which came from the loader `loader_index`, on the device."""
         if not share.on_device:
             batch = self._precision.convert_batch(share.batch)
-            if self._before or self._move or self._after:
+            if self.has_hooks:
                 self._reseed(loader_index, share.index)
             if self._before is not None:
                 batch = self._before(batch, loader_index)
@@ -55,9 +59,15 @@ class Transfer:
                 batch = self._move(batch, self._device, loader_index)
             elif self._upload is not None:
                 batch = self._upload(batch)
+            share.loaded = share.batch
             share.batch = batch if self._after is None else self._after(batch, loader_index)
             share.on_device = True
         return share.batch
+
+    def release(self, share: Share) -> None:
+        """Free the transferred batch of `share`. `batch_of` would transfer it again."""
+        if share.on_device:
+            share.batch, share.loaded, share.on_device = share.loaded, None, False
 
     def for_hooks(self, share: Share, loader_index: int) -> Any:
         """As `batch_of`, but an empty share gives a batch of no rows. Hooks may hold collectives, so all run them."""

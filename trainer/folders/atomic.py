@@ -33,10 +33,12 @@ def writing(path: FilePath) -> Iterator[IO[bytes]]:
         if isinstance(cause, OSError) and not isinstance(error, ValueError):
             raise OSError(cause.errno, f"Could not write {path}: {cause.strerror}. Earlier files are whole.") from None
         raise
-    folder = os.open(path.parent, os.O_RDONLY)
-    with suppress(OSError):  # some network file systems cannot sync a folder
-        os.fsync(folder)
-    os.close(folder)
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def write_text(path: FilePath, text: str) -> None:

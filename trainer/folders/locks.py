@@ -1,6 +1,5 @@
 """One writer for a folder. The lock is the kernel's, so it ends with its process, however that ends."""
 
-import fcntl
 import os
 import socket
 import tempfile
@@ -9,6 +8,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from instep.strategies import system
 
 from .atomic import FilePath
 
@@ -39,7 +40,7 @@ def locked(path: Path, patience: float = 0.1) -> Iterator[None]:
 def _acquire(descriptor: int, path: Path, deadline: float) -> None:
     while True:
         try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return system.lock(descriptor)
         except BlockingIOError:
             if time.monotonic() > deadline:
                 raise Busy(path.read_text() or "another process") from None
@@ -53,7 +54,7 @@ def is_locked(path: Path) -> bool:
     """Whether a live process holds the lock file `path`."""
     with suppress(OSError), open(path, "rb") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            system.lock(file.fileno(), shared=True)
         except BlockingIOError:
             return True
     return False
@@ -65,7 +66,7 @@ def _let_go() -> None:
         os.close(_held.pop())
 
 
-os.register_at_fork(after_in_child=_let_go)
+system.after_fork(_let_go)
 
 
 def why_unwritable(folder: FilePath) -> str | None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from instep.callbacks.run_checkpoint import RunCheckpoint
 from instep.core.lightning_compat import is_callback
 from instep.core.precision import LossScale, Precision
-from instep.core.progress import Progress, Status
+from instep.core.progress import LateCount, Progress, Status
 from instep.core.settings import Settings
 from instep.data.loaders import Loaders
 from instep.folders.atomic import FilePath
@@ -44,6 +44,8 @@ class ActiveRun:
     model: PlacedModel | None = None
     optimizers: Optimizers | None = None
     manual: ManualStep | None = None
+    late_count: LateCount | None = None
+    """Only under 16-mixed."""
 
 
 def _in_stage(stage: RunningStage) -> Any:
@@ -153,7 +155,12 @@ class Facade(Settings):
     @property
     def global_step(self) -> int:
         """Updates so far, however many optimisers each one steps."""
+        self._settle()
         return self.progress.step
+
+    def _settle(self) -> None:
+        if self.active_run is not None and self.active_run.late_count is not None:
+            self.active_run.late_count.before_read()
 
     @property
     def current_epoch(self) -> int:
@@ -279,6 +286,7 @@ class Facade(Settings):
         return [] if (built := self._optimizers()) is None else built.schedulers
 
     def _optimizers(self) -> Optimizers | None:
+        self._settle()
         return None if self.active_run is None else self.active_run.optimizers
 
     @property

@@ -89,6 +89,9 @@ class FitLoop:
         saves = any(map(lightning_compat.checks_between_log_steps, hooks.callbacks))
         reads = self.world.size > 1 and any(self.world.gather(hooks.read_metrics_in_batches(), "the start of the fit"))
         self._watches_every_step = plateau or saves or reads
+        holds = any(hasattr(type(own), "step") and hasattr(own, "state_dict") for own in vars(hooks.model).values())
+        self._may_see_rates = bool(schedulers and (self._batch_start or self._window_end or holds))
+        """Whether the user's code may read a scheduled rate without asking the Trainer."""
         self._counters = CounterCheck(hooks.model, hooks.callbacks, self.step.window.batcher, self.logs.context)
         self._applied = True
         """Whether the latest update stepped the optimisers."""
@@ -239,9 +242,7 @@ class FitLoop:
                 self.control.exchange_flags()
             else:
                 self.control.accept(update.flags)
-            self._applied = update.applied
-            self._updates_in_epoch += update.applied
-            progress.step += update.applied
+            progress.log_step = progress.step
             progress.batch = share.index + 1
             progress.total_batches += update.batches
             progress.window_size = update.batches
@@ -249,12 +250,32 @@ class FitLoop:
         progress.last_batch = share.last or self._skipped_rest
         if self._skipped_rest:
             self.logs.training.samples = None
-        if update.applied:
-            self._step_schedulers("step", plateau=False, count=progress.batch)
+        if update.applied is None and self._may_count_late():
+            self._applied, batch = False, progress.batch
+            self.step.late_count.pending = lambda: self._count_step(self.step.was_applied(), batch)
+        elif update.batches:
+            self._count_step(self.step.was_applied() if update.applied is None else update.applied, progress.batch)
         if progress.last_batch:
             self._step_schedulers("epoch", plateau=False, count=progress.epoch + 1)
-        if update.applied and progress.step % COMPARE_REPLICAS_EVERY == 0:
-            replicas.compare(self.hooks.model, self.world, progress.step)
+
+    def _count_step(self, applied: bool, batch: int) -> None:
+        self._applied = applied
+        if applied:
+            self._updates_in_epoch += 1
+            self.progress.step += 1
+            self._step_schedulers("step", plateau=False, count=batch)
+            if self.progress.step % COMPARE_REPLICAS_EVERY == 0:
+                replicas.compare(self.hooks.model, self.world, self.progress.step)
+
+    def _may_count_late(self) -> bool:
+        """Whether the loop would do the same until the next update, whether or not this one overflowed."""
+        late, step, settings = self.step.late_count, self.progress.step + 1, self.settings
+        was_read, late.was_read = late.was_read, False
+        due = step == settings.max_steps or any(
+            every and step % every == 0 for every in (settings.log_every_n_steps, COMPARE_REPLICAS_EVERY)
+        )
+        watched = was_read or self._first_batch or self._watches_every_step or self._may_see_rates
+        return not (due or watched or self.progress.last_batch)
 
     def _log_validate_and_save(self) -> None:
         """A checkpoint from within this says how far it got, in `progress.save_point`."""

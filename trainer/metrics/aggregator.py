@@ -216,7 +216,8 @@ class Aggregator:
             tally = tallies[name] = Tally(reduction, route, self.stamp if by_step else 0)
         tally.waiting.append((value, weight))
         if len(tally.waiting) >= _FOLD_AFTER:
-            tally.fold()
+            with self.world.heartbeat.waiting_for_device:
+                tally.fold()
 
     def _add_object(self, name: str, route: Route | None, metric: Any) -> None:
         if name not in self.objects:
@@ -231,12 +232,16 @@ class Aggregator:
     def reduce_step(self) -> dict[str, Reduced]:
         """A collective: the newest value of each name that is logged by step."""
         self.reduced_stamp = self.stamp
-        return _values(_combine(self.world.gather_shares(_export(self.steps), "the logging of a step")))
+        return _values(_combine(self.world.gather_shares(self._read(self.steps), "the logging of a step")))
+
+    def _read(self, tallies: dict[str, Tally]) -> dict[str, Any]:
+        with self.world.heartbeat.waiting_for_device:
+            return _export(tallies)
 
     def reduce_epoch(self) -> dict[str, Reduced]:
         """A collective: the epoch's values so far."""
         exports = self.world.gather_shares(
-            (_export(self.epoch), self.objects, self.unreduced), "the logging of an epoch"
+            (self._read(self.epoch), self.objects, self.unreduced), "the logging of an epoch"
         )
         for _, objects, names in exports:
             self.objects = objects | self.objects

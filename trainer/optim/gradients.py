@@ -49,9 +49,12 @@ class Gradients:
         for device, tensors in self._by_device():
             torch_compat.scale_all(tensors, factor.to(device) if isinstance(factor, Tensor) else factor)
 
-    def nonfinite(self, home: torch.device) -> Tensor:
-        """A collective, with shards: a flag on `home`, above 0 for a NaN or an infinity. The host does not wait."""
-        flag = torch.zeros(1, dtype=torch.float32, device=home)
+    def nonfinite(self, home: torch.device, flag: Tensor | None = None) -> Tensor:
+        """A collective, with shards: a flag on `home`, above 0 for a NaN or an infinity. The host does not wait.
+
+        An earlier `flag` that is still 0 may be passed, to be used again.
+        """
+        flag = torch.zeros(1, dtype=torch.float32, device=home) if flag is None else flag
         for device, tensors in self._by_device():
             own = flag if device == home else torch.zeros_like(flag, device=device)
             torch_compat.flag_nonfinite([t for t in tensors if t.dtype in _CHECKED and t.numel()], own)
@@ -74,11 +77,12 @@ class Gradients:
             for tensor in self.whole + self.shards:
                 tensor.clamp_(-limit, limit)
         elif self.whole or self.shards:
-            norm = torch.nn.utils.get_total_norm(self.whole)
+            norm = torch.nn.utils.get_total_norm(self.shards or self.whole)
             if self.shards:
-                squares = torch.nn.utils.get_total_norm(self.shards).square().reshape(1)
+                squares = norm.square().reshape(1)
                 self.world.all_reduce(squares)
-                norm = (squares[0] + norm.to(squares).square()).sqrt()
+                rest = torch.nn.utils.get_total_norm(self.whole).to(squares).square() if self.whole else 0
+                norm = (squares[0] + rest).sqrt()
             self.scale((limit / (norm + 1e-6)).clamp(max=1.0))
 
 

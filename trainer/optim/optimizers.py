@@ -11,10 +11,10 @@ import torch
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
-from instep.strategies import torch_compat
+from instep.strategies import torch_compat, tree
 from instep.strategies.base import Strategy
 from instep.strategies.errors import ConfigError, suggest
 
@@ -110,6 +110,7 @@ class Optimizers:
     ) -> None:
         self.all, self.schedulers = parse(returned, automatic)
         self.strategy = strategy
+        self._fuse, self._sparse = fuse, sparse
         self.ours: dict[int, tuple[str, bool]] = {}
         """The implementation option that we set, by the `id` of a group's list of parameters."""
         for optimizer in self.all:
@@ -148,11 +149,44 @@ class Optimizers:
         group[option] = value
         self.ours[id(group["params"])] = option, value
 
-    def step(self, optimizer: Optimizer) -> None:
-        """`optimizer.step()`, by the shortest way."""
+    def step(self, optimizer: Optimizer, overflow: Tensor | None = None) -> None:
+        """`optimizer.step()`, by the shortest way. If it `can_skip`, it does nothing where `overflow` is 1."""
         ours = self.ours.get(id(optimizer.param_groups[0]["params"])) == ("fused", True)
-        if not (ours and torch_compat.fused_adam_step(optimizer)):
+        if overflow is not None:
+            unfused = [(group, group["fused"]) for group in optimizer.param_groups if not group["fused"]]
+            for group, _ in unfused:
+                group["fused"] = True
+            torch_compat.step_unless(optimizer, overflow)
+            for group, before in unfused:
+                group["fused"] = before
+        elif not (ours and torch_compat.fused_adam_step(optimizer)):
             optimizer.step()
+
+    def can_skip(self, optimizer: Optimizer) -> bool:
+        """Whether the device can decide that the next step of `optimizer` is dropped. Only fused kernels can.
+
+        SGD is fused for such steps alone: its kernel cannot start the momentum of some parameters and not of others.
+        """
+        if type(optimizer) not in (Adam, AdamW, SGD) or torch_compat.has_step_hooks(optimizer):
+            return False
+        for group in optimizer.param_groups:
+            stepping = [p for p in group["params"] if p.grad is not None]
+            may_fuse = self._fuse and type(optimizer) is SGD and group["fused"] is group["foreach"] is None
+            if not (group["fused"] or (may_fuse and _fusable(group, self._sparse))):
+                return False
+            if not group["fused"] and not all(p.grad.is_contiguous() for p in stepping):
+                return False
+            if group.get("momentum", True) and not all(map(optimizer.state.get, stepping)):
+                return False
+        return True
+
+    def follow_parameters(self) -> None:
+        """Move the optimisers' state off an accelerator that its parameters have left."""
+        for optimizer in self.all:
+            for parameter, state in getattr(optimizer, "state", {}).items():
+                if isinstance(parameter, Tensor) and parameter.is_cpu and isinstance(state, dict):
+                    held = [key for key, own in state.items() if any(_is_away(leaf) for leaf in tree.leaves(own))]
+                    state.update({key: tree.map_tensors(Tensor.cpu, state[key]) for key in held})
 
     def states(self) -> list[dict[str, Any]]:
         """A collective: each optimiser's whole state, without our choice of kernel, which may not suit its reader."""
@@ -249,13 +283,17 @@ def _load_into(scheduler: Any, state: Mapping[str, Any]) -> None:
     scheduler.load_state_dict(copy.deepcopy(dict(state)) | inner)
 
 
+def _is_away(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu
+
+
 def _fusable(group: dict[str, Any], sparse: set[Tensor]) -> bool:
     """A fused kernel silently gives wrong weights for a strided parameter."""
-    plain = not (group["capturable"] or group["differentiable"] or isinstance(group["lr"], Tensor))
+    plain = not (group.get("capturable") or group["differentiable"] or isinstance(group["lr"], Tensor))
     return plain and all(
-        type(p) is torch.nn.Parameter
+        (type(p) is torch.nn.Parameter or (type(p) is DTensor and not p.is_cpu))
         and p.dtype in (torch.float32, torch.float64)
-        and p.device.type in ("cpu", "cuda")
+        and torch_compat.has_fused_optimizers(p.device.type)
         and p.is_contiguous()
         and p not in sparse
         for p in group["params"]

@@ -15,7 +15,8 @@ from instep.constraints.multipliers import Multipliers
 from instep.core import lightning_compat
 from instep.core.hooks import Hooks
 from instep.core.precision import Precision
-from instep.core.rng import seed_all
+from instep.core.progress import LateCount
+from instep.core.rng import seed_all, warn_of_rnn_dropout
 from instep.core.seeder import Seeder
 from instep.data.batches import digest
 from instep.data.fingerprint import fingerprint
@@ -38,14 +39,17 @@ from instep.step.placed_model import PlacedModel
 from instep.step.statistics import sync_batchnorm
 from instep.step.train_step import TrainStep
 from instep.step.window import Window
+from instep.strategies.bucket_split import compile_in_pieces
 from instep.strategies.bundle import Bundle
 from instep.strategies.changes import Change, Contents
 from instep.strategies.compiled import CompiledSteps
+from instep.strategies.cuda_graphs import GraphMemory, has_graphs
 from instep.strategies.errors import ConfigError
 from instep.strategies.gradients import sparse_parameters
 from instep.strategies.launch.job import RankContext
 from instep.strategies.launch.transport import checksum_of
 from instep.strategies.schedule import Lockstep
+from instep.strategies.torch_compat import around_bucket_split
 
 from . import changed_settings, checkpointing, lazy_layers, setting_values, state
 from .attach import attached
@@ -110,7 +114,7 @@ def build(
     seeder = hooks.seeder = Seeder(seeds[0], seeds[1], rank.devices)
 
     # 2. Run the user's set-up hooks. They may already ask the Trainer about the data.
-    precision = Precision(str(trainer.precision), rank.devices[0].type)
+    precision = Precision(str(trainer.precision), rank.devices[0])
     loaders = Loaders(
         passed=request.loaders,
         datamodule=datamodule,
@@ -151,18 +155,25 @@ def build(
         cleanup.enter_context(sync_batchnorm.synchronised(module, logs.context))
     elif fitting and trainer.micro_batch_size is None and world.mesh.data_size * len(strategy.replica_devices) > 1:
         sync_batchnorm.warn_of_shares(module)
+    if fitting and rank.devices[0].type == "cuda":
+        warn_of_rnn_dropout(module)
     wrapping.begin()
     cleanup.callback(wrapping.undo, with_weights=False)
     placement = strategy.place(module)
     bundle = Bundle(module, precision.autocast)
     if strategy.compile is not None:
         bundle.compiled = CompiledSteps(module, strategy.compile)
+    if world.has_process_group:
+        cleanup.enter_context(around_bucket_split(compile_in_pieces))
+    if len(strategy.replica_devices) == 1 and has_graphs(module, strategy.compile):
+        bundle.in_graphs = GraphMemory(module, logs.context.lists).run
     with ParameterHooks(module):  # DDP tries a backward
         wrapped = strategy.wrap(bundle, training=fitting and module.automatic_optimization)
     wrapping.done()
     model = active.model = PlacedModel(module, wrapped, strategy, precision, logs.context)
     multipliers = Multipliers(module)
-    transfer = Transfer(datamodule, module, model.device, precision, partial(_seed_transfer, trainer, seeder))
+    reseed = partial(_seed_transfer, trainer, seeder)
+    transfer = Transfer(datamodule, module, model.device, precision, reseed, world.heartbeat)
     batcher = MicroBatcher(transfer, strategy.replica_devices, trainer.micro_batch_size)
 
     # 5. Build the optimisers on the placed parameters. `resume` restores them, after `on_fit_start`.
@@ -243,8 +254,10 @@ def fit_loop(trainer: Facade, request: Request, parts: Parts) -> FitLoop:
         hooks=parts.hooks,
         settings=trainer,
         progress=trainer.progress,
+        late_count=LateCount(),
         own_flags=control.own_flags,
     )
+    active.late_count = None if parts.model.precision.scaler is None else step.late_count
     active.manual = step if isinstance(step, ManualStep) else None
     parts.saver.loop = FitLoop(
         step=step,

@@ -93,7 +93,7 @@ def add_training(
 
     add, training, metrics = registry.add, Kind.TRAINING, logs.results.callback
     if (scaler := precision.scaler) is not None:
-        add("loss_scale", training, scaler.state.copy, scaler.state.update)
+        add("loss_scale", training, scaler.state_dict, scaler.state.update)
     add("global_batch", training, loaders.global_batch, lambda saved: _check_batch(saved, loaders, progress))
     add("micro_batch_size", training, lambda: batcher.size if batcher.automatic else None, load_micro_batch_size)
     add("constraint_rules", training, multipliers.state_dict, multipliers.load_state_dict)

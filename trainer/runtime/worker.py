@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from instep.callbacks import summaries
 from instep.checkpoints import selection
@@ -24,7 +25,7 @@ from instep.loops.reporter import Reporter
 from instep.metrics import torchmetrics_compat
 from instep.metrics.logs import Logs
 from instep.optim.optimizers import Optimizers
-from instep.strategies import torch_compat
+from instep.strategies import torch_compat, tree
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import OUT_OF_MEMORY, ConfigError, Interrupted, RankDiedError
 from instep.strategies.launch.job import RankContext
@@ -84,6 +85,10 @@ class Job:
             wrapping.undo(with_weights=True)
             if rank.in_caller:
                 wrapping.make_whole({"model": self.model, "callbacks": trainer.callbacks})
+        if outcome.optimizers is not None:
+            outcome.optimizers.follow_parameters()
+        if outcome.end_of_fit is not None and rank.in_caller and rank.devices[0].type != "cpu":
+            outcome.end_of_fit = tree.map_tensors(Tensor.cpu, outcome.end_of_fit)
         if not rank.in_caller:
             torchmetrics_compat.merge_states(sync_back.metrics_of(trainer), rank.world)
             outcome.for_caller = sync_back.save(trainer, rank.send_changes(wrapping.stand_ins))

@@ -1,7 +1,6 @@
 """The gradient of one update: every sample's loss, weighted exactly, whichever rank and pass it is in."""
 
 from collections.abc import Callable, Sequence
-from operator import methodcaller
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from instep.core.hooks import Hooks
 from instep.optim.gradients import Gradients
 from instep.optim.optimizers import Optimizers
+from instep.strategies import torch_compat
 from instep.strategies.errors import ConfigError
 from instep.strategies.gradients import average
 from instep.strategies.watchdog.heartbeat import Phase
@@ -36,6 +36,11 @@ _NO_CONTROL = torch.zeros(0)
 def on_host(control: ControlValues) -> list[float]:
     """`control` as plain numbers. This waits for its device."""
     return control.tolist() if isinstance(control, Tensor) else [float(value) for value in control]
+
+
+def weight_factor(control: Sequence[float]) -> float:
+    """What corrects the averaged gradients for the weights in `control`."""
+    return 1 / control[WEIGHT] if control[IRREGULAR] else 1.0
 
 
 class GradientAccumulator:
@@ -70,8 +75,9 @@ class GradientAccumulator:
         self.zero_grad = zero_grad
         self.local_only = False
         """Leave out the average, to see this rank's own gradient."""
-        self._run_backward = hooks.override("backward") or methodcaller("backward")
+        self._run_backward = hooks.override("backward") or torch_compat.backward
         self._parameter_hooks = ParameterHooks(self.model.module)
+        self._on_cpu = self.model.device.type == "cpu"
         precise = any(p.dtype == torch.float64 for p in self.model.module.parameters())
         self._control_dtype = torch.float64 if precise else torch.float32
 
@@ -93,15 +99,19 @@ class GradientAccumulator:
             self.losses.append((result.loss.detach(), result.weight))
             self.hooks.call("on_before_backward", result.loss)
         final = micro_batch.last and micro_batch.number == len(window.shares) - 1
-        # If the backward needs other collectives, average only afterwards. Otherwise the ranks could deadlock.
-        sends_messages = collectives.differentiable or window.statistics.two_pass or window.batcher.automatic
+
+        def run() -> None:
+            self._backward(result, takes_part)
+            if micro_batch.last:
+                collectives.end_backward()
+
+        # These have messages after the backward, or a rank that is known to send its gradients in another order.
+        apart = window.statistics.two_pass or window.batcher.automatic or self.local_only
         with self._parameter_hooks:
-            if final and not sends_messages and not self.local_only:
-                self._synchronize(lambda: self._backward(result, takes_part))
+            if final and not apart and not (collectives.in_backward and collectives.some_made_no_call):
+                self._synchronize(run, with_statistics=collectives.in_backward)
             else:
-                self._backward(result, takes_part)
-                if micro_batch.last:
-                    collectives.end_backward()
+                run()
         if result.weight and not final:  # after the final pass, `rescale` calls it, with the whole gradient
             self.hooks.call("on_after_backward")
         result.loss = None
@@ -121,7 +131,7 @@ class GradientAccumulator:
 
     def factor(self, control: Sequence[float]) -> float:
         """What the averaged gradients must be multiplied by, for the weights in `control` and the loss scale."""
-        return 1 / ((control[WEIGHT] if control[IRREGULAR] else 1.0) * self.model.precision.scale)
+        return weight_factor(control) / self.model.precision.scale
 
     def rescale(self, factor: float | Tensor) -> Gradients:
         """Multiply the averaged gradients by `factor`, which makes them those of the update's mean loss."""
@@ -153,25 +163,32 @@ class GradientAccumulator:
                 "The loss of `training_step` depends on no trainable parameter. Look for `.detach()`, `.item()` or "
                 "`torch.no_grad()` on its way, or return None to skip the batch."
             )
-        factor = result.weight * self._per_weight * self.model.precision.scale
+        factor, scaler = result.weight * self._per_weight, self.model.precision.scaler
+        if loss.element_size() < 4 and (factor != 1 or scaler is not None):
+            loss = loss.float()
         if factor != 1:
-            loss = (loss.float() if loss.element_size() < 4 else loss) * factor
+            loss = loss * factor
+        if scaler is not None:
+            loss = loss * scaler.scale.to(loss.device)
         if token is not None:
             loss = loss + token.to(loss)
         self.model.strategy.run_backward(self.model.wrapped, loss, self._run_backward, counts=bool(result.weight))
 
-    def _synchronize(self, backward: Callable[[], None]) -> None:
+    def _synchronize(self, backward: Callable[[], None], with_statistics: bool = False) -> None:
         model, window, device, dtype = self.model, self.window, self.model.device, self._control_dtype
         loss: Any = 0.0
         for value, weight in self.losses:
-            loss = loss + (value.item() if device.type == "cpu" else value.to(device, dtype).reshape(())) * weight
+            loss = loss + (value.item() if self._on_cpu else value.to(device, dtype).reshape(())) * weight
         regular = window.weight == sum([share.size for share in window.shares])
         values = [window.weight * self._per_weight, not regular, loss * self._per_weight, *self.own_flags()]
         if not self.world.has_process_group:
             model.strategy.synchronize(model.wrapped, backward, _NO_CONTROL)
             self._control = values
             return
-        loss, values[LOSS] = values[LOSS], 0.0  # it may be on the device, and reading it would make the host wait
-        control = torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
-        control[LOSS] = loss
-        self._control = model.strategy.synchronize(model.wrapped, backward, control)
+        if isinstance(loss := values[LOSS], Tensor):  # it is on the device, and reading it would make the host wait
+            values[LOSS] = 0.0
+        control = torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+        if isinstance(loss, Tensor):
+            control[LOSS] = loss
+        synchronize = model.strategy.synchronize_with_statistics if with_statistics else model.strategy.synchronize
+        self._control = synchronize(model.wrapped, backward, control)

@@ -8,13 +8,14 @@ from itertools import zip_longest
 import torch
 from torch import Tensor, nn
 
+from instep.core.precision import is_exhausted
 from instep.core.progress import Progress
 from instep.data.share import Share
 from instep.optim.gradients import Gradients, names_of_nonfinite
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import NonFiniteError
 
-from .accumulator import FLAGS, IRREGULAR, LOSS, WEIGHT, ControlValues, GradientAccumulator, on_host
+from .accumulator import FLAGS, IRREGULAR, LOSS, WEIGHT, ControlValues, GradientAccumulator, on_host, weight_factor
 
 _MOST_SHOWN = 64
 
@@ -76,21 +77,28 @@ class FiniteCheck:
         self.recompute = recompute
         self.flags: Sequence[float] = ()
         """The loop's flags as last read: above 0 where any rank raised one."""
+        self._clear_flag: Tensor | None = None
+        self.overflow: Tensor | None = None
+        """Set if only the device knows yet whether the update must be dropped: then it is 1, and otherwise 0."""
 
     def read(self, control: ControlValues) -> float | Tensor | None:
         """Take the flags from `control`. Returns the gradients' factor, or None if no rank had a loss with weight."""
-        values = on_host(control)
+        with self.world.heartbeat.waiting_for_device:
+            values = on_host(control)
         self.flags = values[FLAGS:]
         return self.accumulator.factor(values) if values[WEIGHT] else None
 
     def check_finite(self, gradients: Gradients, control: ControlValues) -> bool:
         """Whether to apply the update. It raises if `gradients` or the loss in `control` are beyond rescue."""
         bad_loss = not math.isfinite(control[LOSS])
-        bad_gradient = bool(gradients.nonfinite(self.model.device))
+        flag = gradients.nonfinite(self.model.device, self._clear_flag)
+        with self.world.heartbeat.waiting_for_device:
+            bad_gradient = bool(flag.item())
+        self._clear_flag = None if bad_gradient else flag
         scaler = self.model.precision.scaler
         if scaler is not None and not bad_loss:
             scaler.update(overflow=bad_gradient)
-            if bad_gradient and not scaler.exhausted:
+            if bad_gradient and not is_exhausted(scaler.get_scale()):
                 return False
         if not (bad_loss or bad_gradient):
             return True
@@ -104,6 +112,10 @@ class FiniteCheck:
     def catch_up(self) -> None:
         """Finish any check that is still open. Nothing is saved or evaluated before this."""
 
+    def was_applied(self) -> bool:
+        """Whether the latest update, for which `overflow` was set, moved the weights. This waits for the device."""
+        return True
+
     def _record(self) -> UpdateRecord:
         return UpdateRecord(self.progress.step, self.accumulator.window.shares, self.accumulator.losses)
 
@@ -116,36 +128,58 @@ class FiniteCheck:
 
 
 class LateFiniteCheck(FiniteCheck):
-    """The same check for an accelerator, read one update late, so that the host never waits for the device."""
+    """The same check for an accelerator, read one update late, so that the host never waits for the current one."""
 
+    device_can_skip: Callable[[], bool] = bool
+    """Under a loss scale: whether the rest of the update can be told on the device to change nothing."""
     _open: tuple[Tensor, torch.Event, UpdateRecord] | None = None
     """The last update's result on its way to the host, and the event of its arrival."""
 
     def read(self, control: ControlValues) -> float | Tensor | None:
         self.catch_up()
-        if not self.accumulator.window.weight and not (values := on_host(control))[WEIGHT]:
-            self.flags = [max(pair) for pair in zip_longest(self.flags, values[FLAGS:], fillvalue=0.0)]
-            return None
+        if not self.accumulator.window.weight:
+            with self.world.heartbeat.waiting_for_device:
+                values = on_host(control)
+            if not values[WEIGHT]:
+                self.flags = [max(pair) for pair in zip_longest(self.flags, values[FLAGS:], fillvalue=0.0)]
+                return None
+        scaler = self.model.precision.scaler
         if isinstance(control, Tensor):
-            return torch.where(control[IRREGULAR] > 0, control[WEIGHT].reciprocal(), 1.0)
+            factor = torch.where(control[IRREGULAR] > 0, control[WEIGHT].reciprocal(), 1.0)
+            return factor if scaler is None else factor / scaler.scale.to(factor.device)
         self.flags = control[FLAGS:]
-        return self.accumulator.factor(control)
+        return weight_factor(control) if scaler is None else weight_factor(control) / scaler.scale
 
     def check_finite(self, gradients: Gradients, control: ControlValues) -> bool:
         watched = control[LOSS:] if isinstance(control, Tensor) else control[LOSS].reshape(1)
-        values = torch.cat([gradients.nonfinite(watched.device).to(watched.dtype), watched])
-        copy = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
-        copy.copy_(values, non_blocking=values.is_cuda)
+        bad_gradient, scaler = gradients.nonfinite(watched.device), self.model.precision.scaler
+        if scaler is not None:
+            scaler.update(bad_gradient[0])
+            watched = torch.cat([watched, scaler.scale.to(watched).reshape(1)])
+        values, waits = torch.cat([bad_gradient.to(watched.dtype), watched]), watched.device.type == "mps"
+        copy = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=not waits)
+        copy.copy_(values, non_blocking=not waits)
         arrived = torch.Event(values.device)
         arrived.record(torch.accelerator.current_stream(values.device))
         self._open = copy, arrived, self._record()
-        return True
+        self.overflow = bad_gradient[0].clamp(max=1) if scaler is not None and self.device_can_skip() else None
+        return scaler is None or self.overflow is not None or self.was_applied()
+
+    def was_applied(self) -> bool:
+        return not self._arrived()[0]
 
     def catch_up(self) -> None:
         self.flags = ()
         if self._open is not None:
-            (values, arrived, record), self._open = self._open, None
-            arrived.synchronize()
-            bad_gradient, loss, *self.flags = values.tolist()
-            if bad_gradient or not math.isfinite(loss):
+            (bad_gradient, loss, *flags), record, self._open = self._arrived(), self._open[2], None
+            overflow = self.model.precision.scaler is not None and not is_exhausted(flags.pop())
+            self.flags = flags
+            if (bad_gradient and not overflow) or not math.isfinite(loss):
                 raise record.error(self.world, None, not math.isfinite(loss), own_gradients=self.world.size == 1)
+
+    def _arrived(self) -> list[float]:
+        """Whether a gradient was not finite, the loss, any flags, and any loss scale."""
+        assert self._open is not None
+        with self.world.heartbeat.waiting_for_device:
+            self._open[1].synchronize()
+        return self._open[0].tolist()

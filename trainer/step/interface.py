@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from instep.constraints.multipliers import Multipliers
 from instep.core.hooks import Hooks
-from instep.core.progress import Progress
+from instep.core.progress import LateCount, Progress
 from instep.core.rng import Key
 from instep.core.settings import Settings
 from instep.data.share import Share
@@ -32,8 +32,9 @@ class BatchHooks(Protocol):
 class Update(NamedTuple):
     """What came of a window."""
 
-    applied: bool
-    """False if the optimisers did not step: no loss had weight, or the gradients were not finite."""
+    applied: bool | None
+    """False if the optimisers did not step: no loss had weight, or the gradients were not finite. None if only the
+    device knows yet, under 16-mixed: see `Step.was_applied`."""
     batches: int
     """How many of the window's batches ran."""
     outputs: dict[str, Any] | None = None
@@ -52,12 +53,17 @@ class Step(ABC):
     hooks: Hooks
     settings: Settings
     progress: Progress
+    late_count: LateCount
     own_flags: Callable[[], Sequence[bool]]
     """Gives this rank's flags for the loop, which are sent with the gradients."""
 
     @abstractmethod
     def run(self, shares: Sequence[Share], key: Key, batch_hooks: BatchHooks) -> Update:
         """A collective: train on this rank's `shares`, with noise from `key` and `batch_hooks` around each batch."""
+
+    def was_applied(self) -> bool:
+        """`Update.applied`, where that was None. It waits for the device."""
+        return True
 
     def catch_up(self) -> None:  # noqa: B027
         """Raise if an earlier update, whose check is read late, was not finite. Call it before a save or evaluation."""

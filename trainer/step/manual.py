@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from instep.core import lightning_compat
+from instep.core.precision import is_exhausted
 from instep.core.rng import Key
 from instep.data.share import Share
 from instep.optim.gradients import Gradients
@@ -184,7 +185,7 @@ class ManualStep(Step):
             return True
         self._overflow = True
         scaler = self.model.precision.scaler
-        if bad_loss or scaler is None or scaler.exhausted:
+        if bad_loss or scaler is None or is_exhausted(scaler.get_scale()):
             if self.settings.on_nonfinite == "error":
                 record = UpdateRecord(self.progress.step, self.window.shares, self._losses)
                 raise record.error(self.world, self.model.module, bad_loss, self.world.size == 1)

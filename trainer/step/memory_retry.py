@@ -10,17 +10,17 @@ import torch
 
 from instep.strategies.distributed.host_channel import Message
 
-from .statistics.collectives import OUT_OF_MEMORY, RankOutOfMemory
+from .statistics.calls import OUT_OF_MEMORY
+from .statistics.collectives import RankOutOfMemory
 from .window import Window
 
 _ONE_ATTEMPT = (nullcontext(),)
+_SIGNS = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")  # cuBLAS's, and its kin's
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether `error` says that the host or a device has run out of memory."""
-    allocator = isinstance(error, RuntimeError) and (
-        "can't allocate memory" in str(error) or "out of memory" in str(error)
-    )
+    allocator = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
     return allocator or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 

@@ -36,6 +36,7 @@ class PlacedModel:
         self.context = context
         self.device = strategy.replica_devices[0]
         """Where the first replica takes its input."""
+        self.one_graph = bool((strategy.compile or {}).get("fullgraph"))
         self.parameters: set[Tensor] = set(module.parameters())
         """Those whose gradients the strategy averages."""
         self.buffers = Buffers(module, strategy.world)

@@ -43,6 +43,7 @@ class TrainStep(Step):
             done += 1
             if done < len(shares):
                 batch_hooks.end_batch(shares[done - 1], outputs)
+                window.release(done - 1, needed_again=self._replays)
         if not done:
             return Update(applied=False, batches=0)
 
@@ -51,19 +52,24 @@ class TrainStep(Step):
         window.world.heartbeat.enter(Phase.OPTIMIZER)
 
         # Check: all ranks drop an update that has no weight, or that is not finite.
+        self.late_count.settle()
         factor = check.read(control)
         if factor is None or not check.check_finite(accumulator.rescale(factor), control):
             return Update(False, done, outputs, check.flags)
 
         # Clip and step: each optimiser, and then the constraints' multipliers.
-        self.multipliers.observe(window.means, window.aggregator, "train", window.samples)
+        self.multipliers.observe(window.means, window.aggregator, "train", window.samples, check.overflow)
         for optimizer in self.optimizers.all:
             self._clip(optimizer)
             self._step(optimizer, control)
-        self.multipliers.step()
-        return Update(True, done, outputs, check.flags)
+        self.multipliers.step(check.overflow)
+        return Update(True if check.overflow is None else None, done, outputs, check.flags)
+
+    def was_applied(self) -> bool:
+        return self.check.was_applied()
 
     def catch_up(self) -> None:
+        self.late_count.settle()
         self.check.catch_up()
 
     def __post_init__(self) -> None:
@@ -79,9 +85,17 @@ class TrainStep(Step):
         self.accumulator = GradientAccumulator(self.window, self.optimizers, hooks, self.own_flags, self._zero_grad)
         self.retry = MemoryRetry(self.window, self._replay)
         skips = self.settings.on_nonfinite == "skip"
-        needs_result_now = model.precision.scaler or skips or needs_closures or self._own_step
+        needs_result_now = skips or needs_closures or self._own_step
         kind = FiniteCheck if model.device.type == "cpu" or needs_result_now else LateFiniteCheck
         self.check = kind(self.accumulator, self.progress, skips, self._recompute)
+        if isinstance(self.check, LateFiniteCheck):
+            self.check.device_can_skip = self._device_can_skip
+        self._replays = bool(self._closures) or self.window.batcher.automatic
+
+    def _device_can_skip(self) -> bool:
+        """The user's code must not run for an update that overflowed, so with any in the way the host has to know."""
+        hooked = self._own_clip is not None or self.hooks.of("on_before_optimizer_step")
+        return not hooked and self.multipliers.can_skip() and all(map(self.optimizers.can_skip, self.optimizers.all))
 
     def _take_outputs(self, wanted: bool) -> dict[str, Any] | None:
         if not wanted:
@@ -115,7 +129,7 @@ class TrainStep(Step):
         elif optimizer in self._closures:
             optimizer.step(closure=self._closure(optimizer, control))
         else:
-            self.optimizers.step(optimizer)
+            self.optimizers.step(optimizer, self.check.overflow)
 
     def _closure(self, optimizer: Optimizer, control: ControlValues) -> Callable[[], Any]:
         """It gives the update's loss. Once the weights have moved, it runs the window again, with the same noise."""

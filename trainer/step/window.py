@@ -24,7 +24,7 @@ from .parameter_writes import ParameterWrites
 from .placed_model import PlacedModel
 from .snapshot import Snapshot
 from .statistics.batch_statistics import BatchStatistics
-from .statistics.collectives import FIRST_PASS, SAME_CALLS
+from .statistics.calls import FIRST_PASS, SAME_CALLS
 from .statistics.two_pass import names_means
 from .trial import try_other_size
 
@@ -56,9 +56,10 @@ class Window:
 
     def __post_init__(self) -> None:
         self.world = self.model.strategy.world
-        self.statistics = BatchStatistics(self.world)
+        self.statistics = BatchStatistics(self.world, self.model.device, self.model.one_graph)
         self.collectives = self.statistics.collectives
         self.writes = ParameterWrites(self.model.module, possible=self.step == "training_step")
+        self.shares: Sequence[Share] = ()
         self._passes: list[Pass] = []
         self._merger = Merger()
         self._first_batch = True
@@ -68,6 +69,8 @@ class Window:
     def begin(self, shares: Sequence[Share], key: Key) -> None:
         """Start a window, in which this rank has `shares`. The keys of its passes' noise start with `key`."""
         batcher = self.batcher
+        if self.shares and self.shares is not shares:
+            self.release(-1, needed_again=False)  # a loader's iterator may still hold it
         self.shares = shares
         self.key = key
         self._keys: dict[tuple[int, int], Key] = {}
@@ -106,6 +109,7 @@ class Window:
         for micro_batch in self._cut(number):
             snapshot = Snapshot(self.model.module) if micro_batch.dummy else None
             yield micro_batch
+            micro_batch.batch = None  # or the caller's variable would keep it on the device, beside the next
             if snapshot is not None:
                 snapshot.restore()
         context.statistics = None
@@ -177,6 +181,11 @@ class Window:
             merged["weight"] = sum(weights)
         return merged
 
+    def release(self, number: int, needed_again: bool) -> None:
+        """Free the batch `number` on the device, unless it may be `needed_again` and hooks would then run twice."""
+        if not (needed_again and self.batcher.transfer.has_hooks):
+            self.batcher.transfer.release(self.shares[number])
+
     def discard(self) -> None:
         """Drop all that the current batch's passes hold, and free their memory."""
         for result in self.take_passes():
@@ -241,4 +250,6 @@ class Window:
                 for micro_batch in self._cut(number):
                     self.forward(micro_batch)
                 self.collectives.end_forward(has_loss=False)
+                if number > start:
+                    self.release(number, needed_again=True)
         self.collectives.begin(expected=True)

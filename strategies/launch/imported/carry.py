@@ -221,6 +221,28 @@ def install(variables: Sequence[Variable]) -> None:
         held.update({key: replaced[id(old)][1] for key, old in held.items() if id(old) in replaced})
 
 
+def show_in_main(namespaces: Sequence[dict[str, Any]]) -> None:
+    """In a rank: make the script's variables attributes of `__main__`, which is where dynamo looks for them.
+
+    The script's functions come by value, with their globals in `namespaces` that belong to no module.
+    """
+
+    def holder(name: str) -> dict[str, Any] | None:
+        return next((own for own in namespaces if name in own and name[:2] != "__"), None)
+
+    class Script(ModuleType):
+        """The class of a rank's `__main__`."""
+
+        def __getattribute__(self, name: str) -> Any:
+            return super().__getattribute__(name) if (own := holder(name)) is None else own[name]
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            (vars(self) if (own := holder(name)) is None else own)[name] = value
+
+    if namespaces:
+        sys.modules["__main__"].__class__ = Script
+
+
 def _is_data(value: object) -> bool:
     """Such a value replaces an equal one, so that the module and the job go on holding one object."""
     mutable = container_type(value) or issubclass(type(value), Tensor | np.ndarray | nn.Module)

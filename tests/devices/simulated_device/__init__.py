@@ -1,7 +1,8 @@
 """A simulated accelerator: devices sim:0..3, with real arithmetic and CUDA's error on mixed devices.
 
 Importing `simulated_device.register` makes it the process's accelerator for good, so its tests run in a
-process of their own. Its streams do nothing: it shows nothing about asynchrony or NCCL.
+process of their own. It can warn wherever CUDA would make the host wait. Its streams do nothing, so it shows
+no race between them, and nothing about NCCL.
 """
 
 import hashlib

@@ -14,14 +14,16 @@ from instep.strategies.distributed.thread_group import this_thread
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 
-from .collectives import GATHER, SAME_CALLS, SUM, StepCollectives
+from .calls import GATHER, SAME_CALLS, SUM
+from .collectives import StepCollectives
+from .compiled_sum import Backward, CompiledSums, compiled_sum
 from .two_pass import PassCalls, TwoPass
 
 _BATCH_NORM = "synchronised BatchNorm"
 
 
 def _between_graphs(method: Any) -> Any:
-    reason = "instep exchanges batch statistics between graphs; compile without fullgraph=True"
+    reason = "instep runs `all_gather` between graphs; compile without fullgraph=True"
     return torch.compiler.disable(method, reason=reason)
 
 
@@ -29,11 +31,19 @@ class BatchStatistics:
     """What `global_mean`, `all_gather` and synchronised BatchNorm call in a step that sees only some of the samples.
 
     The replica threads of a process combine their tensors first. One of them then combines the result with the other
-    ranks of `world` (`StepCollectives`), or with the update's other passes (`TwoPass`).
+    ranks (`StepCollectives`), or with the update's other passes (`TwoPass`).
+
+    Args:
+        world: The ranks.
+        device: That of the first replica.
+        one_graph: Whether the step is compiled with `fullgraph=True`.
     """
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, device: torch.device, one_graph: bool) -> None:
         self.collectives = StepCollectives(world, self._record)
+        self._device, self._one_graph, self._alone = device, one_graph, world.size == 1
+        self._compiled = CompiledSums(self._add_up)
+        self._numbers: dict[int, Tensor] = {}
         self.expects_means = False
         """Whether the last update of several passes took a mean. The next then starts with its first pass."""
         self.begin_window(several_passes=False)
@@ -47,6 +57,7 @@ class BatchStatistics:
         """Set by a pass that took a mean before the other passes' sums were known."""
         self.means: list[tuple[str, Tensor]] = []
         """The constraints' means, by name."""
+        self._compiled.backwards.clear()
 
     @property
     def may_need_two_passes(self) -> bool:
@@ -57,7 +68,11 @@ class BatchStatistics:
         """Start the pass of `micro_batch`, whose replicas have `sizes`. If `in_micro_batches`, batches are cut."""
         self._key = micro_batch.number, micro_batch.position
         self._dummy = micro_batch.dummy
-        self._sizes = sizes
+        self._samples = [self._on_device(size) for size in sizes]
+        self._ticket = self._compiled.first_ticket
+        self._compiled_parts: list[Tensor] = []
+        """What compiled code has given to the means of a second pass, with its graph."""
+        self._compiled_places: list[int] = []
         self._in_micro_batches = in_micro_batches
         self._calls = PassCalls()
         self._thread_meetings = 0
@@ -67,6 +82,9 @@ class BatchStatistics:
         """Check that each replica whose loss has one of these `weights` above 0 made every call."""
         calls, two_pass = self._calls, self.two_pass
         calls.weight = sum(weights)
+        if two_pass is not None and not (self.in_first_pass or calls.weight):  # its backward starts from those
+            for place, part in zip(self._compiled_places, self._compiled_parts, strict=False):
+                calls.vectors[place] = part
         absent = [
             i for i, weight in enumerate(weights) if weight and self._thread_attendance[i] < self._thread_meetings
         ]
@@ -104,20 +122,62 @@ class BatchStatistics:
         if label and label != _BATCH_NORM:
             self.means.append((label, mean_of(total)))
 
-    @_between_graphs
+    def _on_device(self, number: int) -> Tensor:
+        if number not in self._numbers:
+            self._numbers[number] = torch.full((), number, dtype=torch.float32, device=self._device)
+        return self._numbers[number]
+
     def samples(self) -> Tensor:
         """How many samples the calling replica has in this pass."""
-        return torch.tensor(float(self._sizes[this_thread.index]))
+        return self._samples[this_thread.index if len(self._samples) > 1 else 0]
 
-    @_between_graphs
     def total(self, vector: Tensor, label: str) -> Tensor:
         """The sum of `vector` over the whole update. `label` is a constraint's name, or empty."""
-        return self._across_threads(SUM, label, vector, self._window_total)
+        if not torch.compiler.is_compiling():
+            return self._across_threads(SUM, label, vector, self._window_total)
+        if torch.is_grad_enabled() and not (vector.requires_grad or self._one_graph or self.several_passes):
+            return self._total_between_graphs(vector, label)  # type: ignore[no-any-return]
+        if self.several_passes:
+            self._compiled_parts.append(vector)
+        return self._in_graph(vector, label, chained=not self.several_passes)
 
-    @_between_graphs
     def batch_total(self, vector: Tensor) -> Tensor:
         """The sum of `vector` over the global batch."""
+        if torch.compiler.is_compiling():
+            return self._in_graph(vector, _BATCH_NORM, chained=True)
         return self._across_threads(SUM, _BATCH_NORM, vector, self._batch_call)
+
+    @_between_graphs
+    def _total_between_graphs(self, vector: Tensor, label: str) -> Tensor:
+        """Another rank's values may want a gradient, though these do not. A graph could not follow that."""
+        return self._across_threads(SUM, label, vector, self._window_total)
+
+    def _in_graph(self, vector: Tensor, label: str, chained: bool) -> Tensor:
+        wanted = vector.requires_grad and torch.is_grad_enabled()
+        chained = chained and wanted and not self._alone
+        token = self.collectives.token if chained else None
+        total, token, self._ticket = compiled_sum(vector, token, self._ticket, label, wanted)
+        if chained:
+            self.collectives.token = token
+        return total  # type: ignore[no-any-return]
+
+    def _add_up(self, label: str, part: Tensor, wants_gradient: bool) -> tuple[Tensor, Backward]:
+        """What `compiled_sum` does."""
+        collectives, dummy = self.collectives, self._dummy
+        part = torch.zeros_like(part) if dummy else part
+        if label != _BATCH_NORM and self.several_passes:
+            total = self._window_total(SUM, label, part).clone()
+            self._compiled_places += [] if dummy else [len(self._calls.vectors) - 1]
+            return total, torch.zeros_like if dummy or not self.two_pass else self.two_pass.backward_of(self._calls)
+        if self._alone or self._in_micro_batches:
+            return self._batch_call(SUM, label, part), torch.clone
+        total, differentiable = collectives.sum(label, part, wants_gradient and not dummy)
+        if differentiable and not wants_gradient:
+            raise ConfigError(
+                f"The values for `{label or 'global_mean'}` need a gradient on another rank, but not on this one, and "
+                "one compiled graph cannot follow that. Compute them alike on all ranks, or drop fullgraph=True."
+            )
+        return total, (lambda own: collectives.sum_gradient(own).zero_()) if dummy else collectives.sum_gradient
 
     @_between_graphs
     def gather(self, rows: Tensor) -> Tensor:

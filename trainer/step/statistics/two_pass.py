@@ -7,7 +7,7 @@ else is refused.
 """
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -22,7 +22,8 @@ from instep.strategies.errors import ConfigError
 from instep.strategies.object_graph import ObjectGraph
 from instep.strategies.own_code import mentions
 
-from .collectives import SAME_CALLS, StepCollectives
+from .calls import SAME_CALLS
+from .collectives import StepCollectives
 
 _WAY_OUT = (
     "That cannot be exact in several passes. "
@@ -94,14 +95,14 @@ class TwoPass:
         total = self.totals[number].to(vector)
         calls.labels.append(label)
         if dummy:
-            return total
+            return total.clone()
         if not _close(vector.detach()[:-1], earlier.vectors[number][:-1], total[:-1]):
             raise ConfigError(
                 f"The values given to `{label or 'global_mean'}` changed when the pass was run again: they depend on "
                 f"another `global_mean`, or on noise that does not repeat. {_WAY_OUT}"
             )
         calls.vectors.append(vector)
-        return _KnownTotal.apply(vector, total, calls, number, self.weight)  # type: ignore[no-any-return,no-untyped-call]
+        return _KnownTotal.apply(vector, total, self.backward_of(calls))  # type: ignore[no-any-return,no-untyped-call]
 
     def finish_backward(self) -> None:
         """A collective: check the slopes, and send them through the passes that had values but no loss."""
@@ -130,16 +131,31 @@ class TwoPass:
         replies = self.collectives.round(Message(tag, content=own))
         return [reply.content for reply in self.collectives.world.mesh.one_per_share(replies)]
 
+    def backward_of(self, calls: PassCalls) -> Callable[[Tensor], Tensor]:
+        """That of the latest sum in `calls`, which also notes the slope.
+
+        A pass's loss carries only its own weight, but its values move the mean in the loss of every pass.
+        """
+        own, number, weight = weakref.ref(calls), len(calls.labels) - 1, self.weight
+
+        def backward(gradient: Tensor) -> Tensor:
+            calls = own()
+            if calls is None or not calls.weight:  # `finish_backward` sees to those
+                return torch.zeros_like(gradient)
+            calls.slopes[number] = slope = gradient / calls.weight
+            return slope * weight
+
+        return backward
+
 
 class _KnownTotal(torch.autograd.Function):
-    """A pass's loss carries only its own weight, but its values move the mean in the loss of every pass."""
+    """Gives `total` in place of `vector`, with `backward` for its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, vector: Tensor, total: Tensor, calls: PassCalls, number: int, weight: float) -> Tensor:
-        ctx.slopes, ctx.calls, ctx.number, ctx.weight = calls.slopes, weakref.ref(calls), number, weight
+    def forward(ctx: Any, vector: Tensor, total: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.run = backward
         return total.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        ctx.slopes[ctx.number] = slope = gradients[0] / ctx.calls().weight
-        return slope * ctx.weight, None, None, None, None
+        return ctx.run(gradients[0]), None, None

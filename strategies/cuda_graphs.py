@@ -1,0 +1,146 @@
+"""CUDA graphs use the memory of a step's results again in the next step. Whatever outlives a step is copied out.
+
+That is the step's outputs, the gradients, and each tensor that the step has left in an object: a logged value, a
+metric's state, an attribute of the model.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.weak import WeakIdKeyDictionary
+from torchmetrics import Metric
+
+from . import torch_compat
+from .changes import ITEMS, Change
+from .object_graph import ATOMS, ObjectGraph, attributes_of, container_type
+from .own_code import is_own
+
+_OPENED_ITEMS = 10_000
+_FEW_ITEMS = 64
+"""In a longer list, new items are looked for only at the end."""
+_VALUE_HOMES = ("types", "argparse", "torch.distributions", "transformers.cache_utils", "transformers.modeling_outputs")
+
+
+def asks_for_graphs(options: Mapping[str, Any]) -> bool:
+    """Whether `torch.compile` captures CUDA graphs with these `options`."""
+    by_name = options.get("mode") in ("reduce-overhead", "max-autotune") or options.get("backend") == "cudagraphs"
+    return by_name or bool((options.get("options") or {}).get("triton.cudagraphs", torch_compat.graphs_by_default()))
+
+
+def has_graphs(model: nn.Module, options: Mapping[str, Any] | None) -> bool:
+    """Whether a step of `model` that is compiled with `options` runs CUDA graphs, its own or a submodule's."""
+    parts = [torch_compat.compile_options(own) for own in model.modules() if torch_compat.uncompiled(own) is not own]
+    return any(map(asks_for_graphs, parts if options is None else [options, *parts]))
+
+
+def _is_foreign(value: Any) -> bool:
+    """Whether `value` is nothing that a step leaves tensors in."""
+    kind = type(value)
+    if issubclass(kind, nn.Parameter | Optimizer | Dataset | DataLoader | ModuleType):
+        return True
+    if issubclass(kind, nn.Module | Tensor | tuple | FunctionType | type) or container_type(value):
+        return False
+    return not (is_own(value) or kind.__module__.startswith((*_VALUE_HOMES, "instep.examples")))
+
+
+class GraphMemory:
+    """Runs the steps of `model`, and copies what they leave behind, there or in the `lists` of the run."""
+
+    def __init__(self, model: nn.Module, lists: Callable[[], list[list[Any]]]) -> None:
+        self.model = model
+        self.lists = lists
+        self._safe: Any = WeakIdKeyDictionary()
+        """The tensors that are known to be outside the graphs' memory."""
+        self._holders: dict[int, Any] = {id(own): own for own in model.modules() if isinstance(own, Metric)}
+        """The objects that a step has left tensors in. Others are searched after a compilation, and now and then."""
+        self._holders[id(model)] = model
+        self._passes = Counter[str]()
+        self._leaves: list[Tensor] = []
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._copying = False
+
+    def run(self, step: str, call: Callable[[], Any]) -> Any:
+        """`call()`, which runs the method `step`, as the next step of the graphs."""
+        self._passes[step] += 1
+        if looks := self._passes[step].bit_count() == 1:
+            graph = self._walk()
+            self._safe.update(dict.fromkeys((own for own in graph.objects if isinstance(own, Tensor)), True))
+            self._leaves = [own for own in graph.objects if isinstance(own, Tensor) and own.is_leaf]
+        self._copy_gradients()
+        self._visit_holders(copying=False)  # hooks may have put tensors of their own there
+        compilations = torch_compat.compilations()
+        torch.compiler.cudagraph_mark_step_begin()
+        output = call()
+        if looks or compilations != torch_compat.compilations():
+            graph = self._walk()
+            new = [own for own in graph.objects if isinstance(own, Tensor) and own not in self._safe]
+            self._holders |= {id(holder): holder for holder in map(graph.owner_of, new)}
+        return self._visit_holders(copying=True, output=output)
+
+    def _walk(self) -> ObjectGraph:
+        return ObjectGraph({"model": self.model}, _is_foreign, code=True, longest=_OPENED_ITEMS)
+
+    def _copy_gradients(self) -> None:
+        """Autograd takes a backward's result as a new gradient, without a copy. DDP's are views of its buckets."""
+        for own in (*self.model.parameters(), *self._leaves):
+            gradient = own.grad
+            if type(gradient) is Tensor and not torch_compat.is_view(gradient) and gradient not in self._safe:
+                own.grad = gradient.clone()
+                self._safe[own.grad] = True
+
+    def _visit_holders(self, copying: bool, output: Any = None) -> Any:
+        self._copying = copying
+        for holder in (*self._holders.values(), *self.lists()):
+            self._copies[id(holder)] = holder, holder
+            self._visit_parts(holder)
+        output = self._visit(output)
+        self._copies = {}
+        return output
+
+    def _visit(self, value: Any) -> Any:
+        """`value`, or its copy if it is a new tensor or a tuple with one. Other objects get the copies in place."""
+        kind = type(value)
+        if kind in ATOMS or (container_type(value) and kind.__module__ in ("builtins", "collections") and not value):
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, value
+            if issubclass(kind, Tensor):
+                self._copies[id(value)] = value, self._copy(value)
+            elif issubclass(kind, tuple):
+                items = [self._visit(own) for own in value]
+                if any(new is not old for new, old in zip(items, value, strict=True)):
+                    self._copies[id(value)] = value, kind(*items) if hasattr(kind, "_fields") else kind(items)
+            elif not (issubclass(kind, nn.Module | FunctionType | type) or _is_foreign(value)):
+                self._visit_parts(value)
+        return self._copies[id(value)][1]
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter) or tensor in self._safe:
+            return tensor
+        copy = tensor.clone() if self._copying else tensor
+        self._safe[copy] = True
+        return copy
+
+    def _visit_parts(self, holder: Any) -> None:
+        kind, parts = container_type(holder), list[tuple[Any, Any]](attributes_of(holder).items())
+        if kind is not None and issubclass(kind, dict):
+            parts += [((key,), own) for key, own in kind.items(holder)]
+        Change(holder, {step: new for step, old in parts if (new := self._visit(old)) is not old}).apply()
+        if kind in (list, deque):
+            self._visit_items(holder)
+        elif kind is set:
+            Change(holder, {ITEMS: [self._visit(own) for own in holder]}).apply()
+
+    def _visit_items(self, items: Any) -> None:
+        for index in reversed(range(len(items))):
+            known = len(self._safe)
+            if (new := self._visit(items[index])) is not items[index]:
+                items[index] = new
+            if index < len(items) - _FEW_ITEMS and known == len(self._safe):
+                break

@@ -1,0 +1,71 @@
+"""The process group between the ranks' devices: its name, the check that it works, and its end."""
+
+import os
+import threading
+from concurrent.futures import Future
+
+import torch
+import torch.distributed as dist
+
+from instep.strategies.devices import bind
+from instep.strategies.errors import ConfigError, HangError
+
+_SECONDS = 45.0
+_VALUES = 1 << 18  # enough to go the way that gradients go
+_stalled = threading.Event()
+
+
+def backend_for(device: torch.device) -> str:
+    """The name of the default group's backend for tensors on `device`."""
+    backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    return backends.get(device.type, str(dist.get_backend()))
+
+
+def check_link(device: torch.device) -> None:
+    """A collective, which all ranks must reach together: one all-reduce on `device`, waited for with a time limit."""
+    seconds, size, result = _time_limit(), dist.get_world_size(), Future[bool]()
+
+    def reduce() -> None:
+        try:
+            bind(device)
+            values = torch.ones(1 if device.type == "cpu" else _VALUES, dtype=torch.float32, device=device)
+            dist.all_reduce(values)
+            result.set_result(bool((values == size).all()))
+        except BaseException as error:
+            result.set_exception(error)
+
+    where = f"The first all-reduce between the ranks, through {backend_for(device)} on {device},"
+    advice = "That points to the machine or the network, and not to your code. Run `instep doctor`."
+    threading.Thread(target=reduce, name="instep-link", daemon=True).start()  # nothing can interrupt it
+    try:
+        is_right = result.result(seconds)
+    except TimeoutError:
+        _stalled.set()
+        slow = "If connecting is only slow, set INSTEP_CONNECT_TIMEOUT to more seconds."
+        raise HangError(f"{where} did not finish in {seconds:g} s. {advice} {slow}") from None
+    except RuntimeError as error:
+        error.add_note(f"{where} failed. {advice}")
+        raise
+    if not is_right:
+        raise RuntimeError(f"{where} gave wrong values. {advice}")
+
+
+def _time_limit() -> float:
+    given = os.environ.get("INSTEP_CONNECT_TIMEOUT") or _SECONDS
+    try:
+        if 0 < (seconds := float(given)) <= threading.TIMEOUT_MAX:
+            return seconds
+    except ValueError:
+        pass
+    raise ConfigError(f"INSTEP_CONNECT_TIMEOUT={given} is not valid. Give a number of seconds, such as 300.")
+
+
+def barrier_on(device: torch.device) -> None:
+    """A collective between runs, where there is no World. Without the rank's `device`, NCCL would guess one."""
+    dist.barrier(device_ids=[device.index] if backend_for(device) == "nccl" else None)
+
+
+def close_group() -> None:
+    """Destroy the default group, unless that would wait for a collective which never ends."""
+    if dist.is_initialized() and not _stalled.is_set():
+        dist.destroy_process_group()

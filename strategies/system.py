@@ -1,0 +1,143 @@
+"""Every call that only Linux has, or that Windows lacks, and what takes its place elsewhere.
+
+A run in the caller's own process needs none of them. This module imports only the standard library.
+"""
+
+import ctypes
+import errno
+import faulthandler
+import os
+import select
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import IO, Any
+
+IS_LINUX = sys.platform == "linux"
+IS_POSIX = sys.platform != "win32"
+
+CAN_START_RANKS = IS_LINUX and hasattr(os, "fork")
+CAN_WATCH = IS_POSIX and hasattr(select, "poll") and hasattr(faulthandler, "register") and hasattr(signal, "SIGUSR2")
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+SHARED_MEMORY = "/dev/shm"
+
+HANG_UP_SIGNAL: int = getattr(signal, "SIGHUP", 1)
+USER_SIGNAL: int = getattr(signal, "SIGUSR1", 10)
+DUMP_SIGNAL: int = signal.SIGRTMIN + 4 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", 0)
+"""Asks a process for its stack. SIGUSR1 belongs to SLURM's users."""
+END_SIGNAL: int = DUMP_SIGNAL + 1 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGALRM", 0)
+"""Tells a watched process that it hangs."""
+
+_PR_SET_PDEATHSIG = 1
+
+
+def core_count() -> int:
+    """The CPU cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+# Files.
+
+
+def scratch_file() -> IO[bytes]:
+    """An unnamed file in memory. Unlike /dev/shm it has no size limit of its own."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("instep"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
+
+
+def path_of(descriptor: int) -> str:
+    """A path that opens the file of `descriptor` again, even one that has no name."""
+    return f"/proc/self/fd/{descriptor}"
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Take `size` bytes for the file `descriptor`. A full disk is then an OSError now, and not a SIGBUS later."""
+    if not hasattr(os, "posix_fallocate"):
+        raise OSError(errno.ENOSYS, "this system cannot reserve space")
+    os.posix_fallocate(descriptor, 0, size)
+
+
+def lock(descriptor: int, shared: bool = False) -> None:
+    """Lock the file `descriptor`, for this process alone or `shared`. BlockingIOError if another holds it."""
+    if not IS_POSIX:
+        raise OSError(errno.ENOSYS, "not supported on Windows")
+    import fcntl
+
+    fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+
+
+def resource_limits() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
+    """For each limit, such as "RLIMIT_NOFILE", the functions that read and set its soft and hard value."""
+    if not IS_POSIX:
+        return {}
+    import resource
+
+    limits = {name: getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
+    return {name: (partial(resource.getrlimit, own), partial(resource.setrlimit, own)) for name, own in limits.items()}
+
+
+def same_memory(first: int, second: int, length: int) -> bool:
+    """Whether `length` bytes are equal at the addresses `first` and `second`."""
+    return not _libc().memcmp(ctypes.c_void_p(first), ctypes.c_void_p(second), ctypes.c_size_t(length))
+
+
+@cache
+def _libc() -> Any:
+    return ctypes.CDLL(None)
+
+
+# Processes.
+
+
+def after_fork(function: Callable[[], None]) -> None:
+    """Call `function` in every child that is forked from now on."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=function)
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when the thread that forked it ends."""
+    if IS_LINUX:
+        parent = os.getppid()
+        _libc().prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+
+
+def end_only_on_parents_sigterm() -> None:
+    """Ignore SIGTERM from anyone but the parent."""
+
+    def wait() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if IS_LINUX:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=wait, daemon=True).start()
+
+
+def signal_thread(pid: int, thread: int, number: int) -> None:
+    """Send the signal `number` to one `thread` of `pid`. A plain `kill` may reach one of gloo's, which has no stack."""
+    if not (IS_LINUX and hasattr(_libc(), "tgkill")) or _libc().tgkill(pid, thread, number) != 0:
+        os.kill(pid, number)
+
+
+def process_status(pid: int | None) -> dict[str, str]:
+    """What Linux says of the process `pid`, such as its "State". Empty if it is gone, or on another system."""
+    try:
+        lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+    except OSError:
+        return {}
+    return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def children_of(pid: int) -> list[int]:
+    """The processes that `pid` has started."""
+    processes = (int(path.name) for path in Path("/proc").glob("[0-9]*"))
+    return [child for child in processes if process_status(child).get("PPid") == str(pid)]

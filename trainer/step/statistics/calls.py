@@ -1,0 +1,51 @@
+"""The collectives that a step can make, as ranks name them to each other and as errors name them to the user."""
+
+from typing import NamedTuple
+
+import torch
+
+from instep.strategies.distributed.host_channel import Message
+from instep.strategies.errors import ConfigError
+
+# The tags. Each reads as a place in the step, since an error may show it.
+DONE = "the end of the step"
+SUM = "`global_mean`, a constraint or synchronised BatchNorm"
+GATHER = "`all_gather`"
+GRADIENT = "the backward of an earlier call"
+FIRST_PASS = "`global_mean` or a constraint"
+OUT_OF_MEMORY = "an out-of-memory error"
+
+SAME_CALLS = (
+    "Every replica that returns a loss must make the same calls to `global_mean`, `all_gather`, constraints and "
+    "synchronised BatchNorm, in the same order. Call it on all of them, with weights of zero where it should not count."
+)
+
+
+class Call(NamedTuple):
+    """One all-reduce inside a step: a SUM or a GRADIENT."""
+
+    tag: str
+    label: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    differentiable: bool
+
+    def message(self) -> Message:
+        """How a rank announces it. The ranks may differ in the last two fields."""
+        return Message(self.tag, (self.label, self.shape), (self.dtype, self.differentiable))
+
+
+def describe(message: Message) -> str:
+    """What the rank that sent `message` has called."""
+    if message.tag == DONE:
+        return "nothing more"
+    if message.tag not in (SUM, GATHER):
+        return message.tag
+    label, shape = message.subject
+    return f"`all_gather` on rows of shape {shape}" if message.tag == GATHER else f"`{label or 'global_mean'}`"
+
+
+def disagreement(calls: dict[str, str]) -> ConfigError:
+    """The error for ranks that made different `calls`: who called what."""
+    told = ", ".join(f"{who} called {what}" for who, what in calls.items())
+    return ConfigError(f"The ranks disagree within a step: {told}. {SAME_CALLS}")
