@@ -1,11 +1,16 @@
-"""A user's script at 2 ranks, for startup.py and memory.py: small_job.py instep|lightning STEPS DATA_MB FITS."""
+"""A user's script at 2 ranks, for startup.py and memory.py: small_job.py FRAMEWORK STEPS DATA_MB FITS.
+
+FRAMEWORK is lightning, instep, or instep-last, which imports torch and Lightning first.
+"""
 
 import os
 import sys
 import time
 
 framework, (steps, megabytes, fits) = sys.argv[1], map(int, sys.argv[2:])
-if framework == "instep":
+if framework == "instep-last":  # as most scripts have it
+    import lightning  # noqa: F401
+if framework.startswith("instep"):
     from instep import Module, Trainer
 else:
     from lightning import LightningModule as Module
@@ -49,4 +54,4 @@ quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": 
 for _ in range(fits):
     say("fit", time.time())
     trainer = Trainer(accelerator="cpu", strategy="ddp", devices=2, max_steps=steps, **quiet)
-    trainer.fit(Model(), DataLoader(data, 64 if framework == "instep" else 32))
+    trainer.fit(Model(), DataLoader(data, 32 if framework == "lightning" else 64))

@@ -19,10 +19,10 @@ def run(framework, steps=2, megabytes=1, fits=1):
     return results
 
 
-def main(rounds=3):
+def main(rounds=5):
     seconds = defaultdict(list)
     for _ in range(rounds):
-        for framework in ("lightning", "instep"):
+        for framework in ("lightning", "instep-last", "instep"):
             results = run(framework, fits=2 if framework == "instep" else 1)
             seconds[framework].append(results["first_step"][0] - results["start"][0])
         seconds["instep, second fit"].append(results["first_step"][1] - results["fit"][1])
