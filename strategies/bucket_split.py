@@ -12,6 +12,7 @@ from torch import fx
 
 from . import torch_compat
 
+_FIRST_BUCKET_BYTES = 1 << 20
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool, torch.Size)
 
 
@@ -19,6 +20,8 @@ def compile_in_pieces(graph: fx.GraphModule, in_pieces: Callable[[], Any], whole
     """Compile `graph` by `in_pieces`, or else by `whole`. For `torch_compat.around_bucket_split`."""
     _compute_numbers_where_used(graph)
     try:
+        if _has_changing_float(graph) and _parameter_bytes(graph) > _FIRST_BUCKET_BYTES:
+            raise NotImplementedError("a Python float changes between steps: keep it in a tensor")
         return in_pieces()
     except Exception as error:
         if torch_compat.restarts_compilation(error):
@@ -31,6 +34,17 @@ def compile_in_pieces(graph: fx.GraphModule, in_pieces: Callable[[], Any], whole
             stacklevel=1,
         )
         return compiled
+
+
+def _has_changing_float(module: fx.GraphModule) -> bool:
+    """torch would compile the pieces again for each of its values."""
+    reads = [node for node in module.graph.nodes if node.target == "item" and _is_computed_number(node)]
+    return any(isinstance(node.meta["example_value"], torch.SymFloat) for node in reads)
+
+
+def _parameter_bytes(module: fx.GraphModule) -> int:
+    inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    return sum(own.numel() * own.element_size() for own in inputs if isinstance(own, torch.nn.Parameter))
 
 
 def _is_computed_number(node: fx.Node) -> bool:

@@ -4,8 +4,11 @@ That is the step's outputs, the gradients, and each tensor that the step has lef
 metric's state, an attribute of the model.
 """
 
+import operator
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import compress, count
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -16,15 +19,15 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric
 
-from . import torch_compat
+from . import torch_compat, tree
 from .changes import ITEMS, Change
 from .object_graph import ATOMS, ObjectGraph, attributes_of, container_type
 from .own_code import is_own
 
 _OPENED_ITEMS = 10_000
-_FEW_ITEMS = 64
-"""In a longer list, new items are looked for only at the end."""
-_VALUE_HOMES = ("types", "argparse", "torch.distributions", "transformers.cache_utils", "transformers.modeling_outputs")
+_FEW_ITEMS = 256
+"""Of a longer container, only the items that have been replaced are looked at, and those that are lists."""
+_VALUE_HOMES = ("types", "argparse", "collections", "queue", "torch.distributions", "transformers.", "instep.examples")
 
 
 def asks_for_graphs(options: Mapping[str, Any]) -> bool:
@@ -35,25 +38,43 @@ def asks_for_graphs(options: Mapping[str, Any]) -> bool:
 
 def has_graphs(model: nn.Module, options: Mapping[str, Any] | None) -> bool:
     """Whether a step of `model` that is compiled with `options` runs CUDA graphs, its own or a submodule's."""
-    parts = [torch_compat.compile_options(own) for own in model.modules() if torch_compat.uncompiled(own) is not own]
-    return any(map(asks_for_graphs, parts if options is None else [options, *parts]))
+    return (options is not None and asks_for_graphs(options)) or bool(_compiled_parts(model))
+
+
+def _compiled_parts(model: nn.Module) -> list[nn.Module]:
+    compiled = [own for own in model.modules() if torch_compat.uncompiled(own) is not own]
+    return [own for own in compiled if asks_for_graphs(torch_compat.compile_options(own))]
+
+
+@contextmanager
+def submodule_outputs_copied(model: nn.Module) -> Iterator[None]:
+    """In this context, submodules of `model` that run CUDA graphs return copies. Hooks may call them too."""
+    with ExitStack() as stack:
+        for part in _compiled_parts(model):
+            stack.enter_context(part.register_forward_hook(_copy_output))
+        yield
+
+
+def _copy_output(module: nn.Module, arguments: Any, output: Any) -> Any:
+    return tree.map_tensors(Tensor.clone, output)
 
 
 def _is_foreign(value: Any) -> bool:
     """Whether `value` is nothing that a step leaves tensors in."""
     kind = type(value)
-    if issubclass(kind, nn.Parameter | Optimizer | Dataset | DataLoader | ModuleType):
+    if issubclass(kind, nn.Parameter | Optimizer | DataLoader | ModuleType):
         return True
     if issubclass(kind, nn.Module | Tensor | tuple | FunctionType | type) or container_type(value):
         return False
-    return not (is_own(value) or kind.__module__.startswith((*_VALUE_HOMES, "instep.examples")))
+    return not (is_own(value) or kind.__module__.startswith(_VALUE_HOMES))
 
 
 class GraphMemory:
-    """Runs the steps of `model`, and copies what they leave behind, there or in the `lists` of the run."""
+    """Runs the steps of `model`, and copies what they leave behind, there, in `callbacks` or in the run's `lists`."""
 
-    def __init__(self, model: nn.Module, lists: Callable[[], list[list[Any]]]) -> None:
+    def __init__(self, model: nn.Module, callbacks: Sequence[Any], lists: Callable[[], list[list[Any]]]) -> None:
         self.model = model
+        self.callbacks = callbacks
         self.lists = lists
         self._safe: Any = WeakIdKeyDictionary()
         """The tensors that are known to be outside the graphs' memory."""
@@ -64,6 +85,8 @@ class GraphMemory:
         self._leaves: list[Tensor] = []
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._copying = False
+        self._items: dict[int, tuple[Any, list[Any]]] = {}
+        """Each long container, with its items at the last visit."""
 
     def run(self, step: str, call: Callable[[], Any]) -> Any:
         """`call()`, which runs the method `step`, as the next step of the graphs."""
@@ -72,7 +95,7 @@ class GraphMemory:
             graph = self._walk()
             self._safe.update(dict.fromkeys((own for own in graph.objects if isinstance(own, Tensor)), True))
             self._leaves = [own for own in graph.objects if isinstance(own, Tensor) and own.is_leaf]
-        self._copy_gradients()
+        self.copy_gradients()
         self._visit_holders(copying=False)  # hooks may have put tensors of their own there
         compilations = torch_compat.compilations()
         torch.compiler.cudagraph_mark_step_begin()
@@ -84,9 +107,11 @@ class GraphMemory:
         return self._visit_holders(copying=True, output=output)
 
     def _walk(self) -> ObjectGraph:
-        return ObjectGraph({"model": self.model}, _is_foreign, code=True, longest=_OPENED_ITEMS)
+        return ObjectGraph(
+            {"model": self.model, "callbacks": tuple(self.callbacks)}, _is_foreign, code=True, longest=_OPENED_ITEMS
+        )
 
-    def _copy_gradients(self) -> None:
+    def copy_gradients(self) -> None:
         """Autograd takes a backward's result as a new gradient, without a copy. DDP's are views of its buckets."""
         for own in (*self.model.parameters(), *self._leaves):
             gradient = own.grad
@@ -95,12 +120,12 @@ class GraphMemory:
                 self._safe[own.grad] = True
 
     def _visit_holders(self, copying: bool, output: Any = None) -> Any:
-        self._copying = copying
+        self._copying, self._earlier_items, self._items = copying, self._items, {}
         for holder in (*self._holders.values(), *self.lists()):
             self._copies[id(holder)] = holder, holder
             self._visit_parts(holder)
         output = self._visit(output)
-        self._copies = {}
+        self._copies, self._earlier_items = {}, {}
         return output
 
     def _visit(self, value: Any) -> Any:
@@ -116,7 +141,7 @@ class GraphMemory:
                 items = [self._visit(own) for own in value]
                 if any(new is not old for new, old in zip(items, value, strict=True)):
                     self._copies[id(value)] = value, kind(*items) if hasattr(kind, "_fields") else kind(items)
-            elif not (issubclass(kind, nn.Module | FunctionType | type) or _is_foreign(value)):
+            elif not (issubclass(kind, nn.Module | Dataset | FunctionType | type) or _is_foreign(value)):
                 self._visit_parts(value)
         return self._copies[id(value)][1]
 
@@ -128,19 +153,24 @@ class GraphMemory:
         return copy
 
     def _visit_parts(self, holder: Any) -> None:
-        kind, parts = container_type(holder), list[tuple[Any, Any]](attributes_of(holder).items())
-        if kind is not None and issubclass(kind, dict):
-            parts += [((key,), own) for key, own in kind.items(holder)]
-        Change(holder, {step: new for step, old in parts if (new := self._visit(old)) is not old}).apply()
-        if kind in (list, deque):
-            self._visit_items(holder)
-        elif kind is set:
-            Change(holder, {ITEMS: [self._visit(own) for own in holder]}).apply()
+        parts = attributes_of(holder).items()
+        Change(holder, {name: new for name, old in parts if (new := self._visit(old)) is not old}).apply()
+        if (kind := container_type(holder)) is None:
+            return
+        items = list(kind.values(holder) if issubclass(kind, dict) else kind.__iter__(holder))
+        places = self._places_to_visit(holder, items)
+        copies = {place: new for place in places if (new := self._visit(items[place])) is not items[place]}
+        for place, new in copies.items():
+            items[place] = new
+        if copies and issubclass(kind, dict):
+            keys = list(kind.keys(holder))
+            Change(holder, {(keys[place],): new for place, new in copies.items()}).apply()
+        elif copies:
+            Change(holder, {ITEMS: items}).apply()
 
-    def _visit_items(self, items: Any) -> None:
-        for index in reversed(range(len(items))):
-            known = len(self._safe)
-            if (new := self._visit(items[index])) is not items[index]:
-                items[index] = new
-            if index < len(items) - _FEW_ITEMS and known == len(self._safe):
-                break
+    def _places_to_visit(self, holder: Any, items: list[Any]) -> Sequence[int]:
+        if len(items) <= _FEW_ITEMS or type(items[0]) in (list, deque):
+            return range(len(items))
+        _, earlier = self._earlier_items.get(id(holder), (None, []))
+        self._items[id(holder)] = holder, items
+        return [*compress(count(), map(operator.is_not, items, earlier)), *range(len(earlier), len(items))]

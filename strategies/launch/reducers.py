@@ -7,12 +7,14 @@ import linecache
 import marshal
 import multiprocessing
 import os
+import random
 import sys
 import types
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
-from functools import reduce
+from functools import lru_cache, reduce
 from multiprocessing.sharedctypes import Synchronized, SynchronizedArray
 from typing import Any
 
@@ -25,6 +27,12 @@ from instep.strategies import system, torch_compat
 from instep.strategies.own_code import home_of, is_own
 
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_CACHED = type(lru_cache(len))
+_GLOBAL_GENERATORS = {
+    id(torch.default_generator): ("torch", "default_generator"),
+    id(np.random.random.__self__): ("numpy.random", "random.__self__"),  # type: ignore[attr-defined]
+    id(random.random.__self__): ("random", "random.__self__"),  # type: ignore[attr-defined]
+}
 
 written_files: list[tuple[Any, int]] = []
 """In a rank: the files that were opened again for writing, each with its position at the start."""
@@ -53,6 +61,13 @@ def reducer(value: Any) -> Any:
         return by_name, (value.__name__,)  # such as torch.backends.cudnn
     if kind in _FILES and not any(value is stream for stream in (sys.stdin, sys.stdout, sys.stderr)):
         return _reduce_file(value)
+    if id(value) in _GLOBAL_GENERATORS:  # a copy would not be seeded along with the real one
+        return by_name, _GLOBAL_GENERATORS[id(value)]
+    if kind is _CACHED and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    if kind.__module__ == "itertools":
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # it is about Python 3.14
+            return value.__reduce__()
     if kind is weakref.ref:  # as packages for averaging weights hold parameters
         return _weak_reference, (value(),)
     if kind in (Synchronized, SynchronizedArray):
@@ -95,6 +110,10 @@ def by_name(module: str, name: str = "") -> Any:
     """Import `module`, and return it or what the dotted `name` leads to in it."""
     __import__(module)
     return reduce(getattr, name.split(".") if name else [], sys.modules[module])
+
+
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return lru_cache(**options)(function)
 
 
 def _weak_reference(target: Any) -> Any:

@@ -1,5 +1,7 @@
 """Seeds and generators do what a torch user expects."""
 
+import copy
+import functools
 import random
 import threading
 
@@ -7,7 +9,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from kit import Regression, assert_same, loader, note, notes, pairs, trainer
+from kit import Augmented, BySGD, Regression, assert_same, loader, note, notes, pairs, trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, random_split
@@ -181,3 +183,23 @@ def test_fits_in_two_threads_are_told_that_they_share_the_generators():
         [thread.start() for thread in threads]
         [thread.join() for thread in threads]
     assert not both.broken
+
+
+def test_a_data_set_that_holds_the_global_generators_and_a_cached_function():
+    @functools.lru_cache
+    def scale(index):
+        return 1 + (index and scale(index - 1) / 2)
+
+    class Holding(Augmented):
+        def __init__(self):
+            super().__init__(16)
+            self.draws = functools.partial(np.random.normal, 0, 1), random.random, np.random.mtrand._rand.rand
+            self.generator = torch.default_generator
+
+        def __getitem__(self, index):
+            x, y = self.data[index]
+            return x * scale(index) + sum(draw() for draw in self.draws) + torch.rand((), generator=self.generator), y
+
+    trainer().fit(expected := copy.deepcopy(model := BySGD()), DataLoader(Holding(), 8))
+    trainer(2).fit(model, DataLoader(Holding(), 8))
+    assert_same(model, expected)

@@ -117,3 +117,18 @@ def test_a_compiled_step_calls_the_scripts_code_in_the_ranks():
     source = "class Mine(BySGD):\n def loss(self, batch): return SCALE * torch.tanh(self.errors(batch)).mean()"
     exec(source, script)
     assert_matches_plain(script["Mine"](), trainer("compiled_ddp"), loader(16, 8))
+
+
+def test_a_changing_float_in_a_model_of_several_buckets_is_not_compiled_for_each_value():
+    class Annealed(Deep):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.beta = 0.01 * 1.1**batch_idx
+
+        def training_step(self, batch, batch_idx):
+            return self.beta * self.loss(batch)
+
+    trainer().fit(expected := copy.deepcopy(model := Annealed()), loader(48, 4))
+    strategy = DDP(compile={"backend": "aot_eager", "fullgraph": True})
+    with pytest.warns(UserWarning, match="a Python float changes between steps"):
+        trainer(strategy, sync_batchnorm=True).fit(model, loader(48, 4))
+    assert_same(model, expected)

@@ -182,3 +182,24 @@ def test_the_backends_own_all_reduce_gives_a_plain_loops_numbers(strategy, monke
     with warnings.catch_warnings(action="error"):
         assert_matches_plain(Normed(), trainer(strategy, sync_batchnorm=True), loader(30, 7))
     assert "| backend gloo\n" in capsys.readouterr().out
+
+
+class Penalty(Normed):
+    def loss(self, batch, mean=lambda values: values.mean(0)):
+        x = batch[0].clone().requires_grad_()
+        output = self(x)
+        (slope,) = torch.autograd.grad((output - mean(output)).sin().sum(), x, create_graph=True)
+        return (output - batch[1]).square().mean() + slope.square().sum(1).mean()
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch, self.global_mean)
+
+
+@pytest.mark.parametrize(("strategy", "replicas"), [("ddp", 3), ("fsdp", 2)])
+def test_a_gradient_penalty_through_batch_norm_and_a_mean(strategy, replicas):
+    assert_matches_plain(Penalty(), trainer(strategy, replicas, sync_batchnorm=True), loader(30, 7))
+
+
+def test_dp_says_that_it_cannot_do_that():
+    with pytest.warns(UserWarning, match="takes a gradient, as for a penalty.*use strategy=ddp"):
+        trainer("dp", sync_batchnorm=True).fit(Penalty(), loader(14, 7))

@@ -17,7 +17,8 @@ SCRIPT = """
         for name in names.split():
             delattr(module, name)
     sys.modules.update(fcntl=None, resource=None)
-    ctypes.CDLL = None
+    load = ctypes.CDLL.__init__  # Windows has no library named None
+    ctypes.CDLL.__init__ = lambda self, name, *rest, **more: load(self, os.fspath(name), *rest, **more)
     sys.platform = "win32"
     import instep.strategies.system
     sys.platform = "linux"  # torch and the standard library stay as they were built

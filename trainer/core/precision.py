@@ -1,7 +1,7 @@
 """The four precisions, and the run's one loss scale."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -87,7 +87,7 @@ class Precision:
 
     def default_dtype(self) -> AbstractContextManager[Any]:
         """The context in which new tensors get this precision."""
-        return _default_float64() if self.double else _NOTHING
+        return _DEFAULT_FLOAT64 if self.double else _NOTHING
 
     def convert_model(self, model: nn.Module) -> None:
         """Convert `model` in place."""
@@ -101,11 +101,25 @@ class Precision:
         return tree.map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, batch)
 
 
-@contextmanager
-def _default_float64() -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
+class _DefaultFloat64:
+    """torch's default dtype is the whole process's. So of runs in several threads, the last to leave puts it back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._before = torch.get_default_dtype()
+            self._inside += 1
+            torch.set_default_dtype(torch.float64)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                torch.set_default_dtype(self._before)
+
+
+_DEFAULT_FLOAT64 = _DefaultFloat64()

@@ -7,12 +7,14 @@ import random
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from instep.core.generators import is_generator, is_global
 from instep.core.rng import Key, position_seeds, seed_host_with
 from instep.strategies.object_graph import attributes_of
 from instep.strategies.own_code import is_own, names_in
@@ -20,6 +22,7 @@ from instep.strategies.own_code import is_own, names_in
 from .held import graph_of, seed_held
 
 _WATCHED_SAMPLES = 32
+_STATE_READS = {"fork_rng", "isolate_rng", "initial_seed", "get_rng_state", "get_state", "getstate"}
 _TORCH_DRAWS = re.compile(r"rand(?!om$)|normal_?$|uniform_$|bernoulli|multinomial|poisson|dropout|^r?sample$")
 
 
@@ -53,7 +56,10 @@ class SampleSeeds:
     def __init__(self, dataset: Any, held: Sequence[tuple[Any, int]]) -> None:
         self._name = type(dataset).__name__
         self._held = held
-        self._used = _named_by(graph_of(dataset, None, code=True).objects)
+        self._dataset = dataset
+        objects = graph_of(dataset, None, code=True).objects
+        self._generators = list(filter(is_generator, objects))
+        self._used = set(_PLACES) if any(map(_reads_state, {*map(type, objects)})) else _named_by(objects)
         """The places of the generators that the data set is known to draw from."""
         self._to_watch = _WATCHED_SAMPLES
         self._untouched: dict[int, object] = {}
@@ -76,9 +82,12 @@ class SampleSeeds:
 
     def _all_but_last(self, get: Callable[[Any], Any], indices: Sequence[Any], key: Key, first: int) -> list[Any]:
         unused = [place for place in _PLACES if place not in self._used]
-        if self._to_watch > 0 and unused:
+        if self._to_watch > 0:
             self._to_watch -= len(indices)
-            return self._watched(get, indices, key, first)
+            samples = self._watched(get, indices, key, first)
+            if self._to_watch <= 0:
+                self._warn_of_new_generators()
+            return samples
         for place in unused:
             if place not in self._untouched:
                 self._untouched[place] = _GLOBALS[place].sign_after(0)
@@ -97,6 +106,17 @@ class SampleSeeds:
             )
         self._used |= drawn
         return samples
+
+    def _warn_of_new_generators(self) -> None:
+        graph, known = graph_of(self._dataset, None, code=True), set(map(id, self._generators))
+        for own in graph.objects:
+            if is_generator(own) and id(own) not in known and not is_global(own):
+                return warnings.warn(
+                    f"`{self._name}` made the generator `{graph.path_of(own)}` while it loaded a sample, so instep "
+                    "cannot seed it. Unless your code seeds it for each sample, its draws depend on the ranks and "
+                    "workers. Make it in `__init__`.",
+                    stacklevel=1,
+                )
 
     def _seeding(self, get: Callable[[Any], Any], indices: Sequence[Any], key: Key, first: int) -> list[Any]:
         """With seeds for the generators that are known to be used."""
@@ -121,13 +141,22 @@ class SampleSeeds:
         return samples
 
 
+@cache
+def _reads_state(kind: type) -> bool:
+    """Whether a method of `kind` may use a generator and leave no sign of it, as under `fork_rng`."""
+    methods = [own for base in kind.__mro__ for own in vars(base).values() if type(own) is FunctionType]
+    return any(not _STATE_READS.isdisjoint(names_in(own.__code__)) for own in methods)
+
+
 def _named_by(objects: Iterable[Any]) -> set[int]:
     """The places of the generators that the user's functions among `objects` may use after construction."""
     places = set()
     for function in objects:
         if type(function) is FunctionType and is_own(function) and function.__name__ != "__init__":
             names, variables = names_in(function.__code__), attributes_of(function)
-            if any(_TORCH_DRAWS.search(name) or name in ("initial_seed", "get_rng_state") for name in names):
+            if not _STATE_READS.isdisjoint(names):
+                return set(_PLACES)
+            if any(map(_TORCH_DRAWS.search, names)):
                 places.add(_TORCH)
             for place, module in ((_NUMPY, np.random), (_PYTHON, random)):
                 homes = (module, _owner(module.random))

@@ -43,7 +43,7 @@ from instep.strategies.bucket_split import compile_in_pieces
 from instep.strategies.bundle import Bundle
 from instep.strategies.changes import Change, Contents
 from instep.strategies.compiled import CompiledSteps
-from instep.strategies.cuda_graphs import GraphMemory, has_graphs
+from instep.strategies.cuda_graphs import GraphMemory, has_graphs, submodule_outputs_copied
 from instep.strategies.errors import ConfigError
 from instep.strategies.gradients import sparse_parameters
 from instep.strategies.launch.job import RankContext
@@ -165,12 +165,17 @@ def build(
         bundle.compiled = CompiledSteps(module, strategy.compile)
     if world.has_process_group:
         cleanup.enter_context(around_bucket_split(compile_in_pieces))
+    graphs = None
     if len(strategy.replica_devices) == 1 and has_graphs(module, strategy.compile):
-        bundle.in_graphs = GraphMemory(module, logs.context.lists).run
+        graphs = GraphMemory(module, trainer.callbacks, logs.context.lists)
+        bundle.in_graphs = graphs.run
+        cleanup.enter_context(submodule_outputs_copied(module))
     with ParameterHooks(module):  # DDP tries a backward
         wrapped = strategy.wrap(bundle, training=fitting and module.automatic_optimization)
     wrapping.done()
     model = active.model = PlacedModel(module, wrapped, strategy, precision, logs.context)
+    if graphs is not None:
+        model.keep_gradients = graphs.copy_gradients
     multipliers = Multipliers(module)
     reseed = partial(_seed_transfer, trainer, seeder)
     transfer = Transfer(datamodule, module, model.device, precision, reseed, world.heartbeat)

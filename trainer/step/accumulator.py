@@ -173,14 +173,17 @@ class GradientAccumulator:
         if token is not None:
             loss = loss + token.to(loss)
         self.model.strategy.run_backward(self.model.wrapped, loss, self._run_backward, counts=bool(result.weight))
+        self.model.keep_gradients()
 
     def _synchronize(self, backward: Callable[[], None], with_statistics: bool = False) -> None:
         model, window, device, dtype = self.model, self.window, self.model.device, self._control_dtype
         loss: Any = 0.0
-        for value, weight in self.losses:
-            loss = loss + (value.item() if self._on_cpu else value.to(device, dtype).reshape(())) * weight
+        if self._on_cpu:
+            loss = sum([value.item() * weight for value, weight in self.losses]) * self._per_weight
+        for value, weight in () if self._on_cpu else self.losses:
+            loss = loss + value.to(device, dtype).reshape(()) * (weight * self._per_weight)
         regular = window.weight == sum([share.size for share in window.shares])
-        values = [window.weight * self._per_weight, not regular, loss * self._per_weight, *self.own_flags()]
+        values = [window.weight * self._per_weight, not regular, loss, *self.own_flags()]
         if not self.world.has_process_group:
             model.strategy.synchronize(model.wrapped, backward, _NO_CONTROL)
             self._control = values

@@ -123,6 +123,7 @@ class ManualStep(Step):
         with torch.autocast(self.model.precision.device_type, enabled=False), self._parameter_hooks:
             self.model.module.backward(loss * (self._fraction * scale), *args, **kwargs)
         self._in_backward = False
+        self.model.keep_gradients()
         self.window.collectives.token = None
         if scale != 1:
             Gradients(self.optimizers.all, self.world).scale(1 / scale)

@@ -1,6 +1,7 @@
 """The model as a strategy has placed and wrapped it, and what must hold around each call of its steps."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -36,6 +37,8 @@ class PlacedModel:
         self.context = context
         self.device = strategy.replica_devices[0]
         """Where the first replica takes its input."""
+        self.keep_gradients: Callable[[], None] = lambda: None
+        """Call it after a backward, before any hook: `GraphMemory.copy_gradients`, if there are CUDA graphs."""
         self.one_graph = bool((strategy.compile or {}).get("fullgraph"))
         self.parameters: set[Tensor] = set(module.parameters())
         """Those whose gradients the strategy averages."""

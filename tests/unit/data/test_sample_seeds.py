@@ -48,3 +48,25 @@ def test_a_cache_that_starts_to_draw_late_gets_a_warning():
     seeds.load(data.__getitem__, range(64), (0,), 0)
     with pytest.warns(UserWarning, match="`Caching` drew a random number for the first time"):
         seeds.load(data.__getitem__, range(64, 80), (0,), 64)
+
+
+def test_a_draw_that_leaves_no_sign_is_seeded_too():
+    class Forking:
+        def __getitem__(self, index):
+            with torch.random.fork_rng(devices=[]):
+                return DRAWS["torch"]()
+
+    seeds = SampleSeeds(data := Forking(), [])
+    seeds.load(data.__getitem__, range(64), (0,), 0)
+    expected = [seed_host_with(own) or data[0] for own in position_seeds((0,), 64, 8)]
+    assert seeds.load(data.__getitem__, range(8), (0,), 64) == expected
+
+
+def test_a_generator_that_is_made_on_first_use_gets_a_warning():
+    class Lazy:
+        def __getitem__(self, index):
+            self.rng = getattr(self, "rng", None) or np.random.default_rng(0)
+            return self.rng.random()
+
+    with pytest.warns(UserWarning, match="`Lazy` made the generator `dataset.rng`"):
+        SampleSeeds(data := Lazy(), []).load(data.__getitem__, range(64), (0,), 0)

@@ -1,5 +1,7 @@
 """Sums and gathers over samples that one replica does not hold: other replicas', ranks' and passes'."""
 
+import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -81,7 +83,7 @@ class BatchStatistics:
     def end_pass(self, weights: Sequence[float]) -> None:
         """Check that each replica whose loss has one of these `weights` above 0 made every call."""
         calls, two_pass = self._calls, self.two_pass
-        calls.weight = sum(weights)
+        calls.weight, calls.ended = sum(weights), True
         if two_pass is not None and not (self.in_first_pass or calls.weight):  # its backward starts from those
             for place, part in zip(self._compiled_places, self._compiled_parts, strict=False):
                 calls.vectors[place] = part
@@ -191,7 +193,8 @@ class BatchStatistics:
         if self._dummy:
             tensor = tensor[:0] if tag == GATHER else torch.zeros_like(tensor)
         if this_thread.group is None:
-            return beyond(tag, label, tensor)
+            result = beyond(tag, label, tensor)
+            return self._watched(result) if beyond == self._window_total and self.several_passes else result
 
         def combine(offers: dict[int, Any]) -> dict[int, Any]:
             if len({(*offer[:2], offer[2].shape[tag == GATHER :]) for offer in offers.values()}) > 1:
@@ -201,9 +204,27 @@ class BatchStatistics:
             parts = [offer[2] for offer in offers.values()]
             moved = [part.to(parts[0].device) for part in parts]
             result = beyond(tag, label, torch.cat(moved) if tag == GATHER else sum(moved[1:], moved[0]))
+            result = self._watched(result)
             return {index: result.to(part.device) for index, part in zip(offers, parts, strict=True)}
 
-        result: Tensor = this_thread.group.meet(this_thread.index, (tag, label, tensor), combine)
+        own: Tensor = this_thread.group.meet(this_thread.index, (tag, label, tensor), combine)
+        return own
+
+    def _watched(self, result: Tensor) -> Tensor:
+        """`result` joins replica threads or passes, which a backward inside the step cannot do."""
+        calls = weakref.ref(self._calls)
+
+        def check(_: Tensor) -> None:
+            if not getattr(calls(), "ended", True):
+                warnings.warn(
+                    "The step takes a gradient, as for a penalty, through `global_mean`, `all_gather` or synchronised "
+                    "BatchNorm. Under strategy=dp, or through a mean over several passes, that gradient lacks the "
+                    "other samples' part. For the result of one device, use strategy=ddp and one pass to an update.",
+                    stacklevel=1,
+                )
+
+        if result.requires_grad:
+            result.register_hook(check)
         return result
 
     def _batch_call(self, tag: str, label: str, tensor: Tensor) -> Tensor:

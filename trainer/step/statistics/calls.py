@@ -48,4 +48,5 @@ def describe(message: Message) -> str:
 def disagreement(calls: dict[str, str]) -> ConfigError:
     """The error for ranks that made different `calls`: who called what."""
     told = ", ".join(f"{who} called {what}" for who, what in calls.items())
+    told += ", on values of other shapes or dtypes" * (len(set(calls.values())) == 1)
     return ConfigError(f"The ranks disagree within a step: {told}. {SAME_CALLS}")

@@ -132,10 +132,10 @@ class StepCollectives:
             self.on_total(label, tensor.detach())
             return tensor
         wanted, own = tensor.requires_grad and torch.is_grad_enabled(), None
-        if tag == SUM:
-            result, differentiable = self.sum(label, tensor, wanted)
-        else:
+        if tag == GATHER:
             result, differentiable, own = self._gather(tensor, wanted)
+        else:
+            result, differentiable = self.sum(label, tensor, wanted, tag)
         if not differentiable:
             return result
         token = None if self._forward_ended else self.token  # after the end, a checkpoint is running it again
@@ -146,14 +146,16 @@ class StepCollectives:
             self.token = token
         return joined  # type: ignore[no-any-return]
 
-    def sum(self, label: str, part: Tensor, wants_gradient: bool) -> tuple[Tensor, bool]:
-        """`call` for a SUM of `part` under `label`, outside autograd. Also says if any rank `wants_gradient`."""
-        call = self._agree(Call(SUM, label, tuple(part.shape), part.dtype, wants_gradient))
+    def sum(self, label: str, part: Tensor, wants_gradient: bool, tag: str = SUM) -> tuple[Tensor, bool]:
+        """`call` for a sum of `part` under `tag` and `label`, outside autograd. Says if any rank `wants_gradient`."""
+        call = self._agree(Call(tag, label, tuple(part.shape), part.dtype, wants_gradient))
         self._calls += 1
         return self._all_reduce(call, part).to(part), call.differentiable
 
     def sum_gradient(self, gradient: Tensor) -> Tensor:
         """A collective, in the backward of a call: the sum of all shares' `gradient`."""
+        if torch.is_grad_enabled() and not self._forward_ended:  # as for a gradient penalty: it gets a backward too
+            return self.call(GRADIENT, "", gradient)
         call = self._agree(Call(GRADIENT, "", tuple(gradient.shape), gradient.dtype, False))
         return self._all_reduce(call, gradient).to(gradient)
 

@@ -39,6 +39,7 @@ class PassCalls:
     vectors: list[Tensor] = field(default_factory=list)
     slopes: dict[int, Tensor] = field(default_factory=dict)
     weight: float = 0.0
+    ended: bool = False
 
 
 def names_means(model: nn.Module) -> bool:
