@@ -1,7 +1,9 @@
 """What has changed in one object: noted in one process and repeated in another, or undone where it happened."""
 
 import operator
+import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -46,7 +48,7 @@ class Change:
             elif step == VALUES:
                 _set_values(target, value)
             elif step == STATE:
-                target.__setstate__(value)
+                set_state(target, value)
             else:
                 _set_attribute(target, step, value)
 
@@ -136,3 +138,21 @@ def _set_values(target: Any, values: Any) -> None:
     else:
         with torch.inference_mode(target.is_inference()):
             target.data.copy_(values)  # through `data`, so that graphs which hold the tensor stay valid
+
+
+def reduced(target: Any) -> Any:
+    """What `target` gives pickle."""
+    with _without_deprecation(target):
+        return target.__reduce_ex__(5)
+
+
+def set_state(target: Any, state: Any) -> None:
+    """Give `target` a `state` that came from `reduced`."""
+    with _without_deprecation(target):
+        target.__setstate__(state)
+
+
+def _without_deprecation(target: object) -> AbstractContextManager[Any]:
+    """The iterators of itertools warn that Python 3.14 will not pickle them, which is not the user's doing."""
+    warns = type(target).__module__ == "itertools"
+    return warnings.catch_warnings(action="ignore", category=DeprecationWarning) if warns else nullcontext()

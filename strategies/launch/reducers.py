@@ -10,7 +10,6 @@ import os
 import random
 import sys
 import types
-import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -24,6 +23,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from instep.strategies import system, torch_compat
+from instep.strategies.changes import reduced, set_state
 from instep.strategies.own_code import home_of, is_own
 
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
@@ -66,8 +66,7 @@ def reducer(value: Any) -> Any:
     if kind is _CACHED and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
         return _cached, (value.__wrapped__, value.cache_parameters())
     if kind.__module__ == "itertools":
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # it is about Python 3.14
-            return value.__reduce__()
+        return *(*reduced(value), None)[:3], None, None, set_state
     if kind is weakref.ref:  # as packages for averaging weights hold parameters
         return _weak_reference, (value(),)
     if kind in (Synchronized, SynchronizedArray):

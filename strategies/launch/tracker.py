@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from instep.strategies.changes import ITEMS, STATE, VALUES, Change, Contents
+from instep.strategies.changes import ITEMS, STATE, VALUES, Change, Contents, reduced
 from instep.strategies.object_graph import container_type, items_of
 from instep.strategies.own_code import home_of, is_own
 from instep.strategies.system import same_memory
@@ -197,7 +197,7 @@ def _state_of(target: Any) -> Any:
     """What `__setstate__` would get from pickle."""
     if isinstance(target, np.random.Generator):
         return target.bit_generator.state
-    return (*target.__reduce_ex__(5), None)[2]
+    return (*reduced(target), None)[2]
 
 
 def _drop_unpickled(change: Change) -> bool:

@@ -225,6 +225,16 @@ def test_a_job_in_one_process_leaves_no_server_to_compete_for_its_cores():
     run(sys.executable, write("script.py", script))
 
 
+def test_a_server_that_is_stopped_during_its_survey_leaves_nothing_that_holds_the_scripts_output():
+    script = """
+        import os, signal, time
+        from instep.strategies.launch.imported import survey
+        survey.survey_all = lambda: (os.kill(os.getppid(), signal.SIGKILL), time.sleep(90))
+        survey.pristine.take()
+    """
+    run(sys.executable, write("script.py", script), status=-signal.SIGKILL, seconds=60)
+
+
 def test_an_edit_that_the_caller_has_not_loaded_gets_a_warning(monkeypatch):
     source = "from kit import Regression\nclass Mine(Regression):\n    def loss(self, batch):\n        return {}\n"
     write("edited.py", source.format("self.errors(batch).mean()"))

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from instep.strategies import system
 from instep.strategies.lazy import collector_paused
 from instep.strategies.object_graph import ATOMS, container_type
 from instep.strategies.own_code import holds_own, is_own_module
@@ -246,6 +247,8 @@ class _Pristine:
         reading, writing = os.pipe()
         if not (child := os.fork()):
             try:
+                system.die_with_parent()  # it holds the caller's stderr, which a pipe's reader waits for
+                os.close(reading)
                 with open(writing, "wb") as pipe:
                     pickle.dump(PackedSurveys(survey_all()), pipe, protocol=5)
             finally:
