@@ -134,7 +134,7 @@ def distilgpt2(steps, batch=4):
     ]
     data = datasets.Dataset.from_dict({"input_ids": tokenizer(texts)["input_ids"]})
     collate = NextTokens(transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False))
-    net = transformers.AutoModelForCausalLM.from_pretrained(name).train()
+    net = transformers.AutoModelForCausalLM.from_pretrained(name, use_kernels=False).train()
     return Work(net, data, batch, rate=5e-5, collate_fn=collate, num_workers=2)
 
 
