@@ -3,12 +3,16 @@
 import math
 import os
 import shutil
+import warnings
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.callbacks import Checkpoint
+from torch import nn
 
+from instep.checkpoints import files, schema
+from instep.constraints import multipliers, standing
 from instep.folders import atomic
 from instep.strategies.errors import ConfigError, suggest
 from instep.strategies.watchdog.heartbeat import Phase
@@ -17,7 +21,8 @@ from instep.strategies.watchdog.heartbeat import Phase
 class RunCheckpoint(Checkpoint):
     """Keeps `last.ckpt`, the `keep` newest checkpoints and the best in `<default_root_dir>/checkpoints`.
 
-    It saves at each epoch's end, after a time without a save, and on a stop signal.
+    It saves at each epoch's end, after a time without a save, and on a stop signal. If the model has constraints,
+    the best is the best of those that meet them, or else the one that breaks them least.
 
     Args:
         monitor: The metric that "best" goes by. By default an EarlyStopping's, or else `val/loss` or `val_loss`.
@@ -54,6 +59,9 @@ class RunCheckpoint(Checkpoint):
         self.best_model_score: float | None = None
         self._best, self._saved_step = "", -1
         self._own: list[str] = []
+        self._best_values: dict[str, float] | None = {}
+        """The constraints' logged values at the best checkpoint. None if only its file has them."""
+        self._validated_step = -1
 
     @property
     def best_model_path(self) -> str:
@@ -73,17 +81,26 @@ class RunCheckpoint(Checkpoint):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.branches:
             self._own = []
+        rivals = [own for own in trainer.checkpoint_callbacks if own is not self and getattr(own, "monitor", None)]
+        if rivals and not self.every_epoch and multipliers.find(pl_module) and trainer.is_global_zero:
+            warnings.warn(
+                f"{type(rivals[0]).__name__} goes by `{rivals[0].monitor}` alone, so its best checkpoint may break a "
+                "constraint. instep.RunCheckpoint(monitor=...) keeps the best of those that meet them.",
+                stacklevel=1,
+            )
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.is_last_batch:
-            self._save_if_new(trainer)
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._validated_step = trainer.global_step
+            if not trainer.is_last_batch:
+                self._save_if_new(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._save_if_new(trainer)
 
     def _save_if_new(self, trainer: Any) -> None:
         if self.every_epoch and not trainer.fast_dev_run:
-            self.save(trainer, self._score(trainer))
+            self._save(trainer, self._score(trainer), self._constraint_values(trainer))
 
     def _score(self, trainer: Any) -> float | None:
         metrics, stopper = trainer.callback_metrics, trainer.early_stopping_callback
@@ -94,16 +111,52 @@ class RunCheckpoint(Checkpoint):
             raise ConfigError(f"RunCheckpoint monitors {name!r}, which was not logged.{suggest(name, metrics)}")
         return float(metrics[name]) if name in metrics and math.isfinite(metrics[name]) else None
 
+    def _constraint_values(self, trainer: Any) -> dict[str, float] | None:
+        """Those that the present weights are judged by. None if they would be from an earlier validation."""
+        names = [label for own in multipliers.find(trainer.lightning_module).values() for label in own.labels("value")]
+        if not names:
+            return {}
+        values = trainer.active_run.logs.training.own_epoch_means(f"train/{name}_epoch" for name in names)
+        known = {f"val/{name}" for name in names}
+        held_out = {k: float(v) for k, v in trainer.results.callback.items() if k.partition("/dataloader_")[0] in known}
+        return None if held_out and self._validated_step != trainer.global_step else values | held_out
+
+    def _beats_best(self, model: nn.Module, score: float | None, values: dict[str, float]) -> bool:
+        def rank(score: float | None, values: dict[str, float]) -> tuple[bool, float, float]:
+            entries, sign = standing.standings(model, values), 1 if self.mode == "min" else -1
+            validated = any(own.stage == "val" for own in entries)
+            return not validated, standing.violation(entries), math.inf if score is None else sign * score
+
+        if not self._best:
+            return score is not None or bool(values)
+        if values and self._best_values is None:
+            self._best_values = schema.unpack(files.read(self.best_model_path), None).get("callback_metrics", {})
+        ours, best = rank(score, values), rank(self.best_model_score, self._best_values or {})
+        return ours < best or (ours == best and score is None)
+
+    def note_on_best(self, model: nn.Module) -> str | None:
+        """For the user, if the best checkpoint breaks a constraint of `model`."""
+        entries = standing.standings(model, self._best_values or {})
+        if not standing.violation(entries):
+            return None
+        return (
+            f"No checkpoint meets the constraints, so the best is the one that breaks them least: in {self._best}, "
+            f"{standing.worst(entries)}."
+        )
+
     def save(self, trainer: Any, score: float | None = None) -> str:
         """A collective: save the state of `trainer`, with `score` as its monitored value. Returns the path."""
+        return self._save(trainer, score, None if score is None else self._constraint_values(trainer))
+
+    def _save(self, trainer: Any, score: float | None, values: dict[str, float] | None) -> str:
+        """With constraint `values` of None, the checkpoint cannot become the best."""
         world, step = trainer.strategy.world, trainer.global_step
         stem = f"epoch{trainer.current_epoch:03d}-step{step:06d}"
         names = chain([f"{stem}.ckpt"], (f"{stem}-v{number}.ckpt" for number in count(1)))
         again = self._saved_step == step and self._own and self._own[-1].startswith(stem)
         name = self._own[-1] if again else world.broadcast(next(n for n in names if not Path(self.dirpath, n).exists()))
-        best, sign = self.best_model_score, 1 if self.mode == "min" else -1
-        if score is not None and (best is None or sign * score < sign * best):
-            self.best_model_score, self._best = score, name
+        if values is not None and self._beats_best(trainer.lightning_module, score, values):
+            self.best_model_score, self._best, self._best_values = score, name, values
         ordered = [*(own for own in self._own if own != name), name]
         self._own = [own for own in ordered if own in ordered[-self.keep :] or own == self._best]
         self._saved_step, path = step, os.path.join(self.dirpath, name)
@@ -119,13 +172,16 @@ class RunCheckpoint(Checkpoint):
         return path
 
     def state_dict(self) -> dict[str, Any]:
-        return {"dirpath": self.dirpath, "own": self._own, "best": self._best, "score": self.best_model_score}
+        state = {"dirpath": self.dirpath, "own": self._own, "best": self._best, "score": self.best_model_score}
+        return state | {"constraint_values": self._best_values, "validated_step": self._validated_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take over the files that `state_dict` names. It names them without their folder, which may have moved."""
         here = [name for name in state_dict["own"] if Path(self.dirpath, name).exists()]
         self.forget()
+        self._validated_step = state_dict.get("validated_step", -1)
         if state_dict["own"][-1:] == here[-1:]:
             self._own = here
             if state_dict["best"] in here:
                 self._best, self.best_model_score = state_dict["best"], state_dict["score"]
+                self._best_values = state_dict.get("constraint_values")

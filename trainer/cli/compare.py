@@ -14,6 +14,7 @@ from rich.cells import cell_len
 
 from instep.folders import atomic, locks, starts
 from instep.metrics import figures
+from instep.metrics.entries import ALL_MET, without_long_vectors
 from instep.metrics.history import History, load_history
 from instep.strategies.errors import ConfigError, suggest
 
@@ -62,10 +63,11 @@ def show(folders: Sequence[Path], figure: Path, metrics: Sequence[str] = ()) -> 
     for name in metrics:
         if name not in logged:
             raise ConfigError(f"None of these runs has logged {name!r}.{suggest(name, logged)}")
+    metrics = [*dict.fromkeys([*metrics, ALL_MET])] if metrics and ALL_MET in logged else metrics
     settings = _differing_settings(runs)
     results = [
-        [starts.shown(name), *(f"{run.results[name]:.5g}" if name in run.results else _ABSENT for run in runs)]
-        for name in metrics or [own for own in logged if not _is_detail(own, logged)]
+        [starts.shown(name), *(_cell(run.results.get(name)) for run in runs)]
+        for name in metrics or [own for own in without_long_vectors(logged) if not _is_detail(own, logged)]
     ]
     steps = ["last logged step", *(str(max(own.history.last_steps(), default=_ABSENT)) for own in runs)]
     rows = [name + " (live)" * run.is_live for name, run in zip(names, runs, strict=True)]
@@ -80,6 +82,12 @@ def show(folders: Sequence[Path], figure: Path, metrics: Sequence[str] = ()) -> 
     elif drawn or (not metrics and any(run.history for run in runs)):
         figures.draw(curves, drawn, figure)
         print(f"curves: {atomic.absolute(figure)}")
+
+
+def _cell(result: float | None) -> str:
+    if isinstance(result, bool):
+        return "yes" if result else "NO"
+    return _ABSENT if result is None else f"{result:.5g}"
 
 
 def _read(folder: Path) -> _Run:

@@ -10,7 +10,7 @@ from typing import Any
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from instep.folders import atomic, claims, locks, starts
 from instep.strategies.errors import ConfigError, InstepError, suggest
@@ -19,6 +19,7 @@ from . import compare, config, hydra_compat, overrides, saved_runs, stray_keys
 from .errors import fail
 
 _SAVED = "instep_saved_run"
+_INFEASIBLE = 1e15  # finite, since some sweepers take anything else for a failed job
 
 
 def main(command: str, arguments: list[str]) -> bool:
@@ -70,7 +71,7 @@ class _Invocation:
         self.command, self.held = command, held
         self.arguments: list[str] = []
         self.origin = starts.Origin()
-        self.started, self.agrees = False, True
+        self.started, self.agrees, self.maximises = False, True, False
         self.sweep: Path | None = None
         self.earlier_jobs: set[tuple[Path, int]] = set()
 
@@ -84,7 +85,7 @@ class _Invocation:
         asked = os.path.abspath(str(node.dir))
         root = atomic.absolute(str(node.dir))
         if sweeps:
-            self.sweep = Path(root)
+            self.sweep, self.maximises = Path(root), _maximises(composed.hydra.sweeper)
             self.earlier_jobs = set(_stamped_jobs(self.sweep))
         elif self.command == "fit" and config.leads():
             try:
@@ -116,7 +117,20 @@ class _Invocation:
             raise ConfigError(
                 f"metric={metric} was not logged, so a sweeper gets nothing.{suggest(metric, run.metrics)}"
             )
+        if self.command == "fit" and self.sweep and metric is not None:
+            return self._score(run, metric)
         return run.metrics.get(metric)
+
+    def _score(self, run: config.Run, metric: str) -> float:
+        """A run that breaks a constraint loses to all that do not, and to those that break theirs by less."""
+        from instep.constraints import standing  # it imports torch, which `--help` does without
+
+        entries = standing.standings(run.model, run.metrics)
+        if not (violation := standing.violation(entries)):
+            return run.metrics[metric]
+        score = (-1 if self.maximises else 1) * _INFEASIBLE * (1 + min(violation, _INFEASIBLE))
+        print(f"instep: {standing.worst(entries)}, so the sweeper gets {score:.3g} in place of {metric}.")
+        return score
 
     def end_sweep(self) -> None:
         """Compare the jobs of this sweep, even if one has failed. Its folder may hold those of earlier ones too."""
@@ -125,6 +139,13 @@ class _Invocation:
         if jobs := [own for own, stamp in _stamped_jobs(self.sweep) if (own, stamp) not in self.earlier_jobs]:
             print()
             compare.show(jobs, self.sweep / "compare.png")
+
+
+def _maximises(sweeper: DictConfig) -> bool:
+    """In the words of Optuna's, Nevergrad's and Ax's sweepers. Any other is taken to minimise."""
+    keys = ("direction", "optim.maximize", "ax_config.experiment.minimize")
+    direction, maximize, minimize = (OmegaConf.select(sweeper, key) for key in keys)
+    return "maximize" in str(direction).lower() or bool(maximize) or minimize is False
 
 
 def _stamped_jobs(sweep: Path) -> list[tuple[Path, int]]:

@@ -1,14 +1,14 @@
 """A bound on a mean, as a module."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from instep.core.context import CONTEXT
-from instep.core.global_mean import global_mean
+from instep.core.global_mean import mean_and_weight
 from instep.strategies.errors import ConfigError, suggest
 
 from .rules import BY_NAME, Rule
@@ -38,10 +38,14 @@ class Constraint(nn.Module):
         init: The multiplier's first value. By default the rule's.
         max_multiplier: A limit on its size.
         size: For a vector constraint, how many entries it has. Each gets a multiplier.
+        names: One for each entry, for logs and reports. They give the `size`.
+        tolerance: How far past its bound a value still counts as met. By default 5% of it, or 0.001 if it is 0.
     """
 
     multiplier: Tensor
     bound: Tensor
+    names: tuple[str, ...] | None = None
+    tolerance: float | None = None
 
     def __init__(
         self,
@@ -54,6 +58,8 @@ class Constraint(nn.Module):
         init: Numbers | None = None,
         max_multiplier: float | None = None,
         size: int = 1,
+        names: Iterable[str] | None = None,
+        tolerance: float | None = None,
     ) -> None:
         super().__init__()
         self.name = f"Constraint({op!r}, {bound})"
@@ -64,10 +70,17 @@ class Constraint(nn.Module):
             rule = BY_NAME[rule.lower()]()
         self._require(isinstance(rule, Rule), "`rule` must be a name or an instance of `instep.constraints.Rule`.")
         self._require(isinstance(size, int) and size >= 1, f"size={size!r} must be a count from 1.")
-        for option, value in {"lr": lr, "damping": damping, "max_multiplier": max_multiplier or 0}.items():
+        if names is not None:
+            self._require(isinstance(names, Iterable) and not isinstance(names, str), "`names` must be a list.")
+            self.names = tuple(map(str, names))
+            size = len(self.names) if size == 1 else size
+            self._require(0 < size == len(self.names), f"`names` has {len(self.names)} entries, and `size` is {size}.")
+            self._require(len(set(self.names)) == size, "two entries have the same name.")
+        numbers = {"lr": lr, "damping": damping, "max_multiplier": max_multiplier or 0, "tolerance": tolerance or 0}
+        for option, value in numbers.items():
             self._require(isinstance(value, int | float) and value >= 0, f"{option}={value!r} must be a number from 0.")
         self.op, self.lr, self.damping, self.max_multiplier, self.size = op, lr, damping, max_multiplier, size
-        self.rule = copy.deepcopy(rule)
+        self.rule, self.tolerance = copy.deepcopy(rule), tolerance
         start = self._vector("init", rule.default_init if init is None else init)
         self._exact = {"bound": self._vector("bound", bound).tolist(), "multiplier": start.tolist()}
         self._require(op == "==" or bool(start.min() >= 0), "the multiplier of an inequality cannot start below 0.")
@@ -107,10 +120,36 @@ class Constraint(nn.Module):
     def forward(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
         """The term to add to the loss. It is a collective, like `global_mean`.
 
+        An entry that has no weight in the whole update adds nothing.
+
         Args:
             values: One for each sample (and entry), or their mean.
-            weights: One for each sample, for a weighted mean.
+            weights: One for each sample, or for each sample and entry, such as a group's members. With the latter,
+                one value for each sample serves all entries. For a mean, what it is a mean over.
         """
+        size = self.size
+        weights = None if weights is None else torch.as_tensor(weights)
+        by_entry = size > 1 and weights is not None and weights.ndim == 2
+        if by_entry and weights is not None and getattr(values, "shape", None) == weights.shape[:1]:
+            values = values[:, None].expand(-1, size)
+        self._check_shapes(values, weights)
+        is_mean = size > 1 and values.ndim == 1
+        by_entry |= is_mean and weights is not None and weights.shape == values.shape
+        weights = weights[None] if by_entry and is_mean and weights is not None else weights
+        value, weight = mean_and_weight(getattr(self, CONTEXT, None), values, weights, self.name, is_mean, by_entry)
+        g, c = self.violation(value.reshape(size)), self.damping
+        if isinstance(weight, Tensor) or weight == 0:
+            present = weight != 0
+            multiplier, g = self.multiplier * present, g * present if c else g
+        else:
+            multiplier = self.multiplier.clone()
+        if not c:
+            return (multiplier * g).sum()
+        if self.op == "==":
+            return (multiplier * g + c / 2 * g.square()).sum()
+        return (((multiplier + c * g).clamp_min(0).square() - multiplier.square()) / (2 * c)).sum()
+
+    def _check_shapes(self, values: Any, weights: Tensor | None) -> None:
         shape, size = tuple(getattr(values, "shape", ())), self.size
         fits = shape[-1:] == (size,) or (size == 1 and len(shape) < 2)
         if not isinstance(values, Tensor) or not fits or len(shape) > 2:
@@ -119,23 +158,29 @@ class Constraint(nn.Module):
             raise ConfigError(
                 f"The constraint `{self.name}` got {got}, but takes a tensor of shape {wanted}. See `size`."
             )
-        context = getattr(self, CONTEXT, None)
-        value = global_mean(context, values, weights, self.name, is_mean=size > 1 and len(shape) == 1).reshape(size)
-        g, multiplier, c = self.violation(value), self.multiplier.clone(), self.damping
-        if not c:
-            return (multiplier * g).sum()
-        if self.op == "==":
-            return (multiplier * g + c / 2 * g.square()).sum()
-        return (((multiplier + c * g).clamp_min(0).square() - multiplier.square()) / (2 * c)).sum()
+        if weights is not None and tuple(weights.shape) not in (shape, shape[:1], (), (1,) * (len(shape) < 2)):
+            raise ConfigError(
+                f"The constraint `{self.name}` got weights of shape {tuple(weights.shape)} for values of shape "
+                f"{shape}. Give one for each sample, or one for each sample and each of its size={size} entries."
+            )
+
+    def labels(self, quantity: str = "") -> list[str]:
+        """The name of each entry, or that under which its `quantity`, such as "value", is logged after the stage."""
+        stem = f"{self.name}/{quantity}" if quantity else self.name
+        entries = self.names or (range(self.size) if self.size > 1 else ())
+        return [f"{stem}[{entry}]" for entry in entries] or [stem]
 
     def violation(self, value: Tensor) -> Tensor:
         """g for the mean `value`: above 0 where an inequality is broken."""
         return self.bound - value if self.op == ">=" else value - self.bound
 
-    def step(self, violation: Tensor) -> None:
-        """Move the multiplier by its rule for this `violation`, and keep it within its limits."""
+    def step(self, violation: Tensor, present: Tensor | None = None) -> None:
+        """Move the multiplier by its rule for this `violation`, within its limits: all entries, or those `present`."""
         with torch.no_grad():
-            self.rule.update(self.multiplier, violation.to(self.multiplier), self.lr)
+            if present is None:
+                self.rule.update(self.multiplier, violation.to(self.multiplier), self.lr)
+            else:
+                self.rule.update_where(self.multiplier, violation.to(self.multiplier), self.lr, present)
             most = self.max_multiplier
             least = 0.0 if self.op != "==" else None if most is None else -most
             if least is not None:

@@ -1,5 +1,6 @@
 """How a multiplier λ follows its constraint's violation g, at the rate η."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,21 @@ class Rule:
         """Move `multiplier` in place, for this update's `violation` at the rate `lr`. It is clamped afterwards."""
         raise NotImplementedError
 
+    def update_where(self, multiplier: Tensor, violation: Tensor, lr: float, present: Tensor) -> None:
+        """`update` of `multiplier` for `violation` at the rate `lr`, when only the entries `present` had any weight.
+
+        The others get a violation of 0, and are put back afterwards, as is their part of each tensor in `self.state`
+        that has the multiplier's shape.
+        """
+        if not stays_on_device(self) and not present.any():
+            return
+        before = multiplier.clone()
+        state = {k: v.clone() for k, v in self.state.items() if isinstance(v, Tensor) and v.shape == before.shape}
+        self.update(multiplier, torch.where(present, violation, 0), lr)
+        multiplier.copy_(torch.where(present, multiplier, before))
+        for name, old in state.items():
+            self.state[name] = torch.where(present, self.state[name], old.to(self.state[name]))
+
     def state_dict(self) -> dict[str, Any]:
         """What checkpoints hold of the rule."""
         return dict(self.state)
@@ -48,27 +64,62 @@ class Ascent(Rule):
                 "`Ascent(optimizer=...)` takes an optimiser's class, or a partial of one: not an instance."
             )
         self.optimizer = optimizer
-        self._built: tuple[Tensor, Optimizer] | None = None
+        self._built: Optimizer | None = None
 
     def update(self, multiplier: Tensor, violation: Tensor, lr: float) -> None:
         if self.optimizer is None:
             multiplier.add_(violation, alpha=lr)
             return
-        if self._built is None or self._built[0] is not multiplier:
-            state, own_rate = self.state_dict(), "lr" in getattr(self.optimizer, "keywords", {})
-            self._built = multiplier, self.optimizer([multiplier], **({} if own_rate else {"lr": lr}))
-            if state:
-                self._built[1].load_state_dict(state)
-        optimizer = self._built[1]
-        multiplier.grad = violation.clone() if optimizer.defaults.get("maximize") else -violation
-        optimizer.step()
-        multiplier.grad = None
+        self._step(multiplier, violation, lr, [True] * len(multiplier))
+
+    def update_where(self, multiplier: Tensor, violation: Tensor, lr: float, present: Tensor) -> None:
+        if self.optimizer is None or type(self).update is not Ascent.update:
+            super().update_where(multiplier, violation, lr, present)
+        elif any(flags := present.tolist()):
+            self._step(multiplier, violation, lr, flags)
+
+    def _step(self, multiplier: Tensor, violation: Tensor, lr: float, present: list[bool]) -> None:
+        """Once an entry has been absent, each is a parameter of its own, so that it counts its own steps."""
+        built = self._built
+        parameters = [] if built is None else built.param_groups[0]["params"]
+        stale = built is None or parameters[0].data_ptr() != multiplier.data_ptr()  # as after a move, or in a copy
+        if built is None or stale or (len(parameters) == 1 and not all(present)):
+            built = self._built = self._build(multiplier, lr, by_entry=not all(present))
+            parameters = built.param_groups[0]["params"]
+        gradients = (violation.clone() if built.defaults.get("maximize") else -violation).chunk(len(parameters))
+        for parameter, gradient, counts in zip(parameters, gradients, present, strict=False):
+            parameter.grad = gradient if counts else None
+        built.step()
+        built.zero_grad()
+
+    def _build(self, multiplier: Tensor, lr: float, by_entry: bool) -> Optimizer:
+        assert self.optimizer is not None
+        state, size = self.state_dict(), len(multiplier)
+        was_by_entry = bool(state) and len(state["param_groups"][0]["params"]) > 1
+        parameters = list(multiplier.split(1)) if by_entry or was_by_entry else [multiplier]
+        built = self.optimizer(parameters, **({} if "lr" in getattr(self.optimizer, "keywords", {}) else {"lr": lr}))
+        if state:
+            built.load_state_dict(_by_entry(state, size) if by_entry and not was_by_entry else state)
+        return built
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.state) if self._built is None else self._built[1].state_dict()
+        return dict(self.state) if self._built is None else self._built.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.state, self._built = dict(state), None
+
+
+def _by_entry(state: dict[str, Any], size: int) -> dict[str, Any]:
+    """An optimiser's `state` for one parameter of `size` entries, as that for so many parameters."""
+
+    def part(value: Any, entry: int) -> Any:
+        return copy.deepcopy(value[entry : entry + 1].clone() if getattr(value, "shape", None) == (size,) else value)
+
+    whole = state["state"].get(0, {})
+    return {
+        "state": {entry: {name: part(own, entry) for name, own in whole.items()} for entry in range(size)},
+        "param_groups": [state["param_groups"][0] | {"params": list(range(size))}],
+    }
 
 
 class GECO(Rule):
@@ -109,6 +160,11 @@ class PI(Rule):
         previous = self.state.get("average", torch.zeros_like(violation)).to(violation)
         self.state["average"] = average = self.nu * previous + (1 - self.nu) * violation
         multiplier.add_(self.ki * violation + self.kp * (average - previous), alpha=lr)
+
+
+def stays_on_device(rule: Rule) -> bool:
+    """Whether `update_where` of `rule` works without the host knowing which entries are present."""
+    return rule.optimizer is None if type(rule) is Ascent else type(rule) in (GECO, PI)
 
 
 BY_NAME: dict[str, Callable[[], Rule]] = {"ascent": Ascent, "geco": GECO, "pi": PI}

@@ -11,6 +11,12 @@ from instep.strategies.distributed.thread_group import this_thread
 CONTEXT = "_instep_context"
 """The attribute under which modules and constraints hold the context."""
 
+Weight = Tensor | int | None
+"""What a mean is over: one weight, or one for each entry. None stands for the update's samples."""
+
+Measured = tuple[str, Tensor, Weight]
+"""A constraint's name, and the mean that it took, with its weight."""
+
 
 class Statistics(Protocol):
     """Sums and gathers over samples that the running forward pass does not hold. See `BatchStatistics`."""
@@ -36,7 +42,7 @@ class StepContext:
         """For each replica in the running step, the places of its samples among all those of the update."""
         self.statistics: Statistics | None = None
         """Set during a step that sees only part of its update's samples."""
-        self.means: list[tuple[str, Tensor]] = []
+        self.means: list[Measured] = []
         """The labelled means of a step that sees them all."""
         self.gathers = 0
         """How often hooks have asked for the other ranks' values."""

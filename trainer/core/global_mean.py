@@ -1,19 +1,27 @@
 """The arithmetic of a mean over all samples of an update. `step/statistics/` fetches the sums that it lacks."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from instep.strategies.errors import ConfigError
 
-from .context import StepContext
+from .context import StepContext, Weight
 
 
-def global_mean(
-    context: StepContext | None, values: Tensor, weights: Tensor | None = None, label: str = "", is_mean: bool = False
-) -> Tensor:
-    """The differentiable mean of `values` over the whole update.
+def global_mean(context: StepContext | None, values: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The differentiable mean of `values` over the whole update. The arguments are those of `mean_and_weight`."""
+    return mean_and_weight(context, values, weights)[0]
+
+
+def mean_and_weight(
+    context: StepContext | None,
+    values: Tensor,
+    weights: Tensor | None = None,
+    label: str = "",
+    is_mean: bool = False,
+    by_entry: bool = False,
+) -> tuple[Tensor, Weight]:
+    """The differentiable mean of `values` over the whole update, and the total weight that it stands for.
 
     Args:
         context: That of the run, or None outside one, where this is a plain mean.
@@ -21,39 +29,47 @@ def global_mean(
         weights: For the leading dimensions of `values`.
         label: A constraint's name, under which the mean is kept for its multiplier.
         is_mean: Whether `values` has no dimension of samples. A 0-dim tensor never has.
+        by_entry: Whether `values` and `weights` are both (samples, entries), and each entry has a mean of its own.
     """
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     statistics = None if context is None else context.statistics
     is_mean = is_mean or values.ndim == 0
+    weight: Weight
     if weights is None and statistics is None:
-        mean = values if is_mean else values.mean(0)
+        mean, weight = (values, None) if is_mean else (values.mean(0) if len(values) else values.sum(0), len(values))
     elif weights is None and statistics is not None:  # the weight is a count, and has no gradient
         count = statistics.samples().to(values) if is_mean else values.new_full((), len(values))
         sums = values * count if is_mean else values.sum(0)
         total = statistics.total(_joined(sums, count), label)
-        mean = (total[:-1] if sums.ndim else total[0]) / total.detach()[-1].clamp_min(1)
+        weight = total.detach()[-1]
+        mean = (total[:-1] if sums.ndim else total[0]) / weight.clamp_min(1)
         mean = mean.view(sums.shape) if sums.ndim > 1 else mean
     else:
-        sums, weight = _sums(values.unsqueeze(0) if is_mean else values, weights)
-        vector = _joined(sums, weight)
-        mean = mean_of(vector if statistics is None else statistics.total(vector, label)).view(sums.shape)
+        values, weights = values.unsqueeze(0) if is_mean else values, torch.as_tensor(weights).to(values)
+        sums, own = (_weighted(values, weights).sum(0), weights.sum(0)) if by_entry else _sums(values, weights)
+        total = torch.stack([sums, own]) if by_entry else _joined(sums, own)
+        total = total if statistics is None else statistics.total(total, label)
+        mean, weight = mean_of(total).view(sums.shape), total.detach()[-1]
     if label and context is not None and statistics is None and context.in_step:
-        context.means.append((label, mean.detach()))
-    return mean
+        context.means.append((label, mean.detach(), weight))
+    return mean, weight
 
 
 def mean_of(total: Tensor) -> Tensor:
-    """The means in `total`, which holds sums followed by their weight. The mean of nothing is 0."""
+    """The means in `total`: sums followed by their weight, or by a row of weights. The mean of nothing is 0."""
     weight = total[-1]
     return total[:-1] / weight.masked_fill(weight.logical_not(), 1)
+
+
+def _weighted(values: Tensor, weights: Tensor) -> Tensor:
+    return torch.where(weights == 0, 0, values) * weights  # a value of no weight may be NaN
 
 
 def _joined(sums: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([sums.reshape(-1), weight.reshape(1)]) if sums.ndim else torch.stack([sums, weight])
 
 
-def _sums(values: Tensor, weights: Any) -> tuple[Tensor, Tensor]:
-    weights = torch.as_tensor(weights).to(values)
+def _sums(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     if weights.shape != values.shape[: weights.ndim]:
         raise ConfigError(
             f"`global_mean` got weights of shape {tuple(weights.shape)} for values of shape {tuple(values.shape)}. "
@@ -63,4 +79,4 @@ def _sums(values: Tensor, weights: Any) -> tuple[Tensor, Tensor]:
         weights = weights.expand(len(values))
     flat = weights.reshape(-1, *[1] * (values.ndim - weights.ndim))
     values = values.reshape(len(flat), *values.shape[weights.ndim :])
-    return (torch.where(flat == 0, 0, values) * flat).sum(0), flat.sum()
+    return _weighted(values, flat).sum(0), flat.sum()

@@ -1,7 +1,7 @@
 """Collects what `self.log` queued, and reduces it by name over the ranks."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError, suggest
 
 from . import torchmetrics_compat
+from .vectors import VectorTally
 
 _REDUCTIONS = ("mean", "sum", "max", "min")
 _FOLD_AFTER = 256  # values wait as tensors, since reading one would make the host wait for its device
@@ -139,6 +140,7 @@ class Aggregator:
         self.by_share: dict[str, list[float | None]] = {}
         """Of those that it then took a mean of: each share's own value, if they were not all the same."""
         self._plans: dict[tuple[Any, ...], list[tuple[bool, str, str, Route]]] = {}
+        self._vectors: dict[tuple[str, int | None], VectorTally] = {}
 
     def begin_loader(self, loader: int | None) -> None:
         """Go on to the loader with the index `loader`. A metric whose name has no index in it goes on counting."""
@@ -181,6 +183,33 @@ class Aggregator:
                     self._add_object(full_name, None if by_step else route, value[0])
                     if by_step and value[1] is not None:
                         self._add(True, full_name, "mean", route, value[1].detach(), size)
+
+    def record_means(self, names: Sequence[str], values: Tensor, weights: Any) -> None:
+        """Add a batch's `values` under their `names`, by step and epoch, with one weight or `weights` for each."""
+        options = (False, None, self.training, True, "mean", True)
+        if len(names) == 1:
+            return self.record([[(names[0], values, weights, options)]], [1])
+        if (key := (names[0], self.loader)) not in self._vectors:
+            self._vectors[key] = VectorTally([self._plan(name, *options) for name in names])
+        return self._vectors[key].add(values, weights, self.stamp)
+
+    def spill(self) -> None:
+        """Move what `record_means` holds into `steps` and `epoch`. This waits for the device."""
+        for vector in self._vectors.values():
+            with self.world.heartbeat.waiting_for_device:
+                latest, everything = vector.take()
+            for plan, of_step, of_epoch in zip(vector.plans, latest, everything, strict=False):
+                for by_step, name, reduction, route in plan:
+                    if by_step:
+                        self.steps[name] = Tally(reduction, route, vector.stamp, *of_step)
+                    else:
+                        self.epoch.setdefault(name, Tally(reduction, route)).add(*of_epoch)
+
+    def own_epoch_means(self, names: Iterable[str]) -> dict[str, float]:
+        """This rank's means so far, for those `names` that have any."""
+        self.spill()
+        tallies = {name: self.epoch[name].folded() for name in names if name in self.epoch}
+        return {name: own.total / own.weight for name, own in tallies.items() if own.weight}
 
     def _plan(
         self, name: str, prog_bar: bool, logger: bool | None, on_step: bool | None, on_epoch: bool | None, *rest: Any
@@ -235,6 +264,7 @@ class Aggregator:
         return _values(_combine(self.world.gather_shares(self._read(self.steps), "the logging of a step")))
 
     def _read(self, tallies: dict[str, Tally]) -> dict[str, Any]:
+        self.spill()
         with self.world.heartbeat.waiting_for_device:
             return _export(tallies)
 
@@ -261,6 +291,7 @@ class Aggregator:
 
     def pending(self) -> set[str]:
         """The names whose newest value has not been reduced yet."""
+        self.spill()
         names = {entry[0] for queue in self.context.queues for entry in queue if self._shows_at_once(entry[3][2])}
         for name, tally in self.steps.items():
             if tally.stamp > self.reduced_stamp:
@@ -275,9 +306,12 @@ class Aggregator:
         for path, _ in self.objects.values():
             self.model.get_submodule(path).reset()  # type: ignore[operator]
         self.steps, self.epoch, self.objects, self.computed = {}, {}, {}, {}
+        for vector in self._vectors.values():
+            vector.take()
 
     def state(self) -> RunningLogs:
         """This rank's running values."""
+        self.spill()
         metrics = torchmetrics_compat.named_metrics(self.model)
         return RunningLogs(
             steps={name: tally.folded() for name, tally in self.steps.items()},
@@ -287,11 +321,15 @@ class Aggregator:
             metrics={path: torchmetrics_compat.state_of(own) for path, own in metrics.items() if own.update_called},
         )
 
-    def load_states(self, states: Sequence[RunningLogs]) -> None:
-        """Take over the `states` of all shares, saved at any world size. Each goes to exactly one share."""
+    def load_states(self, states: Sequence[RunningLogs], common: Container[str] = ()) -> None:
+        """Take over the `states` of all shares, saved at any world size. Each goes to exactly one share.
+
+        The names in `common` are those of epoch values that every share has in full.
+        """
         own = states[self.world.mesh.data_rank :: self.world.mesh.data_size]
         self.steps = _combine(_export(state.steps) for state in own)
         self.epoch = _combine(_export(state.epoch) for state in own)
+        self.epoch |= {name: tally.folded() for name, tally in states[0].epoch.items() if name in common}
         self.objects = {name: entry for state in states for name, entry in state.objects.items()}
         self.stamp = states[0].stamp
         for path, metric in torchmetrics_compat.named_metrics(self.model).items():

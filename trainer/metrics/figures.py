@@ -2,7 +2,6 @@
 
 import io
 import math
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,12 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from instep.folders import atomic
 from instep.strategies.errors import ConfigError, suggest
 
+from .entries import CONSTRAINT, without_long_vectors
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _STAGES = ("train", "val", "test")
 _DASHES = ("--", "-", "-.")  # of the stages, where the colour stands for the run
-_CONSTRAINT = re.compile(r"(.+)/(value|multiplier|violation)(\[\d+\])?")
 _LONGEST_LABEL = 90
 
 
@@ -33,7 +33,8 @@ def draw(runs: Mapping[str, Curves], names: Sequence[str], path: atomic.FilePath
     except ImportError:
         raise ConfigError("Plotting needs matplotlib: install instep with the `plot` extra.") from None
     panels: dict[str, list[str]] = {}
-    for name in names or {name: None for run in runs.values() for name in run.series if "/violation" not in name}:
+    logged = (name for run in runs.values() for name in run.series if "/violation" not in name)
+    for name in names or without_long_vectors(logged, keep=4):
         panels.setdefault(_split(name)[1], []).append(name)
     if not panels:
         raise ConfigError("There is nothing to plot: no value has been logged yet.")
@@ -79,7 +80,7 @@ def _rows(titles: list[str]) -> list[list[str]]:
     """Each constraint gets a row of its own, with its value first."""
     constraints: dict[tuple[str, str], list[str]] = {}
     for title in titles:
-        if found := _CONSTRAINT.fullmatch(title):
+        if found := CONSTRAINT.fullmatch(title):
             constraints.setdefault((found[1], found[3]), []).insert(0 if found[2] == "value" else 2, title)
     own_rows = [row for row in constraints.values() if len(row) > 1]
     rest = [title for title in titles if not any(title in row for row in own_rows)]

@@ -101,6 +101,7 @@ class Logs:
         self.read_in_batch |= current.samples is not None and current is self.training
         if self._world.size == 1:
             current.collect()
+            current.spill()
             if current.steps and current.samples is not None:
                 self.results.show(current.reduce_step())
             if current.unreduced:

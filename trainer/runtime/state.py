@@ -103,7 +103,8 @@ def add_training(
         lambda: {name: float(value) for name, value in metrics.items()},
         lambda saved: metrics.update({name: as_tensor(value) for name, value in saved.items()}),
     )
-    add("running_logs", training, logs.training.state, logs.training.load_states, per_share=True)
+    load_logs = partial(logs.training.load_states, common=multipliers.epoch_names())
+    add("running_logs", training, logs.training.state, load_logs, per_share=True)
     add("settings", training, settings.state, lambda _: None)  # `settle` has read them, and the new ones count
     place = loaders.place
     add(

@@ -12,6 +12,7 @@ from torch import Tensor
 from instep.callbacks import summaries
 from instep.checkpoints import selection
 from instep.checkpoints.registry import END_OF_FIT, Kind, State, StateRegistry
+from instep.constraints import standing
 from instep.core import lightning_compat
 from instep.core.context import StepContext
 from instep.core.hooks import Hooks
@@ -185,7 +186,10 @@ class Job:
         parts.hooks.call("on_fit_end")
         metrics = trainer.results.callback
         seconds = world.gather(summaries.seconds_spent(world.heartbeat), "the end of the fit")
-        say(summaries.ending(progress.step, metrics, parts.multipliers.verdicts(metrics), seconds, parts.rank.folder))
+        constraints = standing.report(self.model, metrics)
+        if checkpoint is not None and (note := checkpoint.note_on_best(self.model)):
+            constraints.append(note)
+        say(summaries.ending(progress.step, metrics, constraints, seconds, parts.rank.folder))
         return Outcome()
 
     def _evaluate(self, parts: build.Parts) -> Outcome:

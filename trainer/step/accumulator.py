@@ -92,6 +92,8 @@ class GradientAccumulator:
     def backward(self, result: Pass) -> None:
         """Add the gradient of the pass `result`. In the update's last pass, the average overlaps the backward."""
         window, micro_batch, collectives = self.window, result.micro_batch, self.window.collectives
+        if result.stands_in:
+            return self._backward_of_stand_in(result)
         unsafe_if_nan = collectives.differentiable and not micro_batch.dummy
         takes_part = window.schedule.agree_on_backward(result.loss, bool(result.weight), unsafe_if_nan)
         self._zero_once()
@@ -115,6 +117,7 @@ class GradientAccumulator:
         if result.weight and not final:  # after the final pass, `rescale` calls it, with the whole gradient
             self.hooks.call("on_after_backward")
         result.loss = None
+        return None
 
     def reduce(self) -> ControlValues:
         """A collective: average the gradients over the ranks, unless the last backward has done so."""
@@ -174,6 +177,14 @@ class GradientAccumulator:
             loss = loss + token.to(loss)
         self.model.strategy.run_backward(self.model.wrapped, loss, self._run_backward, counts=bool(result.weight))
         self.model.keep_gradients()
+
+    def _backward_of_stand_in(self, result: Pass) -> None:
+        loss, result.loss, model = result.loss, None, self.model
+        if loss is not None:
+            self.world.heartbeat.enter(Phase.BACKWARD)
+            with self._parameter_hooks:
+                model.strategy.run_backward(model.wrapped, loss, torch_compat.backward, not result.micro_batch.dummy)
+            model.keep_gradients()
 
     def _synchronize(self, backward: Callable[[], None], with_statistics: bool = False) -> None:
         model, window, device, dtype = self.model, self.window, self.model.device, self._control_dtype

@@ -27,6 +27,8 @@ class Pass:
     """Their sum."""
     loss: Tensor | None = None
     """The weighted mean of the replicas' losses."""
+    stands_in: bool = False
+    """Whether `loss` only carries a gradient that is weighted already, as in the third pass of `GatherCache`."""
 
     def read_loss(self, device: torch.device) -> None:
         """Fill in the weights and the loss from the outputs of `training_step`. Replicas' losses meet on `device`."""

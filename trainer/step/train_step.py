@@ -62,7 +62,7 @@ class TrainStep(Step):
         for optimizer in self.optimizers.all:
             self._clip(optimizer)
             self._step(optimizer, control)
-        self.multipliers.step(check.overflow)
+        self.multipliers.step()
         return Update(True if check.overflow is None else None, done, outputs, check.flags)
 
     def was_applied(self) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from instep.core.context import Measured
 from instep.core.rng import Key
 from instep.core.seeder import Seeder
 from instep.data.merge import Merger
@@ -92,7 +92,7 @@ class Window:
         self._keys = keys
 
     @property
-    def means(self) -> list[tuple[str, Tensor]]:
+    def means(self) -> list[Measured]:
         """The global means that the window's constraints took."""
         return self.statistics.means if self._sees_a_part else self.model.context.means
 
@@ -112,6 +112,11 @@ class Window:
             micro_batch.batch = None  # or the caller's variable would keep it on the device, beside the next
             if snapshot is not None:
                 snapshot.restore()
+        if self.reads_losses and statistics.two_pass and statistics.two_pass.cache.needs_third_pass(number):
+            snapshot, statistics.in_third_pass = self.writes.snapshot(), True
+            yield from self._cut(number)
+            statistics.in_third_pass = False
+            snapshot.restore()
         context.statistics = None
         if self.batcher.automatic:  # nothing is recorded until no rank can still run out of memory
             self.collectives.end_backward(always=True)
@@ -121,7 +126,8 @@ class Window:
     def forward(self, micro_batch: MicroBatch) -> Pass:
         """Run the step on `micro_batch`, on all of this rank's replicas."""
         model, statistics = self.model, self.statistics
-        index = self.shares[micro_batch.number].index
+        share = self.shares[micro_batch.number]
+        index = share.index
         may_repeat = statistics.may_need_two_passes and not self.weight and self._may_take_means()
         snapshot = self.writes.snapshot() if may_repeat else None
         parts = self.batcher.spread(micro_batch)
@@ -130,7 +136,7 @@ class Window:
         model.context.rows = [range(part.start, part.start + part.rows[0]) for part in parts]
         result = Pass(micro_batch, list(map(len, model.context.rows)), [])
         if self._sees_a_part:
-            statistics.begin_pass(micro_batch, result.sizes, self._in_micro_batches)
+            statistics.begin_pass(micro_batch, result.sizes, self._in_micro_batches, sum(share.sizes))
 
         calls = [model.arguments(self.step, part.batch, index, self.loader_index) for part in parts]
         key = self.seeder.pass_key(self.key, index, self.world.mesh.data_rank, micro_batch.position)
@@ -148,7 +154,9 @@ class Window:
             del result
             self._switch_to_two_passes(snapshot, micro_batch.number)
             return self.forward(micro_batch)
-        if not statistics.in_first_pass:
+        if statistics.in_third_pass:
+            result = Pass(micro_batch, result.sizes, [], loss=statistics.stand_in_loss(), stands_in=True)
+        elif not statistics.in_first_pass:
             self._keep(result)
         return result
 
@@ -226,15 +234,15 @@ class Window:
 
     def _switch_to_two_passes(self, snapshot: Snapshot | None, number: int) -> None:
         if self.weight or self.statistics.two_pass is not None:
-            raise ConfigError(f"A pass took a mean that the update's earlier passes did not. {SAME_CALLS}")
+            raise ConfigError(f"A pass took a mean or gathered, and the update's earlier passes did not. {SAME_CALLS}")
         if snapshot is not None:
             snapshot.restore()
         else:
             self._names_means = True
             warnings.warn(
-                f"`{self.step}` has called `global_mean` for the first time, through code that instep cannot see. "
-                "This one pass is run again, and what it changed in the model, such as BatchNorm's statistics, "
-                "counts twice.",
+                f"`{self.step}` has called `global_mean` or `all_gather` for the first time, through code that instep "
+                "cannot see. This one pass is run again, and what it changed in the model, such as BatchNorm's "
+                "statistics, counts twice.",
                 stacklevel=1,
             )
         self.collectives.round(Message(FIRST_PASS))  # calls in the ranks that have no samples

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from instep.core.context import Measured
 from instep.core.global_mean import mean_of
 from instep.step.micro_batches import MicroBatch
 from instep.strategies.distributed.thread_group import this_thread
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 
-from .calls import GATHER, SAME_CALLS, SUM
+from .calls import GATHER, SAME_CALLS, SUM, PassCalls
 from .collectives import StepCollectives
 from .compiled_sum import Backward, CompiledSums, compiled_sum
-from .two_pass import PassCalls, TwoPass
+from .two_pass import TwoPass
 
 _BATCH_NORM = "synchronised BatchNorm"
 
@@ -47,7 +48,7 @@ class BatchStatistics:
         self._compiled = CompiledSums(self._add_up)
         self._numbers: dict[int, Tensor] = {}
         self.expects_means = False
-        """Whether the last update of several passes took a mean. The next then starts with its first pass."""
+        """Whether the last update of several passes took a mean or gathered. The next then starts with its first pass."""
         self.begin_window(several_passes=False)
 
     def begin_window(self, several_passes: bool) -> None:
@@ -55,9 +56,11 @@ class BatchStatistics:
         self.several_passes = several_passes
         self.two_pass: TwoPass | None = None
         self.in_first_pass = False
+        self.in_third_pass = False
+        """Of `GatherCache`."""
         self.needs_two_passes = False
         """Set by a pass that took a mean before the other passes' sums were known."""
-        self.means: list[tuple[str, Tensor]] = []
+        self.means: list[Measured] = []
         """The constraints' means, by name."""
         self._compiled.backwards.clear()
 
@@ -66,8 +69,12 @@ class BatchStatistics:
         """Whether a mean in the next pass would set `needs_two_passes`."""
         return self.several_passes and self.two_pass is None
 
-    def begin_pass(self, micro_batch: MicroBatch, sizes: Sequence[int], in_micro_batches: bool) -> None:
-        """Start the pass of `micro_batch`, whose replicas have `sizes`. If `in_micro_batches`, batches are cut."""
+    def begin_pass(self, micro_batch: MicroBatch, sizes: Sequence[int], in_micro_batches: bool, whole: int) -> None:
+        """Start the pass of `micro_batch`, whose replicas have `sizes` of its batch's `whole` count of samples.
+
+        If `in_micro_batches`, batches are cut.
+        """
+        self._copies = -(-whole // (sum(sizes) or 1))
         self._key = micro_batch.number, micro_batch.position
         self._dummy = micro_batch.dummy
         self._samples = [self._on_device(size) for size in sizes]
@@ -93,7 +100,7 @@ class BatchStatistics:
         if absent or (two_pass and not self.in_first_pass and calls.weight and calls.labels != two_pass.labels):
             who = f"Replica {absent[0]}" if absent else "A pass"
             raise ConfigError(f"{who} returned a loss without the calls that the others made. {SAME_CALLS}")
-        if two_pass is not None and not self._dummy:
+        if two_pass is not None and not (self._dummy or self.in_third_pass):
             if self.in_first_pass:
                 two_pass.first[self._key] = calls
             else:
@@ -108,9 +115,15 @@ class BatchStatistics:
         yield
         self.in_first_pass = False
         two_pass.add_up()
-        self.expects_means = bool(two_pass.labels)
+        self.expects_means = bool(two_pass.labels or two_pass.cache.gathers)
         for label, total in zip(two_pass.labels, two_pass.totals, strict=True):
             self._record(label, total)
+
+    def stand_in_loss(self) -> Tensor | None:
+        """That of the third pass that has just ended. See `GatherCache`."""
+        assert self.two_pass is not None
+        calls, self._calls = self._calls, PassCalls()
+        return self.two_pass.cache.stand_in_loss(self._key, calls, self._dummy)
 
     def check_backward_without_weight(self) -> None:
         """Refuse to run the last pass's backward now, if it has no weight and must wait for the other passes'."""
@@ -122,7 +135,7 @@ class BatchStatistics:
 
     def _record(self, label: str, total: Tensor) -> None:
         if label and label != _BATCH_NORM:
-            self.means.append((label, mean_of(total)))
+            self.means.append((label, mean_of(total), total[-1].clone()))
 
     def _on_device(self, number: int) -> Tensor:
         if number not in self._numbers:
@@ -184,7 +197,16 @@ class BatchStatistics:
     @_between_graphs
     def gather(self, rows: Tensor) -> Tensor:
         """The `rows` of the whole global batch, in its order."""
-        return self._across_threads(GATHER, "", rows, self._batch_call)
+        if not self._in_micro_batches:
+            return self._across_threads(GATHER, "", rows, self._batch_call)
+        return self._cached(GATHER, "", rows) if self._dummy else self._across_threads(GATHER, "", rows, self._cached)
+
+    def _cached(self, tag: str, label: str, rows: Tensor) -> Tensor:
+        if self.two_pass is not None and not self.in_first_pass:
+            return self.two_pass.gathered(self._key, self._calls, rows, self._dummy, self.in_third_pass)
+        self.needs_two_passes = self.two_pass is None
+        self._calls.rows.append(rows.detach().clone())
+        return torch.cat([rows] * self._copies)  # a placeholder of enough rows: this pass's result is thrown away
 
     def _across_threads(
         self, tag: str, label: str, tensor: Tensor, beyond: Callable[[str, str, Tensor], Tensor]
@@ -194,7 +216,7 @@ class BatchStatistics:
             tensor = tensor[:0] if tag == GATHER else torch.zeros_like(tensor)
         if this_thread.group is None:
             result = beyond(tag, label, tensor)
-            return self._watched(result) if beyond == self._window_total and self.several_passes else result
+            return self._watched(result) if beyond != self._batch_call and self.several_passes else result
 
         def combine(offers: dict[int, Any]) -> dict[int, Any]:
             if len({(*offer[:2], offer[2].shape[tag == GATHER :]) for offer in offers.values()}) > 1:
@@ -218,7 +240,7 @@ class BatchStatistics:
             if not getattr(calls(), "ended", True):
                 warnings.warn(
                     "The step takes a gradient, as for a penalty, through `global_mean`, `all_gather` or synchronised "
-                    "BatchNorm. Under strategy=dp, or through a mean over several passes, that gradient lacks the "
+                    "BatchNorm. Under strategy=dp, or in an update of several passes, that gradient lacks the "
                     "other samples' part. For the result of one device, use strategy=ddp and one pass to an update.",
                     stacklevel=1,
                 )
@@ -230,7 +252,7 @@ class BatchStatistics:
     def _batch_call(self, tag: str, label: str, tensor: Tensor) -> Tensor:
         if self._in_micro_batches:
             raise ConfigError(
-                f"`{label or 'all_gather'}` needs a whole batch at once, and micro_batch_size cuts it into pieces. "
+                f"`{label}` needs a whole batch at once, and micro_batch_size cuts it into pieces. "
                 "Remove micro_batch_size, and use more devices or a smaller batch."
             )
         return self.collectives.call(tag, label, tensor)

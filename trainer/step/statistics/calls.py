@@ -1,8 +1,10 @@
 """The collectives that a step can make, as ranks name them to each other and as errors name them to the user."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from instep.strategies.distributed.host_channel import Message
 from instep.strategies.errors import ConfigError
@@ -12,7 +14,7 @@ DONE = "the end of the step"
 SUM = "`global_mean`, a constraint or synchronised BatchNorm"
 GATHER = "`all_gather`"
 GRADIENT = "the backward of an earlier call"
-FIRST_PASS = "`global_mean` or a constraint"
+FIRST_PASS = "`global_mean`, `all_gather` or a constraint"
 OUT_OF_MEMORY = "an out-of-memory error"
 
 SAME_CALLS = (
@@ -33,6 +35,23 @@ class Call(NamedTuple):
     def message(self) -> Message:
         """How a rank announces it. The ranks may differ in the last two fields."""
         return Message(self.tag, (self.label, self.shape), (self.dtype, self.differentiable))
+
+
+PassKey = tuple[int, int]
+"""A batch's place in its window, and a micro-batch's among those that this rank has of that batch."""
+
+
+@dataclass
+class PassCalls:
+    """What one pass of several asked for: its means' labels, local sums and slopes, and the rows that it gathered."""
+
+    labels: list[str] = field(default_factory=list)
+    vectors: list[Tensor] = field(default_factory=list)
+    slopes: dict[int, Tensor] = field(default_factory=dict)
+    rows: list[Tensor] = field(default_factory=list)
+    weight: float = 0.0
+    """That of its loss."""
+    ended: bool = False
 
 
 def describe(message: Message) -> str:

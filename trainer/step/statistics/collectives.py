@@ -32,6 +32,12 @@ class RankOutOfMemory(Exception):
     """Some rank, perhaps another, ran out of memory."""
 
 
+def as_array(tensor: Tensor) -> Any:
+    """`tensor` for a message. Arrays pickle ten times faster."""
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
 class StepCollectives:
     """Differentiable sums and gathers over the ranks of `world`. `on_total` gets each sum, with its label."""
 
@@ -161,9 +167,7 @@ class StepCollectives:
 
     def _gather(self, rows: Tensor, wants_gradient: bool) -> tuple[Tensor, bool, slice]:
         """Through the host, since the rows may be anything. Also returns whether it is differentiable, and our rows."""
-        sent = rows.detach().cpu()
-        array = (sent.float() if sent.dtype == torch.bfloat16 else sent).numpy()  # these pickle ten times faster
-        replies = self.round(Message(GATHER, ("", tuple(rows.shape[1:])), (array, wants_gradient)))
+        replies = self.round(Message(GATHER, ("", tuple(rows.shape[1:])), (as_array(rows), wants_gradient)))
         self._calls += 1
         differentiable = self._note_gather(replies)
         shares = self.world.mesh.one_per_share(replies)

@@ -3,12 +3,11 @@
 No single pass can know such a mean. So each micro-batch is run twice, with the same noise. The first pass, without
 gradients, collects the sums. The second gets their totals. That is exact for a loss term that is a function of the
 means, because its slope is then the same in every micro-batch. Both the sums and the slopes are checked, so anything
-else is refused.
+else is refused. The same two passes serve `all_gather` in micro-batches: see `gather_cache.py`.
 """
 
 import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -22,35 +21,26 @@ from instep.strategies.errors import ConfigError
 from instep.strategies.object_graph import ObjectGraph
 from instep.strategies.own_code import mentions
 
-from .calls import SAME_CALLS
+from .calls import SAME_CALLS, PassCalls, PassKey
 from .collectives import StepCollectives
+from .gather_cache import GatherCache
 
+_CALLS = ("global_mean", "all_gather", "gather_objects")
 _WAY_OUT = (
     "That cannot be exact in several passes. "
     "Run the update in one pass (accumulate_grad_batches=1, no micro_batch_size), or rewrite the term."
 )
 
 
-@dataclass
-class PassCalls:
-    """The means that one pass took: their labels and local sums, the loss's slope in each, and its weight."""
-
-    labels: list[str] = field(default_factory=list)
-    vectors: list[Tensor] = field(default_factory=list)
-    slopes: dict[int, Tensor] = field(default_factory=dict)
-    weight: float = 0.0
-    ended: bool = False
-
-
 def names_means(model: nn.Module) -> bool:
-    """Whether `model` holds a constraint, or leads to code of the user's that names `global_mean`."""
+    """Whether `model` holds a constraint, or leads to code of the user's that names a call that needs two passes."""
     graph = ObjectGraph({"model": model}, lambda own: issubclass(type(own), Tensor | Settings), code=True, longest=256)
     functions = [own for own in graph.objects if type(own) is FunctionType]
-    return bool(multipliers.find(model)) or any(mentions(own, "global_mean") for own in functions)
+    return bool(multipliers.find(model)) or any(mentions(own, call) for own in functions for call in _CALLS)
 
 
-def _close(a: Tensor, b: Tensor, scale: Tensor) -> bool:
-    tolerance = 1e-9 if a.dtype == torch.float64 else 1e-3
+def _close(a: Tensor, b: Tensor, scale: Tensor, least: float = 0.0) -> bool:
+    tolerance = 1e-9 if a.dtype == torch.float64 else max(1e-3, least)
     return not bool(((a - b).abs() > tolerance * torch.maximum(a.abs(), scale.abs()).max()).any())
 
 
@@ -59,11 +49,12 @@ class TwoPass:
 
     def __init__(self, collectives: StepCollectives) -> None:
         self.collectives = collectives
-        self.first: dict[Hashable, PassCalls] = {}
+        self.first: dict[PassKey, PassCalls] = {}
         self.second: list[PassCalls] = []
         self.labels: list[str] = []
         self.totals: list[Tensor] = []
         self.weight = 0.0
+        self.cache = GatherCache(collectives)
 
     def add_up(self) -> None:
         """A collective: add up the sums that the first pass collected, on all ranks."""
@@ -72,7 +63,9 @@ class TwoPass:
             (calls.labels, [vector.detach().cpu().numpy() for vector in calls.vectors], calls.weight)
             for calls in passes
         ]
-        everyone = [calls for reply in self._exchange("the sums of a first pass", own) for calls in reply]
+        replies = self._exchange("the sums of a first pass", [own, self.cache.offer(self.first)])
+        self.cache.join([rows for _, rows in replies])
+        everyone = [calls for sums, _ in replies for calls in sums]
         if len({(tuple(labels), tuple(v.shape for v in vectors)) for labels, vectors, _ in everyone}) > 1:
             raise ConfigError(f"The passes of one update made different calls. {SAME_CALLS}")
         if everyone:
@@ -80,7 +73,7 @@ class TwoPass:
             self.totals = [torch.from_numpy(sum(column)) for column in zip(*(t[1] for t in everyone), strict=True)]
             self.weight = sum(weight for _, _, weight in everyone)
 
-    def total(self, key: Hashable, calls: PassCalls, vector: Tensor, label: str, dummy: bool) -> Tensor:
+    def total(self, key: PassKey, calls: PassCalls, vector: Tensor, label: str, dummy: bool) -> Tensor:
         """In the second pass: the whole update's sum, through which gradients flow to this pass's part.
 
         Args:
@@ -100,10 +93,23 @@ class TwoPass:
         if not _close(vector.detach()[:-1], earlier.vectors[number][:-1], total[:-1]):
             raise ConfigError(
                 f"The values given to `{label or 'global_mean'}` changed when the pass was run again: they depend on "
-                f"another `global_mean`, or on noise that does not repeat. {_WAY_OUT}"
+                f"another `global_mean` or on `all_gather`, or on noise that does not repeat. {_WAY_OUT}"
             )
         calls.vectors.append(vector)
         return _KnownTotal.apply(vector, total, self.backward_of(calls))  # type: ignore[no-any-return,no-untyped-call]
+
+    def gathered(self, key: PassKey, calls: PassCalls, rows: Tensor, dummy: bool, third: bool) -> Tensor:
+        """As `total`, for the `rows` that the pass `key` gives to `all_gather`, in its second or its `third` run."""
+        whole, before = self.cache.look_up(key, len(calls.rows), rows, dummy)
+        comparable = rows.is_floating_point() and rows.numel() and not third
+        halved = torch.is_autocast_enabled(rows.device.type) or rows.element_size() < 4
+        if comparable and not (rows.shape == before.shape and _close(rows.detach(), before, before, 0.05 * halved)):
+            raise ConfigError(
+                "The rows given to `all_gather` changed when the pass was run again: they depend on an earlier "
+                f"`all_gather` or `global_mean`, or on noise that does not repeat. {_WAY_OUT}"
+            )
+        calls.rows.append(rows if third else rows.detach())
+        return _KnownTotal.apply(rows, whole, self.cache.backward_of(key, calls, rows))  # type: ignore[no-any-return,no-untyped-call]
 
     def finish_backward(self) -> None:
         """A collective: check the slopes, and send them through the passes that had values but no loss."""
