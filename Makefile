@@ -55,6 +55,8 @@ lint: install
 bench: install
 	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/peers -r benchmarks/requirements.txt
 	PYTHONPATH=$(abspath $(VENV)/peers) $(BIN)/python benchmarks/steps.py
+	PYTHONPATH=$(abspath $(VENV)/peers) $(BIN)/python benchmarks/noise.py
+	PYTHONPATH=$(abspath $(VENV)/peers) $(BIN)/python benchmarks/resume_gpt2.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/scale.py

@@ -78,9 +78,9 @@ class Work:
 
 
 class Transformer(nn.Module):
-    def __init__(self, width=64, layers=2):
+    def __init__(self, width=64, layers=2, dropout=0.0):
         super().__init__()
-        blocks = (nn.TransformerEncoderLayer(width, 4, 2 * width, 0.0, batch_first=True) for _ in range(layers))
+        blocks = (nn.TransformerEncoderLayer(width, 4, 2 * width, dropout, batch_first=True) for _ in range(layers))
         self.embedding, self.layers, self.head = nn.Embedding(100, width), nn.Sequential(*blocks), nn.Linear(width, 10)
 
     def forward(self, tokens):
@@ -105,10 +105,10 @@ def cnn(steps, layers=2, norms=False, channels=32, side=8, batch=64):
     return Work(net, Ordinary(*clusters(steps * batch, (1, side, side))), batch, rate=1e-3 * 8 / side)
 
 
-def transformer(steps, width=64, layers=2, tokens=32, batch=64):
+def transformer(steps, width=64, layers=2, tokens=32, batch=64, dropout=0.0):
     labels = torch.randint(10, (steps * batch,))
     data = Ordinary(labels[:, None] * 10 + torch.randint(10, (len(labels), tokens)), labels)
-    return Work(Transformer(width, layers), data, batch, rate=1e-3 * 64 / width)
+    return Work(Transformer(width, layers, dropout), data, batch, rate=1e-3 * 64 / width)
 
 
 class NextTokens:

@@ -1,7 +1,7 @@
 """The one wrapper module: what a strategy compiles and wraps."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,8 @@ class Bundle(nn.Module):
         self.compiled: Callable[[str, Arguments], Any] | None = None
         self.in_graphs: Callable[[str, Callable[[], Any]], Any] | None = None
         """`GraphMemory.run`, if the step uses CUDA graphs."""
+        self.noise: Callable[[], AbstractContextManager[Any]] = nullcontext
+        """Makes the context in which a step's noise is keyed, under `exact_noise`."""
 
     def forward(self, step: str, calls: Sequence[Arguments], replica: nn.Module | None = None) -> list[Any]:
         """Returns an output for each call.
@@ -41,6 +43,6 @@ class Bundle(nn.Module):
                 call = partial(getattr(self.model if replica is None else replica, step), *arguments)
             else:
                 call = partial(self.compiled, step, arguments)
-            with self.precision():
+            with self.precision(), self.noise():
                 outputs.append(call() if self.in_graphs is None else self.in_graphs(step, call))
         return outputs

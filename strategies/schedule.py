@@ -36,6 +36,10 @@ class Schedule:
         """
         return counts
 
+    def any_rank(self, wish: bool, step: str) -> bool:
+        """Whether to run a further pass of the method `step`, if this rank has that `wish`. It may be a collective."""
+        return wish
+
     def before_prediction(self, call: Arguments) -> None:
         """Call this with the arguments of each forward pass of a prediction. It may be a collective."""
 
@@ -67,6 +71,9 @@ class Lockstep(Schedule):
                 "or use strategy=ddp."
             )
         return True
+
+    def any_rank(self, wish: bool, step: str) -> bool:
+        return wish if step == "predict_step" else self.world.any(wish, "the end of a pass")
 
     def before_prediction(self, call: Arguments) -> None:
         self._any_rank_predicts(call)

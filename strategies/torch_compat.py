@@ -74,8 +74,13 @@ def fused_adam_step(optimizer: Any) -> bool:
         torch._foreach_add_(steps, [one] * len(steps) if one.is_cpu else 1)
         with torch.set_grad_enabled(False):
             kernel(parameters, [p.grad for p in parameters], *moments, [], steps, beta1=beta1, beta2=beta2, **options)
-    optimizer._opt_called = True  # schedulers look for it
+    mark_stepped(optimizer)
     return True
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Keep the schedulers of `optimizer` from warning that it has not stepped yet."""
+    optimizer._opt_called = True
 
 
 def backward(loss: Tensor) -> None:

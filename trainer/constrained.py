@@ -17,7 +17,8 @@ class Constrained(Module):
     """Minimises one of a model's named terms, under constraints on the others.
 
     Args:
-        model: Called with a batch, it returns a dict of terms, per sample or as means.
+        model: Called with a batch, it returns a dict of terms, per sample or as means. A constrained one may be a
+            tuple of values and weights.
         constraints: Each bounds the term of its name.
         optimizer: Makes an optimiser from parameters.
         scheduler: As in `instep.optim.configure`.
@@ -60,7 +61,8 @@ class Constrained(Module):
                 self.log(f"{stage}/{name}", term.mean(), prog_bar=name == self.objective)
         loss: Tensor = terms[self.objective].mean()
         for name, constraint in self.constraints.items():
-            loss = loss + constraint(terms[name])
+            term = terms[name]
+            loss = loss + (constraint(*term) if isinstance(term, tuple) else constraint(term))
         return loss
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:

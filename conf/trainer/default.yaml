@@ -27,6 +27,7 @@ micro_batch_size: null
 use_distributed_sampler: true
 sync_batchnorm: false
 fuse_optimizers: true
+exact_noise: false
 deterministic: null
 benchmark: null
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 
@@ -30,6 +30,7 @@ class ThreadGroup:
         self._offers: dict[int, Any] = {}
         self._answers: dict[int, Any] = {}
         self._in_turns: set[int] = set()
+        self._keeping: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._failed = False
 
     @contextmanager
@@ -47,9 +48,13 @@ class ThreadGroup:
                 self._finished.add(index)
                 self._changed.notify_all()
 
-    def take_turn(self, index: int) -> None:
-        """From now on, the thread `index` runs only while all lower ones have finished or wait in `meet`."""
+    def take_turn(self, index: int, keeping: Callable[[], AbstractContextManager[Any]] | None = None) -> None:
+        """From now on, the thread `index` runs only while all lower ones have finished or wait in `meet`.
+
+        `keeping` makes a context for each such wait, which can put back what the others change meanwhile.
+        """
         with self._changed:
+            self._keeping = keeping or self._keeping
             self._in_turns.add(index)
             self._wait(lambda: all(lower in self._finished or lower in self._offers for lower in range(index)))
 
@@ -61,6 +66,10 @@ class ThreadGroup:
             offer: Its value.
             combine: Called by one of the threads with all offers by index. Returns each thread's result.
         """
+        with self._keeping():
+            return self._meet(index, offer, combine)
+
+    def _meet(self, index: int, offer: Any, combine: Callable[[dict[int, Any]], dict[int, Any]]) -> Any:
         with self._changed:
             self._offers[index] = offer
             self._changed.notify_all()

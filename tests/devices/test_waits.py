@@ -7,6 +7,7 @@ import pytest
 import torch
 from device_kit import COUNT, KIND, REAL, distinct, trainer
 from kit import BySGD, Regression, assert_matches_plain, assert_same, loader, note, notes, pairs
+from kit import trainer as on_host
 from lightning.pytorch import Callback
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -33,6 +34,35 @@ def waits(model, own, data):
     return [
         f"{own.filename}:{own.lineno}: {own.message}" for own in caught if "called a synchronizing" in str(own.message)
     ]
+
+
+class Grouped(BySGD):
+    """Dropout, attention with dropout, and a bound for each of three groups, of which one is often absent."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention, self.limit = (
+            nn.MultiheadAttention(2, 1, 0.2, batch_first=True),
+            instep.Constraint("<=", 0.1, rule="pi", size=3),
+        )
+
+    def training_step(self, batch, batch_idx):
+        watch(batch_idx)
+        x = nn.functional.dropout(batch[0] + torch.randn_like(batch[0]), 0.2).view(-1, 2, 2)
+        errors = (self(self.attention(x, x, x, need_weights=False)[0].flatten(1)) - batch[1]).square().squeeze(1)
+        return errors.mean() + self.limit(errors, batch[0][:, :3] > 1.5)
+
+
+@pytest.mark.parametrize("strategy", ["single", "ddp"])
+def test_exact_noise_and_groups_give_the_hosts_numbers_and_never_wait(strategy):
+    expected = copy.deepcopy(model := Grouped())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer(strategy, devices=distinct() if strategy == "ddp" else [0], exact_noise=True).fit(model, loader(96, 8))
+    on_host(exact_noise=True).fit(expected, loader(96, 8))
+    assert_same(model, expected)
+    assert sum("without its fused kernel" in str(own.message) for own in caught) == 1
+    assert not [own for own in caught if "called a synchronizing" in str(own.message)]
 
 
 def floats(count=96, device="cpu"):

@@ -81,7 +81,7 @@ def test_runaway_recompiling_gets_a_warning_with_its_reason():
 
     with pytest.warns(UserWarning, match=r"`training_step` keeps being compiled again.*tag") as caught:
         trainer(Strategy(compile={"backend": "eager"}), devices=1).fit(Changing(), loader(32, 4))
-    assert len(caught) == 1
+    assert sum("compiled again" in str(own.message) for own in caught) == 1  # on Python 3.13.0 torch warns too
 
 
 def test_the_real_inductor_backend_with_reduce_overhead():

@@ -1,5 +1,7 @@
 """The bundled experiments really learn, and any of them moves between strategies with one override."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -56,6 +58,15 @@ def test_constraints_are_added_changed_and_removed_by_overrides():
     assert constraints("~constraint.rate") == constraints("constraint=none") == {}
     with pytest.raises(instep.ConfigError, match=r"The constraint `rate`.*unknown rule"):
         constraints("constraint.rate.rule=gecko")
+
+
+def test_the_fairness_experiment_ends_feasible_where_the_unconstrained_run_does_not():
+    bounded, free = run("experiment=fairness"), run("experiment=fairness", "constraint.group_loss.lr=0")
+    assert [json.loads((own.folder / "summary.json").read_text())["constraints_met"] for own in (bounded, free)] == [
+        True,
+        False,
+    ]
+    assert bounded.metrics["val/group_loss/value[rare]"] < 0.63 < 1.5 < free.metrics["val/group_loss/value[rare]"]
 
 
 def test_split_birnn_learns():

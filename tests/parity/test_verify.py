@@ -39,7 +39,6 @@ def mixup(samples):
 @pytest.mark.parametrize(
     ("model", "data", "cause"),
     [
-        (Dropping, loader(), "dropout (`net.1`)"),
         (Normed, loader(32, 8), "BatchNorm (`net.1`) sees only its replica's share. Set sync_batchnorm=True"),
         (Summing, loader(32, 8), "a sum over samples"),
         (Undeclared, with_tokens([1, 9, 3, 2], 4), "not a mean over samples"),
@@ -52,6 +51,14 @@ def test_each_cause_is_found(model, data, cause, capsys):
     assert (verdict.step, verdict.tensor, len(verdict.causes)) == (0, "the gradient of `net.0.weight`", 1)
     assert cause in verdict.causes[0]
     assert "verdict: DIFFERENT, first at step 0" in capsys.readouterr().out
+
+
+def test_dropout_is_named_and_looked_past(capsys):
+    verdict = trainer(2).verify(Dropping(), loader())
+    assert verdict.but_for_noise and not verdict
+    assert (verdict.step, verdict.tensor, len(verdict.causes)) == (0, "the gradient of `net.0.weight`", 1)
+    assert "dropout (`net.1`)" in verdict.causes[0]
+    assert "verdict: the same, but for noise" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -59,8 +59,10 @@ def test_todays_checkpoint_is_the_releases_key_for_key():
         ours = checkpoint["instep"]
         checkpoint["pytorch-lightning_version"] = checkpoint["callbacks"]["RunCheckpoint"]["dirpath"] = ""
         ours["progress"]["seconds"] *= 0
+        for added in ("constraint_values", "validated_step"):
+            checkpoint["callbacks"]["RunCheckpoint"].pop(added, None)
         for owner in (ours, ours["progress"], *ours["ranks"]):  # the format allows keys that a reader can do without
-            for added in ("run", "settings", "loaders_built", "val_steps", "seeds", "bookmark"):
+            for added in ("run", "settings", "loaders_built", "val_steps", "seeds", "bookmark", "exact_noise"):
                 owner.pop(added, None)
         ours["tables"] = {Path(table).name: count for table, count in ours["tables"].items()}
         return checkpoint

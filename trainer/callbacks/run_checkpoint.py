@@ -52,6 +52,7 @@ class RunCheckpoint(Checkpoint):
         self.monitor, self.mode, self.keep = monitor, mode, keep
         self.every_minutes, self.every_epoch = every_minutes, every_epoch
         self.dirpath = ""
+        self._has_constraints = False
         self.forget()
 
     def forget(self) -> None:
@@ -81,8 +82,9 @@ class RunCheckpoint(Checkpoint):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.branches:
             self._own = []
+        self._has_constraints = bool(multipliers.find(pl_module))
         rivals = [own for own in trainer.checkpoint_callbacks if own is not self and getattr(own, "monitor", None)]
-        if rivals and not self.every_epoch and multipliers.find(pl_module) and trainer.is_global_zero:
+        if rivals and not self.every_epoch and self._has_constraints and trainer.is_global_zero:
             warnings.warn(
                 f"{type(rivals[0]).__name__} goes by `{rivals[0].monitor}` alone, so its best checkpoint may break a "
                 "constraint. instep.RunCheckpoint(monitor=...) keeps the best of those that meet them.",
@@ -173,7 +175,8 @@ class RunCheckpoint(Checkpoint):
 
     def state_dict(self) -> dict[str, Any]:
         state = {"dirpath": self.dirpath, "own": self._own, "best": self._best, "score": self.best_model_score}
-        return state | {"constraint_values": self._best_values, "validated_step": self._validated_step}
+        judged = {"constraint_values": self._best_values, "validated_step": self._validated_step}
+        return state | judged if self._has_constraints else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take over the files that `state_dict` names. It names them without their folder, which may have moved."""

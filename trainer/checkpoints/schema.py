@@ -123,6 +123,7 @@ ENTRIES = {
     "run": Entry((KEY, "run")),
     "settings": Entry((KEY, "settings")),  # see `runtime/changed_settings.py`
     "seed": Entry((KEY, "seed")),
+    "exact_noise": Entry((KEY, "exact_noise")),
     "progress": Entry((KEY, "progress"), _encode_progress, _decode_progress),
     "global_batch": Entry((KEY, "global_batch")),
     "micro_batch_size": Entry((KEY, "micro_batch")),  # what "auto" has found

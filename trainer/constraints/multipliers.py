@@ -79,7 +79,10 @@ class Multipliers:
             self._note(name, violation, own)
             logged = {"value": (value, own), "violation": (violation, own)}
             if stage == "train":
-                logged["multiplier"] = constraint.multiplier.clone(), (1 if overflow is None else 1 - overflow) * samples
+                logged["multiplier"] = (
+                    constraint.multiplier.clone(),
+                    (1 if overflow is None else 1 - overflow) * samples,
+                )
             for quantity, (vector, weights) in logged.items():
                 aggregator.record_means(self._names[stage, name, quantity], vector, weights)
 

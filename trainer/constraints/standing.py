@@ -97,8 +97,8 @@ def report(model: nn.Module, metrics: Mapping[str, Any]) -> list[str]:
     judged, lines = trained | validated, []
     for name, constraint in find(model).items():
         labels, multipliers = constraint.labels(), constraint.multiplier.tolist()
-        if not any(label in judged for label in labels):
-            lines.append(f"constraint {name}: never called, or never with any weight")
+        if not any(label in trained for label in labels):
+            lines.append(f"constraint {name}: never called in training, or never with any weight")
             continue
         if len(labels) > _MOST_LINES:
             entries = sorted((judged[own] for own in labels if own in judged), key=lambda own: -violation([own]))

@@ -56,10 +56,10 @@ class StepContext:
         return [*self.queues, self.means]
 
     @contextmanager
-    def trial(self) -> Iterator[None]:
-        """The context of a step that this rank tries alone. It has no collectives, and what it logs is dropped."""
+    def trial(self, statistics: Statistics | None = None) -> Iterator[None]:
+        """The context of a step that this rank tries alone, with no collectives but `statistics`. Logs are dropped."""
         before, logged = dict(vars(self)), [len(queue) for queue in self.queues]
-        self.in_step, self.statistics, self.means = True, None, []
+        self.in_step, self.statistics, self.means = True, statistics, []
         try:
             yield
         finally:

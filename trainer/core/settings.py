@@ -63,6 +63,7 @@ class Settings:
     on_nonfinite: str = "error"
     max_restarts: int = 0
     fuse_optimizers: bool = True
+    exact_noise: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(Settings):  # as in Lightning, None asks for the default, where it means nothing else

@@ -1,7 +1,7 @@
 """The one way to split a batch. It serves `dp`, micro-batches, streams and prediction. `merge.py` is the reverse."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -103,7 +103,11 @@ class Splitter:
         except ConfigError:
             return None
 
-    def _slice(self, node: Any, spans: dict[int, slice], path: str) -> Any:
+    def copies(self, batch: Any, rows: Rows, order: Sequence[int]) -> Any:
+        """Copies of the first and the last of the `rows` samples of `batch`, for the zeros and ones in `order`."""
+        return self._slice(batch, {count: [(count - 1) * own for own in order] for count in rows}, "batch")
+
+    def _slice(self, node: Any, spans: Mapping[int, slice | list[int]], path: str) -> Any:
         if isinstance(node, SCALARS) or (isinstance(node, _ARRAYS) and node.ndim == 0):
             return node
         if isinstance(node, _ARRAYS) and len(node) in spans:
@@ -116,7 +120,8 @@ class Splitter:
                 "as its first dimension, or make it a list with an item for each sample. Build the rest in the step."
             )
         if type(node) in (list, tuple) and self._lists_samples(node, tuple(spans), path):
-            return node[spans[len(node)]]
+            span = spans[len(node)]
+            return node[span] if isinstance(span, slice) else type(node)(node[row] for row in span)
         return tree.rebuild(node, {key: self._slice(part, spans, f"{path}[{key!r}]") for key, part in parts.items()})
 
     def _lists_samples(self, node: Sequence[Any], rows: Rows, path: str) -> bool:

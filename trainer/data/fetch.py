@@ -1,5 +1,6 @@
 """Loading a share's samples, each under its own seed, in this process or in loader workers."""
 
+import copy
 import pickle
 from array import array
 from collections.abc import Callable, Sequence
@@ -53,9 +54,7 @@ class Reader:
 
     def read(self, draw: Draw, is_share: bool = False) -> Loaded:
         """The batch of `draw`, with each sample seeded by its position. It may be FAILED if it `is_share`."""
-        indices = draw.indices
-        for subset in self.subsets:
-            indices = [subset.indices[index] for index in indices]
+        indices = self._in_whole(draw.indices) if self.subsets else draw.indices
         if self.gathers:
             with suppress(IndexError, TypeError, RuntimeError):  # the data set says what other indices mean
                 rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
@@ -68,6 +67,16 @@ class Reader:
                 return None, FAILED
             raise
         return batch, len(indices) if count is None else count
+
+    def copies(self, draw: Draw, order: Sequence[int]) -> Any:
+        """A batch of copies of the first and the last sample of `draw`, for the zeros and ones in `order`."""
+        samples = self._samples(self._in_whole([draw.indices[0], draw.indices[-1]]), draw)
+        return self.collate.collate([copy.deepcopy(samples[own]) for own in order])
+
+    def _in_whole(self, indices: list[Any]) -> list[Any]:
+        for subset in self.subsets:
+            indices = [subset.indices[index] for index in indices]
+        return indices
 
     def _samples(self, indices: list[Any], draw: Draw) -> Any:
         many = getattr(self.dataset, "__getitems__", None)

@@ -208,6 +208,7 @@ class IndexedSource:
         elif self.data_size == 1 and loaded[0][1] not in (0, share.size):
             share.size, share.sizes = loaded[0][1], [loaded[0][1]]
         share.bookmark = self._bookmark
+        share.copies = partial(readers[0].copies, share.batch[0]) if len(readers) == 1 else None
         share.batch = self.join([batch for batch, _ in loaded])
         share.rows = tuple([rows or planned for (_, rows), planned in zip(loaded, share.rows, strict=True)])
         return share

@@ -54,6 +54,8 @@ class Share:
     """Gives that of the place after this share."""
     loaded: Any = None
     """Once it is `on_device`: the batch as it was loaded."""
+    copies: Callable[[Sequence[int]], Any] | None = None
+    """`Reader.copies` for its samples, if it comes from one map-style loader."""
 
 
 @dataclass(frozen=True)

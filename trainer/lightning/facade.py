@@ -25,6 +25,7 @@ from instep.metrics.logs import Logs
 from instep.metrics.writer import Results
 from instep.optim.optimizers import Optimizers
 from instep.step.manual import ManualStep
+from instep.step.noise.exact import ExactNoise
 from instep.step.placed_model import PlacedModel
 from instep.strategies.base import Strategy
 from instep.strategies.errors import ConfigError
@@ -44,6 +45,7 @@ class ActiveRun:
     model: PlacedModel | None = None
     optimizers: Optimizers | None = None
     manual: ManualStep | None = None
+    noise: ExactNoise | None = None
     late_count: LateCount | None = None
     """Only under 16-mixed."""
 
@@ -98,6 +100,8 @@ class Facade(Settings):
         self.progress = Progress()
         self.results = Results()
         self.run_seed = 0
+        self.noise_was_chosen = settings.get("exact_noise") is not None
+        """Otherwise a resumed fit takes `exact_noise` from its checkpoint."""
         self.run_id: str | None = None
         """Tells the latest fit's run from every other. A resume in the run's own folder keeps it."""
         self.active_run: ActiveRun | None = None

@@ -21,6 +21,8 @@ from instep.metrics.aggregator import Aggregator, Reduced
 from instep.metrics.logs import Logs
 from instep.step.memory_retry import MemoryRetry
 from instep.step.micro_batches import MicroBatcher
+from instep.step.noise.exact import ExactNoise
+from instep.step.noise.places import WindowNoise
 from instep.step.placed_model import PlacedModel
 from instep.step.window import Window
 from instep.strategies.errors import ConfigError, Interrupted
@@ -52,6 +54,7 @@ class EvaluationLoop:
     progress: Progress
     seeder: Seeder
     stop_request: StopRequest
+    noise: ExactNoise | None
 
     def __post_init__(self) -> None:
         self.world = self.model.strategy.world
@@ -128,6 +131,7 @@ class EvaluationLoop:
             aggregator=aggregator,
             seeder=self.seeder,
             loader_index=loader_index,
+            noise=None if self.noise is None else WindowNoise(self.noise, self.seeder),
         )
         retry = MemoryRetry(window, replay=lambda _: window.rewind())
         hook_outputs = HookOutputs(self.batcher.transfer.splitter)

@@ -3,8 +3,8 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import islice
+from functools import lru_cache, partial
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from instep.data.merge import Merger
 from instep.data.share import Share
 from instep.metrics.aggregator import Aggregator
 from instep.step.memory_retry import is_out_of_memory
+from instep.step.noise.exact import NoisyPass
+from instep.step.noise.places import place_in_batch
 from instep.step.snapshot import Snapshot
 from instep.step.trial import try_other_size
 from instep.strategies import tree
@@ -154,18 +156,29 @@ class PredictionLoop(EvaluationLoop):
         for share in shares:
             count = -(-share.size // (self.batcher.size or share.size))
             parts = transfer.splitter.split(transfer.batch_of(share, loader_index or 0), share.rows, count)
-            micro_batches += [(share.index, position, batch, rows[0]) for position, (batch, rows) in enumerate(parts)]
+            starts = accumulate((rows[0] for _, rows in parts), initial=0)
+            micro_batches += [(share, *own) for own in zip(range(count), parts, starts, strict=False)]
         outputs: dict[int, list[tuple[Any, int]]] = {share.index: [] for share in shares}
+        key = (*self._key, loader_index or 0)
         for start in range(0, len(micro_batches), len(devices)):
             group = micro_batches[start : start + len(devices)]
             calls = []
-            for (index, _, batch, _), device in zip(group, devices, strict=False):
+            for (share, _, (batch, _), _), device in zip(group, devices, strict=False):
                 moved = batch if device == devices[0] else tree.to_device(batch, device)
-                calls.append(self.model.arguments(self.step, moved, index, loader_index))
+                calls.append(self.model.arguments(self.step, moved, share.index, loader_index))
+            pass_key, noisy = self.seeder.pass_key(key, group[0][0].index, group[0][1]), None
+            if self.noise is not None:
+                places = [place_in_batch(self.seeder, key, share, at, rows) for share, _, (_, rows), at in group]
+                whole, undo = [share for share, *_ in group], partial(Snapshot, self.model.module)
+                noisy = NoisyPass(self.step, loader_index, calls, whole, places, pass_key, self._schedule, undo)
+                self.noise.begin_update()
+                self.noise.before(noisy)
             self._schedule.before_prediction(calls[0])
-            results = self._forward(calls, self.seeder.pass_key((*self._key, loader_index or 0), *group[0][:2]))
-            for (index, _, _, size), result in zip(group, results, strict=True):
-                outputs[index].append((result, size))
+            results = self._forward(calls, pass_key)
+            if self.noise is not None and noisy is not None:
+                self.noise.after(noisy)
+            for (share, _, (_, rows), _), result in zip(group, results, strict=True):
+                outputs[share.index].append((result, rows[0]))
         return [self._merged(share, loader_index, *zip(*outputs[share.index], strict=True)) for share in shares]
 
     def _merged(self, share: Share, loader_index: int | None, outputs: Sequence[Any], sizes: Sequence[int]) -> Any:

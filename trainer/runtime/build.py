@@ -34,6 +34,8 @@ from instep.optim.optimizers import Optimizers
 from instep.step import replicas
 from instep.step.manual import ManualStep
 from instep.step.micro_batches import MicroBatcher
+from instep.step.noise.exact import ExactNoise
+from instep.step.noise.places import WindowNoise
 from instep.step.parameter_hooks import ParameterHooks
 from instep.step.placed_model import PlacedModel
 from instep.step.statistics import sync_batchnorm
@@ -69,6 +71,7 @@ class Parts:
     logs: Logs
     reporter: Reporter
     seeder: Seeder
+    noise: ExactNoise | None
     rank: RankContext
     resume: Resume
     saver: checkpointing.Saver
@@ -143,7 +146,8 @@ def build(
         if checkpoint is not None:
             saved = checkpointing.restore_objects(trainer, request, checkpoint, registry)
             resume = Resume(registry, saved, str(request.ckpt_path))
-    if (world.has_process_group or len(strategy.replica_devices) > 1) and lazy_layers.lazy_names(module):
+    copied = world.has_process_group or len(strategy.replica_devices) > 1
+    if (copied or trainer.exact_noise) and lazy_layers.lazy_names(module):
         step, stage = STEPS[request.command], LOADER_STAGES[request.command][0]
         key = seeder.pass_key(("step", trainer.progress.epoch), 0, 0, 0)
         lazy_layers.materialise(module, datamodule, step, loaders.open(stage), precision, logs.context, key)
@@ -155,7 +159,7 @@ def build(
         cleanup.enter_context(sync_batchnorm.synchronised(module, logs.context))
     elif fitting and trainer.micro_batch_size is None and world.mesh.data_size * len(strategy.replica_devices) > 1:
         sync_batchnorm.warn_of_shares(module)
-    if fitting and rank.devices[0].type == "cuda":
+    if fitting and rank.devices[0].type == "cuda" and not trainer.exact_noise:
         warn_of_rnn_dropout(module)
     wrapping.begin()
     cleanup.callback(wrapping.undo, with_weights=False)
@@ -180,6 +184,9 @@ def build(
     reseed = partial(_seed_transfer, trainer, seeder)
     transfer = Transfer(datamodule, module, model.device, precision, reseed, world.heartbeat)
     batcher = MicroBatcher(transfer, strategy.replica_devices, trainer.micro_batch_size)
+    noise = active.noise = ExactNoise(model, transfer) if trainer.exact_noise else None
+    if noise is not None:
+        bundle.noise = noise.in_replica
 
     # 5. Build the optimisers on the placed parameters. `resume` restores them, after `on_fit_start`.
     settings = changed_settings.RunSettings()
@@ -212,6 +219,7 @@ def build(
         logs=logs,
         reporter=reporter,
         seeder=seeder,
+        noise=noise,
         rank=rank,
         resume=resume,
         saver=saver,
@@ -251,6 +259,7 @@ def fit_loop(trainer: Facade, request: Request, parts: Parts) -> FitLoop:
         seeder=parts.seeder,
         reads_losses=automatic,
         always_meets=not automatic,
+        noise=None if parts.noise is None else WindowNoise(parts.noise, parts.seeder, trainer),
     )
     step = (TrainStep if automatic else ManualStep)(
         window=window,
@@ -332,6 +341,7 @@ def _evaluation_parts(trainer: Facade, parts: Parts) -> dict[str, Any]:
         "status": trainer.status,
         "progress": trainer.progress,
         "seeder": parts.seeder,
+        "noise": parts.noise,
         "stop_request": parts.rank.stop,
     }
 

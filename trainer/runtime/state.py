@@ -50,6 +50,7 @@ def add_objects(
     if trainer.run_id is not None:
         add("run", Kind.IDENTITY, lambda: trainer.run_id, partial(setattr, trainer, "run_id"))
     add("seed", Kind.POSITION, lambda: trainer.run_seed, partial(setattr, trainer, "run_seed"))
+    add("exact_noise", Kind.POSITION, lambda: trainer.exact_noise, partial(_load_exact_noise, trainer))
     add("progress", Kind.POSITION, lambda: copy.copy(progress), lambda saved: vars(progress).update(vars(saved)))
     add(
         "weights",
@@ -124,6 +125,10 @@ def add_training(
     )
     add("hook_seeds", training, seeder.state, lambda shares: seeder.load_state(own_of(shares)), per_share=True)
     add("csv_rows", Kind.LOG_FILES, logs.writer.mark, lambda rows: logs.writer.rewind(rows, progress.step))
+
+
+def _load_exact_noise(trainer: Facade, saved: bool) -> None:
+    trainer.exact_noise |= saved and not trainer.noise_was_chosen
 
 
 def _callback_states(trainer: Facade) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The gradient of one update: every sample's loss, weighted exactly, whichever rank and pass it is in."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -77,6 +78,7 @@ class GradientAccumulator:
         """Leave out the average, to see this rank's own gradient."""
         self._run_backward = hooks.override("backward") or torch_compat.backward
         self._parameter_hooks = ParameterHooks(self.model.module)
+        self._noise = nullcontext if window.noise is None else window.noise.exact.in_backward
         self._on_cpu = self.model.device.type == "cpu"
         precise = any(p.dtype == torch.float64 for p in self.model.module.parameters())
         self._control_dtype = torch.float64 if precise else torch.float32
@@ -125,7 +127,8 @@ class GradientAccumulator:
             self._zero_once()
             with self._parameter_hooks:
                 if self.window.statistics.two_pass is not None:
-                    self.window.statistics.two_pass.finish_backward()
+                    with self._noise():
+                        self.window.statistics.two_pass.finish_backward()
                 if not self.local_only:
                     self._synchronize(lambda: None)
         if self.world.size > 1 and not self.local_only and (others := self.optimizers.beyond(self.model.parameters)):
@@ -159,7 +162,8 @@ class GradientAccumulator:
             self.window.statistics.check_backward_without_weight()
         if loss is None or not takes_part:
             if token is not None:
-                token.backward()  # the share's values are still part of the other ranks' statistics
+                with self._noise():
+                    token.backward()  # the share's values are still part of the other ranks' statistics
             return
         if not loss.requires_grad:
             raise ConfigError(
@@ -175,14 +179,15 @@ class GradientAccumulator:
             loss = loss * scaler.scale.to(loss.device)
         if token is not None:
             loss = loss + token.to(loss)
-        self.model.strategy.run_backward(self.model.wrapped, loss, self._run_backward, counts=bool(result.weight))
+        with self._noise():
+            self.model.strategy.run_backward(self.model.wrapped, loss, self._run_backward, counts=bool(result.weight))
         self.model.keep_gradients()
 
     def _backward_of_stand_in(self, result: Pass) -> None:
         loss, result.loss, model = result.loss, None, self.model
         if loss is not None:
             self.world.heartbeat.enter(Phase.BACKWARD)
-            with self._parameter_hooks:
+            with self._parameter_hooks, self._noise():
                 model.strategy.run_backward(model.wrapped, loss, torch_compat.backward, not result.micro_batch.dummy)
             model.keep_gradients()
 

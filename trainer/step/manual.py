@@ -18,6 +18,8 @@ from instep.data.share import Share
 from instep.optim.gradients import Gradients
 from instep.optim.optimizers import needs_closure, takes_closure
 from instep.strategies import gradients as averaging
+from instep.strategies import torch_compat
+from instep.strategies.changes import Contents
 from instep.strategies.errors import ConfigError
 
 from .finite_check import UpdateRecord
@@ -46,6 +48,9 @@ class ManualStep(Step):
         self._losses: list[tuple[Tensor, float]] = []
         self._flags: Sequence[float] | None = None
         self._unaveraged = self._in_backward = self._stepped = self._overflow = self._bad_loss = False
+        self._in_probe = False
+        if self.window.noise is not None:
+            self.window.noise.exact.around_probe = self._standing_still
 
     def run(self, shares: Sequence[Share], key: Key, batch_hooks: BatchHooks) -> Update:
         """However many optimisers step in it, that is one update. The arguments are those of `Step.run`."""
@@ -102,12 +107,33 @@ class ManualStep(Step):
                 stack.callback(optimizer.register_step_pre_hook(stepping).remove)
             yield
 
+    @contextmanager
+    def _standing_still(self) -> Iterator[None]:
+        """For a probe of exact noise: optimisers find no gradients to step on, and schedulers are put back."""
+        groups = [group for own in self.optimizers.all for group in own.param_groups]
+        held = [Contents(own) for own in (*groups, *(config.scheduler for config in self.optimizers.schedulers))]
+        tensors = {*self.lightning_module.parameters(), *(own for group in groups for own in group["params"])}
+        before, stepped = [(own, own.grad, own.requires_grad) for own in tensors], self._stepped
+        for own in tensors:
+            own.grad = None
+        self._in_probe = True
+        try:
+            yield
+        finally:
+            self._in_probe, self._stepped = False, stepped
+            for own, gradient, requires_grad in before:
+                own.requires_grad_(requires_grad).grad = gradient
+            for contents in held:
+                contents.restore()
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """A collective, for `manual_backward`: the backward of `loss`, and then the average over the ranks.
 
         `args` and `kwargs` go to the module's `backward`.
         """
+        if self._in_probe:
+            return
         self.average_plain_backward()
         self.hooks.call("on_before_backward", loss)
         self._losses.append((loss.detach(), self._fraction))
@@ -159,6 +185,9 @@ class ManualStep(Step):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         """Run `closure`, and step `optimizer` with `kwargs` if its gradients are finite."""
+        if self._in_probe:
+            torch_compat.mark_stepped(optimizer)
+            return closure()
         may_skip = self.model.precision.scaler is not None or self.settings.on_nonfinite == "skip"
         passes_it_on = takes_closure(optimizer) and not (may_skip or lightning_compat.is_no_closure(closure))
         if not (passes_it_on or needs_closure(optimizer)):

@@ -19,6 +19,8 @@ from instep.strategies.errors import ConfigError
 from instep.strategies.schedule import Schedule
 
 from .micro_batches import MicroBatch, MicroBatcher
+from .noise.exact import NoisyPass
+from .noise.places import WindowNoise
 from .outputs import Pass, as_dict
 from .parameter_writes import ParameterWrites
 from .placed_model import PlacedModel
@@ -53,6 +55,8 @@ class Window:
     """True under automatic optimisation, where the step returns a loss for us to weigh."""
     always_meets: bool = False
     """Whether the ranks exchange a message after every batch, even before any has used a batch statistic."""
+    noise: WindowNoise | None = None
+    """Under `exact_noise`."""
 
     def __post_init__(self) -> None:
         self.world = self.model.strategy.world
@@ -71,6 +75,8 @@ class Window:
         batcher = self.batcher
         if self.shares and self.shares is not shares:
             self.release(-1, needed_again=False)  # a loader's iterator may still hold it
+        if self.noise is not None and self.shares is not shares:
+            self.noise.begin(shares, key)
         self.shares = shares
         self.key = key
         self._keys: dict[tuple[int, int], Key] = {}
@@ -118,6 +124,8 @@ class Window:
             statistics.in_third_pass = False
             snapshot.restore()
         context.statistics = None
+        if self.noise is not None:
+            self.noise.end_batch()
         if self.batcher.automatic:  # nothing is recorded until no rank can still run out of memory
             self.collectives.end_backward(always=True)
         for result in () if self._muted else self._passes:
@@ -140,7 +148,14 @@ class Window:
 
         calls = [model.arguments(self.step, part.batch, index, self.loader_index) for part in parts]
         key = self.seeder.pass_key(self.key, index, self.world.mesh.data_rank, micro_batch.position)
-        with model.in_step(self._keys.setdefault((index, micro_batch.position), key)):
+        key, noisy = self._keys.setdefault((index, micro_batch.position), key), None
+        if self.noise is not None:
+            counts = not (micro_batch.dummy or statistics.in_first_pass or statistics.in_third_pass)
+            places = [self.noise.place_of(part, counts) for part in parts]
+            shares, undo = [share] * len(parts), self.writes.snapshot
+            noisy = NoisyPass(self.step, self.loader_index, calls, shares, places, key, self.schedule, undo)
+            self.noise.exact.before(noisy)
+        with model.in_step(key):
             result.outputs = model.strategy.run_forward(model.wrapped, self.step, calls)
 
         if self.writes.watching and parts:
@@ -158,6 +173,8 @@ class Window:
             result = Pass(micro_batch, result.sizes, [], loss=statistics.stand_in_loss(), stands_in=True)
         elif not statistics.in_first_pass:
             self._keep(result)
+        if self.noise is not None and noisy is not None:
+            self.noise.exact.after(noisy)
         return result
 
     def take_passes(self) -> list[Pass]:

@@ -14,6 +14,13 @@ from .recorder import GRADIENT, METRIC, RETURNED, Recorder
 _SHARES = "Join the shares with `self.all_gather` or `self.gather_objects`, or use torchmetrics."
 
 
+def noise(model: nn.Module) -> str:
+    """What the step of `model` draws."""
+    modules = model.named_modules()
+    layers = [name for name, layer in modules if "Dropout" in type(layer).__name__ and vars(layer).get("p", 1)]
+    return f"dropout (`{layers[0]}`)" if layers else "random noise"
+
+
 def unrepeatable(first: Difference) -> str:
     """The cause if two runs on one device differ, `first` in this place."""
     return (
@@ -51,24 +58,18 @@ def from_sharing(
         theirs: That under the strategy.
         replicas: Of the latter.
     """
-    if first.kind == METRIC:
+    if first.kind == METRIC and not (ours.untied or theirs.untied):
         return [
             f"the weights agree, so `{first.name}` depends on how the batches are shared out. A logged value must be a "
             f"mean over samples, or say with `batch_size` or `reduce_fx` what it is. {_SHARES}"
         ]
     if first.kind == RETURNED:
         return [f"the weights agree, so `{first.name}` holds what one replica made of its own share. {_SHARES}"]
-    causes = []
-    if ours.noisy:
-        layers = [
-            name
-            for name, layer in model.named_modules()
-            if "Dropout" in type(layer).__name__ and vars(layer).get("p", 1)
-        ]
-        source = f"dropout (`{layers[0]}`)" if layers else "random noise"
+    causes = [*dict.fromkeys([*ours.untied, *theirs.untied])]
+    if ours.own_generator:
         causes.append(
-            f"the step draws {source}. Each replica draws its own, so runs agree in distribution only. That is "
-            "harmless; to check the rest, turn it off, or draw the noise for each sample in the data set."
+            "the step draws random noise from a generator that the model holds, which each replica or pass moves on by "
+            "itself. Draw from torch's own, which exact_noise can tie to samples, or in the data set."
         )
     norms = [name for name, layer in batch_norms(model).items() if layer.training]
     if norms and not synchronised:
@@ -91,7 +92,10 @@ def _loss_problem(first: Difference, ours: Recorder, theirs: Recorder, replicas:
     if replicas > 1 and abs(sizes[1] * replicas - sizes[0]) < 0.1 * sizes[0]:
         return "the loss is a sum over samples, not a mean. Return the mean."
     if whole is None or of_shares is None or not theirs.splits or math.isclose(whole, of_shares, rel_tol=1e-7):
-        return "none found. Look for code that changes gradients, and for values that a step keeps for the next."
+        return (
+            "none found. Look for code that changes gradients, for values that a step keeps for the next, and for "
+            "noise in a batch's hooks."
+        )
     kept = " That, or something that a step keeps for the next." * bool(first.step)
     return (
         f"the loss is not a mean over samples: it is {whole:.6g} for the batch, and {of_shares:.6g} over its "

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -69,6 +69,8 @@ class Comparison:
     steps: int
     callbacks: list[Any]
     precision: str = "64-true"
+    exact_noise: bool = False
+    """Whether the runs have it, whatever the Trainer says."""
 
     def __post_init__(self) -> None:
         self._module = torch_compat.uncompiled(self.model) if isinstance(self.model, torch.nn.Module) else self.model
@@ -80,6 +82,22 @@ class Comparison:
 
     def verdict(self) -> Verdict:
         """Make both runs, and if they differ, those that show why."""
+        self.exact_noise = self.trainer.exact_noise
+        return self._verdict()
+
+    def _past_noise(self, noisy: Verdict) -> Verdict:
+        """Compare again with exact noise, after the verdict `noisy` on runs whose steps drew their own."""
+        self.exact_noise, source = True, causes.noise(self._module)
+        verdict = self._verdict()
+        if not verdict:
+            return replace(verdict, compared=f"{verdict.compared}, with exact_noise=True to look past {source}")
+        cause = (
+            f"the step draws {source}, and each replica draws its own. With exact_noise=True the largest difference "
+            f"is {verdict.largest:.2e}, so nothing else differs. Set that, or accept runs that agree in distribution."
+        )
+        return replace(noisy, causes=[cause], but_for_noise=True)
+
+    def _verdict(self) -> Verdict:
         trainer, indices = self.trainer, [device.index or 0 for device in self._devices]
         strategy: Any = trainer.strategy
         compiled = strategy.compile is not None or self.model is not self._module
@@ -116,9 +134,11 @@ class Comparison:
         if (by_chance := self._first(ours, again)) is not None:
             verdict.causes = [causes.unrepeatable(by_chance)]
             return verdict
+        if ours.noisy and not self.exact_noise:
+            return self._past_noise(verdict)
         if trainer.layout.cluster is None and strategy.multiprocess:
             one = self._record(self.model, strategy=strategy, devices=indices[: strategy.devices_per_rank], **alone)
-            if (in_one := self._first(ours, one)) is not None and not (compiled and ours.noisy):
+            if (in_one := self._first(ours, one)) is not None:
                 verdict.causes = [causes.not_from_sharing(in_one, ours, one, verdict.tolerance)]
                 return verdict
         verdict.causes = causes.from_sharing(first, self._module, trainer.sync_batchnorm, ours, theirs, replicas)
@@ -139,6 +159,7 @@ class Comparison:
         common: dict[str, Any] = {own.name: getattr(trainer, own.name) for own in fields(Settings)} | {
             "accelerator": self._devices[0].type,
             "precision": self.precision,
+            "exact_noise": self.exact_noise,
             "seed": torch.initial_seed() if trainer.seed is None else trainer.seed,
             "limit_val_batches": self._validation_batches(),
             "num_sanity_val_steps": 0,

@@ -35,6 +35,11 @@ class Recorder(Callback):
         """The tensors of each share."""
         self.updates = 0
         self.noisy = False
+        """Whether a step has drawn. Under exact noise it always seems so."""
+        self.own_generator = False
+        """Whether a generator that the model holds has moved on."""
+        self.untied: list[str] = []
+        """What exact noise has said of draws that it cannot tie to samples."""
         self.splits = True
         self._gradients: dict[str, Tensor] = {}
         self._generators: list[Any] = []
@@ -52,7 +57,7 @@ class Recorder(Callback):
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
         self.noisy |= drew_since(trainer.active_run.model.last_key, trainer.strategy.devices)
-        self.noisy |= held_generators(module) != self._generators
+        self.own_generator |= held_generators(module) != self._generators
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         for name, parameter in module.named_parameters():
@@ -80,6 +85,14 @@ class Recorder(Callback):
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self._metrics = dict(trainer.results.callback)
+
+    def on_validation_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:  # type: ignore[override]
+        self.noisy |= drew_since(trainer.active_run.model.last_key, trainer.strategy.devices)
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        noise = trainer.active_run.noise
+        shares = trainer.strategy.world.gather([] if noise is None else noise.untied, "`verify`")
+        self.untied = [own for share in shares for own in share]
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         logged = {name: own for name, own in trainer.results.callback.items() if own is not self._metrics.get(name)}

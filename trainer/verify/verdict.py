@@ -15,6 +15,8 @@ class Verdict:
     tensor: str | None = None
     """Where the runs first differ: a gradient, a weight, a validation metric, or an attribute after the run."""
     causes: list[str] = field(default_factory=list)
+    but_for_noise: bool = False
+    """Whether the runs differ, but are the same under `exact_noise`."""
 
     def __bool__(self) -> bool:
         return self.step is None
@@ -24,4 +26,6 @@ class Verdict:
         if self:
             return "\n".join([*lines, "verdict: the same"])
         causes = [f"cause: {cause}" for cause in self.causes]
+        if self.but_for_noise:
+            return "\n".join([*lines, "verdict: the same, but for noise", *causes])
         return "\n".join([*lines, f"verdict: DIFFERENT, first at step {self.step}, in {self.tensor}", *causes])

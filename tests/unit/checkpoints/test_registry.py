@@ -27,7 +27,14 @@ def test_a_released_checkpoint_unpacks_and_packs_to_itself():
     checkpoint = files.read(RELEASED / "mid-epoch.ckpt")
     state = schema.unpack(checkpoint, None)
     packed = schema.pack(state, state["progress"], None)
-    assert set(schema.ENTRIES) - set(state) == {"loss_scale", "hook_seeds", "run", "settings", "bookmark"}
+    assert set(schema.ENTRIES) - set(state) == {
+        "loss_scale",
+        "hook_seeds",
+        "run",
+        "settings",
+        "bookmark",
+        "exact_noise",
+    }
     assert packed["instep"]["progress"].pop("val_steps") == 0
     assert packed["instep"]["progress"].pop("loaders_built") == {}
     assert (state["progress"].step, state["progress"].save_point) == (10, SavePoint.AFTER_BATCH)

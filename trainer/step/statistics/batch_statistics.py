@@ -48,7 +48,7 @@ class BatchStatistics:
         self._compiled = CompiledSums(self._add_up)
         self._numbers: dict[int, Tensor] = {}
         self.expects_means = False
-        """Whether the last update of several passes took a mean or gathered. The next then starts with its first pass."""
+        """Whether the last update of several passes needed a first pass. The next then starts with one."""
         self.begin_window(several_passes=False)
 
     def begin_window(self, several_passes: bool) -> None:

@@ -53,7 +53,7 @@ class GatherCache:
 
     def join(self, offers: Sequence[list[Any]]) -> None:
         """Put each batch's rows together, from all shares' `offers`."""
-        passes = [(share, *own) for share, offer in enumerate(offers) for own in offer]
+        passes: list[Any] = [(share, *own) for share, offer in enumerate(offers) for own in offer]
         for number in {key[0] for _, key, arrays, _ in passes if arrays}:
             of_batch = [own for own in passes if own[1][0] == number]
             if len({tuple(array.shape[1:] for array in arrays) for _, _, arrays, _ in of_batch}) > 1:

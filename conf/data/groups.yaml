@@ -1,0 +1,3 @@
+_target_: instep.examples.fairness.Groups
+samples: 16384
+batch_size: 64

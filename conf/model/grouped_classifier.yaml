@@ -1,0 +1,4 @@
+_target_: instep.Constrained
+objective: loss
+model:
+  _target_: instep.examples.fairness.GroupedClassifier
