@@ -61,6 +61,7 @@ class FSDP(Strategy):
     ) -> None:
         super().__init__(compile=compile)
         self.blocks = None if blocks == "auto" else [blocks] if isinstance(blocks, str) else list(blocks)
+        self.blocks = self.blocks and [getattr(own, "__name__", own) for own in self.blocks]  # classes
         self.backend = backend
 
     def place(self, model: nn.Module) -> str | None:

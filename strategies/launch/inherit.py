@@ -128,20 +128,8 @@ def _default_device() -> str:
     return torch.get_default_device().type
 
 
-def _settings() -> list[_Setting]:
+def _numeric_settings() -> list[_Setting]:
     return [
-        _Setting(_umask, os.umask),
-        *(_Setting(*own) for own in system.resource_limits().values()),
-        _Setting(partial(os.getpriority, os.PRIO_PROCESS, 0), partial(os.setpriority, os.PRIO_PROCESS, 0)),
-        _Setting(sys.getrecursionlimit, sys.setrecursionlimit),
-        _Setting(partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL)),
-        _Setting(csv.field_size_limit, csv.field_size_limit),
-        _Setting(
-            partial(multiprocessing.get_start_method, True), partial(multiprocessing.set_start_method, force=True)
-        ),
-        _Setting(torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
-        _Setting(_log_levels, _set_log_levels),
-        _Setting(lambda: logging.root.manager.disable, logging.disable),
         _Setting(np.geterr, lambda errors: np.seterr(**errors)),
         _Setting(np.get_printoptions, lambda options: np.set_printoptions(**options)),
         _Setting(torch.get_default_dtype, torch.set_default_dtype),
@@ -156,6 +144,24 @@ def _settings() -> list[_Setting]:
         ),
         _Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         *_kernel_settings(),
+    ]
+
+
+def _settings() -> list[_Setting]:
+    return [
+        _Setting(_umask, os.umask),
+        *(_Setting(*own) for own in system.resource_limits().values()),
+        _Setting(partial(os.getpriority, os.PRIO_PROCESS, 0), partial(os.setpriority, os.PRIO_PROCESS, 0)),
+        _Setting(sys.getrecursionlimit, sys.setrecursionlimit),
+        _Setting(partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL)),
+        _Setting(csv.field_size_limit, csv.field_size_limit),
+        _Setting(
+            partial(multiprocessing.get_start_method, True), partial(multiprocessing.set_start_method, force=True)
+        ),
+        _Setting(torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
+        _Setting(_log_levels, _set_log_levels),
+        _Setting(lambda: logging.root.manager.disable, logging.disable),
+        *_numeric_settings(),
         _attribute(RemovableHandle, "next_id"),  # or a new hook would take the place of one that came with the job
     ]
 
@@ -168,6 +174,7 @@ class ProcessSettings:
         self.path, self.argv = import_path(), list(sys.argv)
         self.threads = max(1, torch.get_num_threads() // ranks)
         self.values = cloudpickle.dumps(([setting.read() for setting in _settings()], _configs()))
+        self.numeric = cloudpickle.dumps([setting.read() for setting in _numeric_settings()])
         # A device type that came with no torch plugin is registered by importing the module that defines it.
         self.device_module = torch.get_device_module(device_type).is_available.__module__
 
@@ -182,9 +189,17 @@ class ProcessSettings:
         torch.set_num_threads(self.threads)
         values, configs = pickle.loads(self.values)
         _set_configs(configs)
-        for setting, value in zip(_settings(), values, strict=True):
-            if setting.read() != value:
-                setting.write(value)
+        _write(_settings(), values)
+
+    def apply_again(self) -> None:
+        """After the user's modules are imported. They may set, say, a default dtype that the script has changed."""
+        _write(_numeric_settings(), pickle.loads(self.numeric))
+
+
+def _write(settings: list[_Setting], values: list[Any]) -> None:
+    for setting, value in zip(settings, values, strict=True):
+        if setting.read() != value:
+            setting.write(value)
 
 
 def warn_of_edits(classes: Iterable[type]) -> None:

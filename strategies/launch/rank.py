@@ -91,12 +91,14 @@ def main(
     stop = StopRequest(heartbeat.board[STOP:])
     stop.catch(ALWAYS_CAUGHT)
     try:
-        line.connection.recv().apply()  # first, since the spec may name a device type that this registers
+        settings = line.connection.recv()
+        settings.apply()  # first, since the spec may name a device type that this registers
         spec: RankSpec = line.connection.recv()
         stop.catch(spec.stop_signals)
         _take_over(spec, line)
         bind(spec.devices[0])
         job, classes, sender = unpack(Unpacker(spec.job, job_bulk, devices=spec.devices))
+        settings.apply_again()
         world = _connect(spec, heartbeat, store)
         emit, send_changes = partial(line.send, "event"), partial(sender.finish, world, result_bulk)
         result = job(RankContext(world, spec.devices, spec.folder, emit, stop, False, send_changes))

@@ -283,3 +283,18 @@ def test_what_prepare_data_assigns_is_there_in_setup():
             return len(self.classes)
 
     assert trainer(2).predict(Preparing(), loader(2, 1)) == [2, 2]
+
+
+def test_a_default_dtype_that_an_import_has_set_and_the_script_has_undone(monkeypatch):
+    write("doubling.py", "import torch\ntorch.set_default_dtype(torch.float64)\nclass Helper: pass\n")
+    monkeypatch.syspath_prepend(".")
+
+    class Looking(Regression):
+        def on_train_start(self):
+            note("dtype", str(torch.get_default_dtype()))
+
+    model = Looking()
+    model.helper = importlib.import_module("doubling").Helper()
+    torch.set_default_dtype(torch.float32)
+    trainer(2, precision="32-true").fit(model, loader())
+    assert notes("dtype") == ["torch.float32"] * 2

@@ -116,6 +116,40 @@ class Untouched(list):
     __module__ = "queue"
 
 
+def test_a_queue_of_gathered_rows_and_a_penalty_through_a_gather_are_named():
+    class Queue(Contrastive):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(1, dtype=torch.float64))
+
+        def loss(self, batch):
+            rows = self.gather(self(batch[0]))
+            self.centre = 0.9 * self.centre + 0.1 * rows.detach().mean(0)
+            return (rows - self.centre).square().mean()
+
+    class Penalty(Contrastive):
+        def loss(self, batch):
+            total = self.gather(self(batch[0].requires_grad_())).square().sum()
+            return torch.autograd.grad(total, batch[0], create_graph=True)[0].square().mean()
+
+    with pytest.warns(UserWarning, match="gathers and changes `centre`"):
+        trainer(micro_batch_size=2).fit(Queue(), loader())
+    with pytest.warns(UserWarning, match="divide it by `self.trainer.world_size`"):
+        trainer(2).fit(Penalty(), loader(8, 8))
+    with pytest.raises(RuntimeError, match=r"under `torch.enable_grad\(\)`"):
+        trainer(micro_batch_size=2).fit(Penalty(), loader())
+
+
+def test_each_replica_may_change_its_gathered_rows():
+    class InPlace(Contrastive):
+        def loss(self, batch):
+            targets = self.all_gather(batch[1] * 1)
+            targets += 1
+            return (self.gather(self(batch[0])) - targets).square().mean()
+
+    assert_matches_plain(InPlace(), trainer("dp"), loader())
+
+
 def test_rows_that_depend_on_an_earlier_gather_are_refused():
     class Chained(Contrastive):
         def loss(self, batch):

@@ -129,7 +129,7 @@ def test_an_entry_without_weight_adds_nothing_to_the_loss(options):
 
     values = torch.tensor([[1.0, torch.nan], [3.0, 7.0]], requires_grad=True)
     both = term(2, values, torch.tensor([[1.0, 0], [3, 0]]))
-    assert both == term(1, torch.tensor(2.5)) == term(2, torch.tensor([2.5, 9]), torch.tensor([4, 0]))
+    assert both == term(1, torch.tensor(2.5)) == term(2, torch.tensor([[2.5, 9]]), torch.tensor([[4, 0]]))
     assert torch.autograd.grad(both, values)[0][:, 1].tolist() == [0, 0]
     assert term(1, torch.ones(3), torch.zeros(3)) == term(1, torch.ones(0)) == 0
 
@@ -148,7 +148,10 @@ def test_entries_have_names_and_mistakes_are_named(capsys):
         with pytest.raises(instep.ConfigError, match=message):
             Constraint("<=", 1, **options)
     with pytest.raises(instep.ConfigError, match=r"got weights of shape \(4, 2\)"):
-        model.limit(torch.ones(4), torch.ones(4, 2))
+        model.limit(torch.ones(4, 3), torch.ones(4, 2))
+    with pytest.raises(instep.ConfigError, match=r"got weights of shape \(3,\)"):  # three samples, or three means?
+        model.limit(torch.ones(3), torch.ones(3))
+    assert Constraint("<=", 0, init=1, names=["a"])(torch.tensor([1.0, 3]), torch.tensor([[0], [1]])) == 3
 
 
 class Scripted(Grouped):
@@ -197,6 +200,17 @@ def test_a_resume_knows_whether_its_best_checkpoint_was_feasible(released, first
         del saved["callbacks"]["RunCheckpoint"]["constraint_values"]
         torch.save(saved, "checkpoints/last.ckpt")
     assert best_epoch(script, ckpt_path="checkpoints/last.ckpt") == best
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_an_epoch_that_lacks_a_broken_group_does_not_pass_for_feasible(absent, capsys):
+    class Lacking(Grouped):
+        def training_step(self, batch, batch_idx):
+            weights = torch.tensor([[1, self.current_epoch != absent]])
+            return self.w.square() + self.limit(torch.tensor([[0.0, 9]]), weights)
+
+    trainer(max_epochs=3, enable_checkpointing=True).fit(Lacking(Constraint("<=", 0.5, size=2)), DataLoader([1.0]))
+    assert "No checkpoint meets" in capsys.readouterr().out
 
 
 def test_lightnings_checkpoint_callback_is_said_to_ignore_constraints():

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import random
 import warnings
 
@@ -246,6 +247,7 @@ def scripted(h):
     return h + torch.randn_like(h)
 
 
+HELD = np.random.default_rng(0)
 UNTIED = {
     "no fixed multiple": lambda h: h + F.dropout(h[h > 0], 0.5).sum(),
     "in a loop over them": lambda h: torch.stack([row + torch.randn(6) for row in h]),
@@ -254,6 +256,8 @@ UNTIED = {
     "among the samples of one share": lambda h: h + h[torch.randperm(len(h))],
     "numpy .* Draw it with torch": lambda h: h + torch.from_numpy(np.random.rand(len(h), 1)),
     "that generator is yours": lambda h: h + torch.rand(len(h), 1, generator=torch.Generator().manual_seed(0)),
+    "in the backward": lambda h: (h.register_hook(lambda g: g + torch.randn_like(g)), h)[1],
+    "`.*HELD` .* Draw it with torch": lambda h: h + torch.from_numpy(HELD.random((len(h), 1))),
     "TorchScript": lambda h: scripted(h),
     "fails on a smaller batch .RuntimeError": lambda h: F.dropout(h.view(7, 6), 0.5),
 }
@@ -268,6 +272,49 @@ def test_a_draw_that_cannot_be_tied_to_samples_is_named_once_with_its_line(probl
     assert f"test_noise.py:{inspect.getsourcelines(UNTIED[problem])[1]} in <" in message
     with pytest.warns(UserWarning, match=problem):
         warnings.warn(message, stacklevel=1)
+
+
+@pytest.mark.parametrize("selected", [0, 3])
+def test_a_mask_is_found_whichever_of_the_probed_samples_it_selects(selected):
+    class Masked(BySGD):
+        def loss(self, batch):
+            return self(batch[0]).mean() + F.dropout(self(batch[0])[batch[1] == selected], 0.5).sum()
+
+    with pytest.warns(UserWarning, match="no fixed multiple"):
+        fitted(Masked(), data=DataLoader([(torch.ones(4) * i, i) for i in range(4)], 4))
+
+
+def test_a_probe_uses_up_no_iterator_of_the_steps():
+    class Second(BySGD):
+        def on_train_start(self):
+            self.second, self.more = iter(loader(40, 4)), {"numbers": itertools.count()}
+
+        def loss(self, batch):
+            return super().loss(batch) + super().loss(next(self.second)) * next(self.more["numbers"])
+
+    trainer().fit(expected := copy.deepcopy(model := Second()), loader())
+    assert_same(model := fitted(model), expected, 0)
+    assert type(model.second) is type(expected.second)
+
+
+@pytest.mark.parametrize(("where", "options"), [(2, {}), (1, {"micro_batch_size": 1})])
+def test_a_gathered_axis_is_not_confused_with_a_padded_one_and_code_may_branch_on_the_grad_mode(where, options):
+    class Gathering(Text):
+        def encode(self, tokens):
+            x = self.embedding(tokens)
+            x = F.dropout(x.flatten(0, 1), 0.3).view(x.shape) if torch.is_grad_enabled() else self.other_way(x)
+            return (x * (tokens > 0)[..., None]).sum(1)
+
+        def other_way(self, x):
+            return F.dropout(x.flatten(0, 1), 0.3).view(x.shape)
+
+        def training_step(self, batch, batch_idx):
+            rows = self.all_gather(self.encode(batch), sync_grads=True)
+            return F.dropout(torch.cat([rows, rows * 2]), 0.2).square().mean()
+
+    rows = [torch.arange(i, i + length) % 8 + 1 for i, length in enumerate((2, 2, 2, 2, 4, 3, 4, 2))]
+    data = DataLoader(rows, 4, collate_fn=texts().collate_fn)
+    assert_same(fitted(model := Gathering(), where, data, **options), fitted(model, data=data))
 
 
 def test_a_late_draw_whose_size_misleads_is_named_and_then_exact():

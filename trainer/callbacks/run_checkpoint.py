@@ -63,6 +63,8 @@ class RunCheckpoint(Checkpoint):
         self._best_values: dict[str, float] | None = {}
         """The constraints' logged values at the best checkpoint. None if only its file has them."""
         self._validated_step = -1
+        self._before: dict[str, Any] = {}
+        """The metrics before that validation. A constraint that it gave no weight still has its old value there."""
 
     @property
     def best_model_path(self) -> str:
@@ -91,6 +93,9 @@ class RunCheckpoint(Checkpoint):
                 stacklevel=1,
             )
 
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._before = dict(trainer.results.callback) if self._has_constraints else {}
+
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._validated_step = trainer.global_step
@@ -118,10 +123,14 @@ class RunCheckpoint(Checkpoint):
         names = [label for own in multipliers.find(trainer.lightning_module).values() for label in own.labels("value")]
         if not names:
             return {}
-        values = trainer.active_run.logs.training.own_epoch_means(f"train/{name}_epoch" for name in names)
+        metrics, trained = trainer.results.callback, [f"train/{name}_epoch" for name in names]
+        values = {name: float(metrics[name]) for name in trained if name in metrics}  # for groups that this epoch lacks
+        values |= trainer.active_run.logs.training.own_epoch_means(trained)
         known = {f"val/{name}" for name in names}
-        held_out = {k: float(v) for k, v in trainer.results.callback.items() if k.partition("/dataloader_")[0] in known}
-        return None if held_out and self._validated_step != trainer.global_step else values | held_out
+        held_out = {name: own for name, own in metrics.items() if name.partition("/dataloader_")[0] in known}
+        if held_out and self._validated_step != trainer.global_step:
+            return None
+        return values | {name: float(own) for name, own in held_out.items() if own is not self._before.get(name)}
 
     def _beats_best(self, model: nn.Module, score: float | None, values: dict[str, float]) -> bool:
         def rank(score: float | None, values: dict[str, float]) -> tuple[bool, float, float]:
@@ -133,6 +142,8 @@ class RunCheckpoint(Checkpoint):
             return score is not None or bool(values)
         if values and self._best_values is None:
             self._best_values = schema.unpack(files.read(self.best_model_path), None).get("callback_metrics", {})
+        if self._best_values:  # an entry that was not measured then counts as it is first found
+            self._best_values = {k: v for k, v in values.items() if k.startswith("train/")} | self._best_values
         ours, best = rank(score, values), rank(self.best_model_score, self._best_values or {})
         return ours < best or (ours == best and score is None)
 

@@ -110,7 +110,8 @@ def _read(folder: Path) -> _Run:
 def _is_detail(name: str, logged: Sequence[str]) -> bool:
     """A value that another column repeats, or that the curves show better."""
     bare = name.removesuffix("_step").removesuffix("_epoch")
-    return "/violation" in name or (f"{bare}_epoch" in logged and not name.endswith("_epoch"))
+    of_entry = any(own in name for own in ("/multiplier[", "/met["))
+    return of_entry or "/violation" in name or (f"{bare}_epoch" in logged and not name.endswith("_epoch"))
 
 
 def _differing_settings(runs: Sequence[_Run]) -> list[Column]:

@@ -135,10 +135,10 @@ def _arguments(settings: dict[str, Any], command: str, root: str) -> dict[str, A
 def _write_results(done: Run, command: str) -> None:
     summary = done.folder / starts.SUMMARY
     earlier = json.loads(summary.read_text()) if command != "fit" and summary.exists() else {}
-    if command == "fit":
+    if command in ("fit", "validate"):
         from instep.constraints import standing  # it imports torch, which `compose` does without
 
-        earlier = standing.summary(done.model, done.metrics)
+        earlier |= standing.summary(done.model, earlier | done.metrics)
     atomic.write_json(summary, dict(sorted((earlier | done.metrics).items())), indent=2)
     if command == "fit" and done.trainer.history and find_spec("matplotlib"):
         done.trainer.history.plot(path=done.folder / "history.png")

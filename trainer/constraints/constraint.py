@@ -125,17 +125,15 @@ class Constraint(nn.Module):
         Args:
             values: One for each sample (and entry), or their mean.
             weights: One for each sample, or for each sample and entry, such as a group's members. With the latter,
-                one value for each sample serves all entries. For a mean, what it is a mean over.
+                one value for each sample serves all entries. For a mean, one number: what it is a mean over.
         """
         size = self.size
         weights = None if weights is None else torch.as_tensor(weights)
-        by_entry = size > 1 and weights is not None and weights.ndim == 2
+        by_entry = weights is not None and weights.ndim == 2 and weights.shape[1] == size
         if by_entry and weights is not None and getattr(values, "shape", None) == weights.shape[:1]:
             values = values[:, None].expand(-1, size)
         self._check_shapes(values, weights)
         is_mean = size > 1 and values.ndim == 1
-        by_entry |= is_mean and weights is not None and weights.shape == values.shape
-        weights = weights[None] if by_entry and is_mean and weights is not None else weights
         value, weight = mean_and_weight(getattr(self, CONTEXT, None), values, weights, self.name, is_mean, by_entry)
         g, c = self.violation(value.reshape(size)), self.damping
         if isinstance(weight, Tensor) or weight == 0:
@@ -158,7 +156,8 @@ class Constraint(nn.Module):
             raise ConfigError(
                 f"The constraint `{self.name}` got {got}, but takes a tensor of shape {wanted}. See `size`."
             )
-        if weights is not None and tuple(weights.shape) not in (shape, shape[:1], (), (1,) * (len(shape) < 2)):
+        is_mean = not shape or (size > 1 and len(shape) == 1)
+        if weights is not None and tuple(weights.shape) not in ((), *([(1,)] if is_mean else [shape, shape[:1]])):
             raise ConfigError(
                 f"The constraint `{self.name}` got weights of shape {tuple(weights.shape)} for values of shape "
                 f"{shape}. Give one for each sample, or one for each sample and each of its size={size} entries."

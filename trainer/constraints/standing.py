@@ -88,7 +88,7 @@ def summary(model: nn.Module, metrics: Mapping[str, Any]) -> dict[str, bool | No
         own, labels = [own for own in entries if own.constraint is constraint], constraint.labels("met")
         flags |= {f"constraint/{labels[each.entry]}": each.met for each in own}
         flags[f"constraint/{name}/met"] = all(each.met for each in own) if own else None
-    return flags | {ALL_MET: not violation(entries)} if flags else {}
+    return flags | {ALL_MET: not violation(entries) if entries else None} if flags else {}
 
 
 def report(model: nn.Module, metrics: Mapping[str, Any]) -> list[str]:
@@ -112,6 +112,6 @@ def report(model: nn.Module, metrics: Mapping[str, Any]) -> list[str]:
             line = f"constraint {label} {constraint.op} {own.bound:.6g}: {own.verdict()} "
             line += f"(value {own.value:.4g}, multiplier {multipliers[own.entry]:.4g})"
             if (held_out := judged[label]) is not own:
-                line += f"; in validation {held_out.verdict()} (value {held_out.value:.4g})"
+                line += f"; in the last validation {held_out.verdict()} (value {held_out.value:.4g})"
             lines.append(line)
     return lines

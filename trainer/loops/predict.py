@@ -18,8 +18,8 @@ from instep.data.merge import Merger
 from instep.data.share import Share
 from instep.metrics.aggregator import Aggregator
 from instep.step.memory_retry import is_out_of_memory
-from instep.step.noise.exact import NoisyPass
 from instep.step.noise.places import place_in_batch
+from instep.step.noise.prober import NoisyPass
 from instep.step.snapshot import Snapshot
 from instep.step.trial import try_other_size
 from instep.strategies import tree

@@ -50,7 +50,7 @@ class ManualStep(Step):
         self._unaveraged = self._in_backward = self._stepped = self._overflow = self._bad_loss = False
         self._in_probe = False
         if self.window.noise is not None:
-            self.window.noise.exact.around_probe = self._standing_still
+            self.window.noise.exact.prober.around = self._standing_still
 
     def run(self, shares: Sequence[Share], key: Key, batch_hooks: BatchHooks) -> Update:
         """However many optimisers step in it, that is one update. The arguments are those of `Step.run`."""

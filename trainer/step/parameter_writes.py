@@ -1,15 +1,19 @@
-"""Some steps write to parameters themselves, as MoCo does for its momentum encoder. Each pass would do so again."""
+"""Some steps write to parameters or buffers, as MoCo does to its encoder and queue. Each pass would do so again."""
 
 import warnings
 
+import torch
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from instep.strategies.checksums import checksum
 from instep.strategies.errors import listed
+from instep.strategies.torch_compat import BatchNorm
 
 from .snapshot import Snapshot
 
 _COPIED_BYTES = 1 << 28
+_WATCHED_PASSES = 4
 
 
 class ParameterWrites:
@@ -20,6 +24,9 @@ class ParameterWrites:
         self.written: list[Tensor] | None = None if possible else []
         """None until the first pass has shown it."""
         self.watching: dict[str, tuple[Tensor, int]] = {}
+        self.buffers: dict[str, int] = {}
+        """Their checksums, during a pass that watches them."""
+        self._buffer_passes = _WATCHED_PASSES if possible else 0
 
     def watch(self) -> None:
         """Call it before the first pass."""
@@ -36,6 +43,33 @@ class ParameterWrites:
                 "times for each batch. If that should happen once, move it to `on_train_batch_start`.",
                 stacklevel=1,
             )
+
+    def watch_buffers(self) -> None:
+        """Call it before each pass that gets a whole batch's gathered rows, as its other micro-batches do."""
+        self._buffer_passes -= 1
+        self.buffers = self._buffer_checksums() if self._buffer_passes >= 0 else {}
+
+    def note_buffers(self, step: str) -> None:
+        """Call it after that pass of the method `step`."""
+        now, before, self.buffers = self._buffer_checksums(), self.buffers, {}
+        if changed := [name for name, own in before.items() if now.get(name) != own]:
+            self._buffer_passes = 0
+            warnings.warn(
+                f"`{step}` gathers and changes {listed(changed, most=3)}, and with micro_batch_size it does so for "
+                "each micro-batch. For a queue or a running centre, return the micro-batch's own rows, "
+                "and gather and update in `on_train_batch_end`.",
+                stacklevel=1,
+            )
+
+    def _buffer_checksums(self) -> dict[str, int]:
+        """With plain tensor attributes. BatchNorm has a warning of its own, and metrics are meant to add up."""
+        return {
+            f"{path}.{name}".lstrip("."): int(checksum(own))
+            for path, module in self.model.named_modules()
+            if not isinstance(module, BatchNorm | Metric)
+            for name, own in (*module.named_buffers(recurse=False), *vars(module).items())
+            if type(own) is Tensor and own.layout == torch.strided
+        }
 
     def snapshot(self) -> Snapshot:
         """A snapshot that covers those parameters. Until they are known, it covers all of a small model."""

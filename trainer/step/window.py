@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from instep.core.context import Measured
 from instep.core.rng import Key
 from instep.core.seeder import Seeder
@@ -19,15 +17,15 @@ from instep.strategies.errors import ConfigError
 from instep.strategies.schedule import Schedule
 
 from .micro_batches import MicroBatch, MicroBatcher
-from .noise.exact import NoisyPass
 from .noise.places import WindowNoise
+from .noise.prober import NoisyPass
 from .outputs import Pass, as_dict
 from .parameter_writes import ParameterWrites
 from .placed_model import PlacedModel
 from .snapshot import Snapshot
 from .statistics.batch_statistics import BatchStatistics
 from .statistics.calls import FIRST_PASS, SAME_CALLS
-from .statistics.two_pass import names_means
+from .statistics.two_pass import names_means, without_gradients
 from .trial import try_other_size
 
 
@@ -155,11 +153,15 @@ class Window:
             shares, undo = [share] * len(parts), self.writes.snapshot
             noisy = NoisyPass(self.step, self.loader_index, calls, shares, places, key, self.schedule, undo)
             self.noise.exact.before(noisy)
+        if statistics.gathers_again and parts:
+            self.writes.watch_buffers()
         with model.in_step(key):
             result.outputs = model.strategy.run_forward(model.wrapped, self.step, calls)
 
         if self.writes.watching and parts:
             self.writes.note(self.step, self._in_micro_batches)
+        if self.writes.buffers:
+            self.writes.note_buffers(self.step)
         result.logs = self.aggregator.take()
         if self.reads_losses:
             result.read_loss(model.device)
@@ -269,7 +271,7 @@ class Window:
         """Run the window from its batch `start` without gradients, to collect the sums of its means. See `TwoPass`."""
         if self.weight:
             raise ConfigError(f"Another rank took a mean that this update's earlier passes did not. {SAME_CALLS}")
-        with self.statistics.first_pass(), self.muted(), torch.no_grad():
+        with self.statistics.first_pass(), self.muted(), without_gradients():
             for number in range(start, len(self.shares)):
                 self.collectives.begin(expected=True)
                 for micro_batch in self._cut(number):

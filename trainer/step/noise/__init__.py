@@ -7,7 +7,9 @@ dropout.py      those functions, written over keyed bits; so is distributions.py
 draws.py        gives each draw of a pass its key
 sites.py        where in the code a draw is made
 layouts.py      which axis of a draw holds the samples
-probe.py        the small passes that show it
+probe.py        a small pass that shows it
+prober.py       runs those, and with iterators.py leaves no trace
+watcher.py      finds the draws that do not come to us
 bits.py         from keys to random bits, and from those to distributions
 ops.py          a draw as an operator, for compiled steps
 """

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from instep.strategies import tracing_compat
 
-from . import bits, layouts
+from . import bits, layouts, sites
 from .bits import Words
 from .layouts import Layout, Layouts, Where
-from .sites import Site
+from .sites import Line, Site
 
 Identity = tuple[int, int]
 """How many sites of a pass drew before this draw's first did, and how often its own has drawn already.
@@ -89,6 +89,8 @@ replays: dict[int, Noise] = {}
 
 Code that puts the generator back, as activation checkpointing does, gets the same token, and so the same noise.
 """
+in_backwards: list[Line | None] = []
+"""Where a backward has drawn noise that repeats no draw of its forward."""
 
 
 def noise_of(draw: Callable[["Draws"], Draw], values: Tensor | None = None) -> Noise:
@@ -98,6 +100,7 @@ def noise_of(draw: Callable[["Draws"], Draw], values: Tensor | None = None) -> N
     if earlier is not None and (draws is None or tracing_compat.in_backward()):
         return earlier
     if draws is None:
+        in_backwards.append(sites.running().shown)
         return Noise(token, {})
     noise = replays[token] = draws.noise(draw(draws), token, values)
     return noise
@@ -150,14 +153,16 @@ class Draws:
     def layout(self, draw: Draw, values: Tensor | None) -> Layout:
         """That of `draw`, which is for `values`."""
         layout = Layout() if 0 in draw.shape else self.look_up(draw.call, self.probed)
-        if layout is None:
-            layout = layouts.guess(draw.shape, self.place.rows[0])
+        axes = [axis for axis in layout.axes if axis.each == 1 and not axis.gathered] if layout else []
+        if layout is None or any(draw.shape[axis.index] not in self.place.rows for axis in axes):
+            layout = layouts.guess(draw.shape, self.place.rows[0], len(self.place.batch))
             self.guesses.append((draw, layout))
         return layout
 
     def look_up(self, call: Call, probed: Probed) -> Layout | None:
         """The layout of `call`, if it is known, or if this pass has been `probed`."""
-        if (seen := probed.get(call.identity)) and seen[0].where[1:] == call.where[1:] and call.site.compiled:
+        seen = probed.get(call.identity)
+        if seen and seen[0].where[1:] == call.where[1:] and (call.site.compiled or seen[0].where == call.where):
             self.known.learn(call.where, call.number, seen[1])
         return self.known.find(call.where, call.number, self.place.rows[0])
 
@@ -173,6 +178,10 @@ class Draws:
         given, problem = {}, layout.problem
         for axis in layout.axes:
             size = draw.shape[axis.index]
+            if axis.gathered:
+                places = np.arange(self.place.batch.start, self.place.batch.start + size, dtype=np.uint64)
+                given[axis.index] = bits.fold_each(bits.fold(key, axis.index), places)
+                continue
             if (samples := self.samples_along(size, axis.each)) is None:
                 return {}, layouts.DATA_DEPENDENT
             each = size // len(samples)
@@ -184,9 +193,9 @@ class Draws:
             given[axis.index] = keys if each == 1 else self._unfolded(keys, within)
             if draw.call.kind == OWN_GENERATOR:
                 problem = "that generator is yours, and gives every share the same numbers. Leave `generator=` out"
-            elif draw.call.kind in ACROSS_LAST_AXIS and axis.index == len(draw.shape) - 1 and not self.known.gathers:
+            elif draw.call.kind in ACROSS_LAST_AXIS and axis.index == len(draw.shape) - 1:
                 problem = "it chooses among the samples of one share. Call `self.all_gather` first"
-        return given, None if problem == layouts.REORDERED and self.known.gathers else problem
+        return given, problem
 
     @staticmethod
     def _unfolded(keys: Words, within: Words) -> Words:
@@ -195,11 +204,9 @@ class Draws:
 
     def samples_along(self, size: int, each: int) -> Sequence[int] | None:
         """The places of the samples on an axis of `size`, which had `each` rows for a sample when it was probed."""
-        first, rows, batch = self.place.first, self.place.rows, self.place.batch
+        first, rows = self.place.first, self.place.rows
         for count in rows:
             if size == each * count:
                 return range(start := first * count // rows[0], start + count)
-        if self.known.gathers and size == each * len(batch):
-            return batch
-        padded_otherwise = size % rows[0] == 0 and len(set(rows)) == 1
+        padded_otherwise = each > 1 and size % rows[0] == 0 and len(set(rows)) == 1
         return range(first, first + rows[0]) if padded_otherwise and size else None

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-PROBES = ((0, 1, 0, 0), (0, 1, 1, 0, 1, 0))
-"""Each probe is a batch of copies of two samples, in this order."""
+PROBES = ((0, 1, 0, 0), (0, 1, 1, 0, 0, 0))
+"""Each probe is a batch of copies of two samples, in this order. Neither's count is the same in both, or in scale."""
+GATHERED_COPIES = (2, 1)
+"""In each probe, `all_gather` returns its rows so many times. So an axis of gathered rows is the one that shrinks."""
 
-DATA_DEPENDENT = "its size is no fixed multiple of the number of samples, as after a mask or packing"
+DATA_DEPENDENT = "its size is no fixed multiple of the number of samples, as after masking, packing or joining batches"
 UNKNOWN_ORDER = "one axis holds several rows for each sample, in an order that cannot be seen"
 REORDERED = "its rows are not in the order of the batch"
 LOOP = "the number of such draws depends on the samples, as in a loop over them"
@@ -24,6 +26,8 @@ class Axis(NamedTuple):
     index: int  # type: ignore[assignment]
     each: int = 1
     outer: int = 1
+    gathered: bool = False
+    """Whether they are the whole batch's. All passes then have the same rows, so their order does not matter."""
 
 
 class Layout(NamedTuple):
@@ -49,12 +53,17 @@ def compare(first: Sequence[int], second: Sequence[int], values: Tensor | None, 
     for index, (small, large) in enumerate(zip(first, second, strict=True)):
         if small == large:
             continue
-        if small % few or small * many != large * few:
+        if small * many * GATHERED_COPIES[1] == large * few * GATHERED_COPIES[0]:
+            axes.append(Axis(index, gathered=True))
+        elif small % few or small * many != large * few:
             return Layout(problem=DATA_DEPENDENT)
-        axes.append(Axis(index, small // few))
+        else:
+            axes.append(Axis(index, small // few))
     if not distinct:
         return Layout(tuple(axes), for_one=any(axis.each > 1 for axis in axes))
     for number, axis in enumerate(axes):
+        if axis.gathered:
+            continue
         rows = values.movedim(axis.index, 0) if values is not None and values.ndim > axis.index else None
         rows = rows if rows is not None and len(rows) == second[axis.index] else None
         if axis.each == 1 and rows is not None and _reordered(_distances(rows, 1)):
@@ -84,12 +93,14 @@ def _in_order(distances: Tensor) -> bool:
 
 def _reordered(distances: Tensor) -> bool:
     """Whether there are two sets of copies, but elsewhere."""
-    return bool(((distances < 0.01).sum(1) == len(distances) // 2).all()) and not _in_order(distances)
+    copies = sorted(map(PROBES[1].count, PROBES[1]))
+    return sorted((distances < 0.01).sum(1).tolist()) == copies and not _in_order(distances)
 
 
-def guess(shape: Sequence[int], samples: int) -> Layout:
-    """For a draw of `shape` that no probe has seen yet, in a pass of so many `samples`."""
-    return Layout(tuple(Axis(index) for index, size in enumerate(shape) if size == samples)[:1])
+def guess(shape: Sequence[int], samples: int, batch: int) -> Layout:
+    """For a draw of `shape` that no probe has seen yet, in a pass of so many `samples` of a whole `batch`."""
+    own = [Axis(index) for index, size in enumerate(shape) if size == samples]
+    return Layout(tuple(own or [Axis(index, gathered=True) for index, size in enumerate(shape) if size == batch])[:1])
 
 
 class Layouts:
@@ -97,8 +108,6 @@ class Layouts:
 
     def __init__(self) -> None:
         self._known: dict[Where, dict[int, Layout]] = {}
-        self.gathers = False
-        """Whether a step calls `all_gather`, so that an axis may hold the samples of the whole batch."""
 
     def learn(self, where: Where, number: int, layout: Layout) -> None:
         """The `layout` of the draw that is this `number` among those of a pass at `where`."""

@@ -11,7 +11,12 @@ from instep.data.share import Rows, Share
 from instep.step.micro_batches import MicroBatch
 
 from .draws import Place
-from .exact import ExactNoise, wide_key
+from .exact import ExactNoise
+
+
+def wide_key(key: Key) -> int:
+    """64 bits that depend on `key`."""
+    return rng.seed_of((*key, "high")) << 32 | rng.seed_of((*key, "low"))
 
 
 def place_in_batch(seeder: Seeder, key: Key, share: Share, first: int, rows: Rows) -> Place:

@@ -12,6 +12,9 @@ from instep.strategies import tracing_compat
 from instep.strategies.bundle import Bundle
 from instep.strategies.own_code import is_own_module
 
+Line = tuple[str, int, str]
+"""A file, a line and a function."""
+
 _STEP = Bundle.forward.__code__
 
 
@@ -21,8 +24,8 @@ class Site(NamedTuple):
     lines: tuple[Hashable, ...]
     modules: tuple[Hashable, ...]
     """The module instances among them. They tell apart the layers of a stack, which share their lines."""
-    shown: tuple[str, int, str] | None
-    """The file, line and function for a message: the innermost of the user's, or else of a library."""
+    shown: Line | None
+    """For a message: the innermost of the user's, or else of a library."""
     compiled: bool = False
 
     def inside(self, outer: "Site") -> "Site":
@@ -30,7 +33,7 @@ class Site(NamedTuple):
         return Site(self.lines + outer.lines, self.modules + outer.modules, self.shown or outer.shown, True)
 
 
-def at(shown: tuple[str, int, str] | None) -> str:
+def at(shown: Line | None) -> str:
     """The `shown` of a site, in words."""
     return "in the step" if shown is None else "at {}:{} in {}".format(*shown)
 

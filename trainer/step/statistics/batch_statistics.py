@@ -69,6 +69,11 @@ class BatchStatistics:
         """Whether a mean in the next pass would set `needs_two_passes`."""
         return self.several_passes and self.two_pass is None
 
+    @property
+    def gathers_again(self) -> bool:
+        """Whether the next pass is one of several that each get a batch's gathered rows."""
+        return self.two_pass is not None and bool(self.two_pass.cache.gathers)
+
     def begin_pass(self, micro_batch: MicroBatch, sizes: Sequence[int], in_micro_batches: bool, whole: int) -> None:
         """Start the pass of `micro_batch`, whose replicas have `sizes` of its batch's `whole` count of samples.
 
@@ -227,7 +232,9 @@ class BatchStatistics:
             moved = [part.to(parts[0].device) for part in parts]
             result = beyond(tag, label, torch.cat(moved) if tag == GATHER else sum(moved[1:], moved[0]))
             result = self._watched(result)
-            return {index: result.to(part.device) for index, part in zip(offers, parts, strict=True)}
+            return {
+                index: result.to(part.device, copy=tag == GATHER) for index, part in zip(offers, parts, strict=True)
+            }
 
         own: Tensor = this_thread.group.meet(this_thread.index, (tag, label, tensor), combine)
         return own
@@ -241,7 +248,7 @@ class BatchStatistics:
                 warnings.warn(
                     "The step takes a gradient, as for a penalty, through `global_mean`, `all_gather` or synchronised "
                     "BatchNorm. Under strategy=dp, or in an update of several passes, that gradient lacks the "
-                    "other samples' part. For the result of one device, use strategy=ddp and one pass to an update.",
+                    "other samples' part. For one device's result, run the update in one pass, and not under dp.",
                     stacklevel=1,
                 )
 

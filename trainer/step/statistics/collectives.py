@@ -11,6 +11,7 @@ forward and the backward each end with one more all-reduce, which counts the ran
 read the count, after adding zeros to the calls that they missed. If it is all of them, they go back to rounds.
 """
 
+import warnings
 from collections import deque
 from collections.abc import Callable
 from functools import reduce
@@ -285,6 +286,12 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
+        if ctx.own is not None and torch.is_grad_enabled():
+            warnings.warn(
+                "The step takes a gradient, as for a penalty, through `all_gather`. It is that of the sum of what all "
+                "ranks differentiate. If that is one and the same value, divide it by `self.trainer.world_size`.",
+                stacklevel=1,
+            )
         total = ctx.collectives.sum_gradient(gradients[0])
         token = gradients[1].to(ctx.token_device) if ctx.token_device else None
         return total if ctx.own is None else total[ctx.own], token, None, None, None

@@ -7,7 +7,8 @@ else is refused. The same two passes serve `all_gather` in micro-batches: see `g
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -37,6 +38,21 @@ def names_means(model: nn.Module) -> bool:
     graph = ObjectGraph({"model": model}, lambda own: issubclass(type(own), Tensor | Settings), code=True, longest=256)
     functions = [own for own in graph.objects if type(own) is FunctionType]
     return bool(multipliers.find(model)) or any(mentions(own, call) for own in functions for call in _CALLS)
+
+
+@contextmanager
+def without_gradients() -> Iterator[None]:
+    """The context of a first pass."""
+    try:
+        with torch.no_grad():
+            yield
+    except RuntimeError as error:
+        if "does not require grad" in str(error):
+            error.add_note(
+                "To take a mean or gather over several passes, the step first runs under `torch.no_grad()`. Put the "
+                "part that takes gradients of its own under `torch.enable_grad()`."
+            )
+        raise
 
 
 def _close(a: Tensor, b: Tensor, scale: Tensor, least: float = 0.0) -> bool:
