@@ -124,7 +124,9 @@ def _randint_like(own: Function, input: Tensor, *limits: Any, requires_grad: boo
 
 def _random_(own: Function, tensor: Tensor, *limits: Any, **options: Any) -> Any:
     given = [*limits, *options.values()]
-    if not given or None in given:  # up to what the type holds, as for a seed
+    if not given and tensor.dtype == torch.int64:  # a seed, such as a DataLoader takes
+        limits = (0, 2**63 - 1)
+    elif not given or None in given:
         return own(tensor, *limits, **options)
     return _filled(tensor, _integers(tensor, None, *_limits(limits, options)))
 
