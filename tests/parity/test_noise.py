@@ -47,7 +47,14 @@ def numbers(h):
     parts += [torch.normal(h, 0.5), torch.normal(h, h.exp()), torch.normal(1.0, 2.0, (n, 6)), h.sigmoid().bernoulli()]
     parts += [new(h).uniform_(-1, 2), new(h).normal_(std=2), new(h).random_(1, 5), new(h).exponential_(2.0)]
     parts += [h.new_empty(n, 1).bernoulli_(0.7), torch.multinomial(h.softmax(1), 1), torch.randn(3, n, 6).mean(0)]
-    parts += [torch.randn(6), torch.rand(()), torch.randperm(6), torch.tensor(0).random_() % 3, torch.randn(7, 6).sum(0), torch.randn(4, 6).sum(0)]
+    parts += [
+        torch.randn(6),
+        torch.rand(()),
+        torch.randperm(6),
+        torch.tensor(0).random_() % 3,
+        torch.randn(7, 6).sum(0),
+        torch.randn(4, 6).sum(0),
+    ]
     return h * (1 + 0.05 * sum(parts))
 
 
