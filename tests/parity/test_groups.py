@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import instep
 from instep import Constraint
 from instep.constraints import GECO, PI, Ascent, Rule
+from instep.strategies import Strategy
 
 
 class Grouped(instep.Module):
@@ -95,6 +96,14 @@ def test_an_optimiser_goes_on_from_its_state_when_an_entry_is_first_absent():
     model = Grouped(Constraint("<=", 0.3, lr=0.1, rule=RULES["adam"], init=1.0, size=3))
     trainer().fit(model, DataLoader(TensorDataset(values, weights), 4))
     torch.testing.assert_close(model.limit.multiplier, by_hand(RULES["adam"], values, weights, 4), rtol=0, atol=1e-12)
+
+
+def test_groups_compile_to_one_graph_at_any_batch_size():
+    values, weights = members(21, 3)
+    model = Grouped(Constraint("<=", 0.3, lr=0.1, init=1.0, damping=1.0, size=3))
+    strategy = Strategy(compile={"backend": "eager", "fullgraph": True})
+    trainer(strategy, 1).fit(model, DataLoader(TensorDataset(values, weights), 8))
+    torch.testing.assert_close(model.limit.multiplier, by_hand("ascent", values, weights, 8), rtol=0, atol=1e-12)
 
 
 def test_a_thousand_entries_are_exact_and_stay_out_of_tables_and_figures(capsys):

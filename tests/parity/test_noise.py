@@ -95,7 +95,7 @@ EVERY_KIND = (layers, numbers, others, folded)
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_a_compiled_step_is_one_graph_with_the_eager_noise(backend):
-    model, data = Noisy(layers, numbers) if backend == "eager" else Noisy(folded), loader(14)
+    model, data = (Noisy(layers, numbers), loader(12)) if backend == "eager" else (Noisy(folded), loader(14))
     assert_same(fitted(model, compiled(backend, fullgraph=True), data, replicas=1), fitted(model, data=data))
 
 

@@ -156,7 +156,7 @@ class Constraint(nn.Module):
             raise ConfigError(
                 f"The constraint `{self.name}` got {got}, but takes a tensor of shape {wanted}. See `size`."
             )
-        is_mean = not shape or (size > 1 and len(shape) == 1)
+        is_mean = len(shape) == 0 or (size > 1 and len(shape) == 1)
         if weights is not None and tuple(weights.shape) not in ((), *([(1,)] if is_mean else [shape, shape[:1]])):
             raise ConfigError(
                 f"The constraint `{self.name}` got weights of shape {tuple(weights.shape)} for values of shape "

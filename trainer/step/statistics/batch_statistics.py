@@ -248,7 +248,7 @@ class BatchStatistics:
                 warnings.warn(
                     "The step takes a gradient, as for a penalty, through `global_mean`, `all_gather` or synchronised "
                     "BatchNorm. Under strategy=dp, or in an update of several passes, that gradient lacks the "
-                    "other samples' part. For one device's result, run the update in one pass, and not under dp.",
+                    "other samples' part. For the result of one device, use strategy=ddp and one pass to an update.",
                     stacklevel=1,
                 )
 
