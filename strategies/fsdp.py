@@ -35,8 +35,9 @@ class FSDP(Strategy):
     """One process for each device, each with a shard of the parameters, gradients and optimiser state.
 
     Args:
-        blocks: The submodules that are gathered one at a time, by name or class name. "auto" takes the members of each
-            `ModuleList` and `Sequential` that have a million parameters or more. The rest is gathered once per update.
+        blocks: The submodules that are gathered one at a time, by name, class or class name. "auto" takes the members
+            of each `ModuleList` and `Sequential` that have a million parameters or more. The rest is gathered once per
+            update.
         backend: As for `DDP`.
         compile: As for `DDP`.
     """
@@ -54,14 +55,14 @@ class FSDP(Strategy):
 
     def __init__(
         self,
-        blocks: str | Sequence[str] = "auto",
+        blocks: str | Sequence[str | type] = "auto",
         *,
         backend: str | None = None,
         compile: bool | Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(compile=compile)
-        self.blocks = None if blocks == "auto" else [blocks] if isinstance(blocks, str) else list(blocks)
-        self.blocks = self.blocks and [getattr(own, "__name__", own) for own in self.blocks]  # classes
+        given = [blocks] if isinstance(blocks, str) else blocks
+        self.blocks = None if blocks == "auto" else [own.__name__ if isinstance(own, type) else own for own in given]
         self.backend = backend
 
     def place(self, model: nn.Module) -> str | None:

@@ -161,7 +161,6 @@ def _settings() -> list[_Setting]:
         _Setting(torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
         _Setting(_log_levels, _set_log_levels),
         _Setting(lambda: logging.root.manager.disable, logging.disable),
-        *_numeric_settings(),
         _attribute(RemovableHandle, "next_id"),  # or a new hook would take the place of one that came with the job
     ]
 
@@ -190,9 +189,10 @@ class ProcessSettings:
         values, configs = pickle.loads(self.values)
         _set_configs(configs)
         _write(_settings(), values)
+        self.apply_numeric()
 
-    def apply_again(self) -> None:
-        """After the user's modules are imported. They may set, say, a default dtype that the script has changed."""
+    def apply_numeric(self) -> None:
+        """Call it again after the user's modules are imported: one may set a dtype that the script has changed."""
         _write(_numeric_settings(), pickle.loads(self.numeric))
 
 

@@ -98,7 +98,7 @@ def main(
         _take_over(spec, line)
         bind(spec.devices[0])
         job, classes, sender = unpack(Unpacker(spec.job, job_bulk, devices=spec.devices))
-        settings.apply_again()
+        settings.apply_numeric()
         world = _connect(spec, heartbeat, store)
         emit, send_changes = partial(line.send, "event"), partial(sender.finish, world, result_bulk)
         result = job(RankContext(world, spec.devices, spec.folder, emit, stop, False, send_changes))

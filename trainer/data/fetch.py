@@ -54,7 +54,7 @@ class Reader:
 
     def read(self, draw: Draw, is_share: bool = False) -> Loaded:
         """The batch of `draw`, with each sample seeded by its position. It may be FAILED if it `is_share`."""
-        indices = self._in_whole(draw.indices) if self.subsets else draw.indices
+        indices = self._in_whole(draw.indices)
         if self.gathers:
             with suppress(IndexError, TypeError, RuntimeError):  # the data set says what other indices mean
                 rows = torch.frombuffer(array("q", indices), dtype=torch.int64)

@@ -71,10 +71,11 @@ class Window:
     def begin(self, shares: Sequence[Share], key: Key) -> None:
         """Start a window, in which this rank has `shares`. The keys of its passes' noise start with `key`."""
         batcher = self.batcher
-        if self.shares and self.shares is not shares:
-            self.release(-1, needed_again=False)  # a loader's iterator may still hold it
-        if self.noise is not None and self.shares is not shares:
-            self.noise.begin(shares, key)
+        if self.shares is not shares:  # otherwise it is a rewind
+            if self.shares:
+                self.release(-1, needed_again=False)  # a loader's iterator may still hold it
+            if self.noise is not None:
+                self.noise.begin(shares, key)
         self.shares = shares
         self.key = key
         self._keys: dict[tuple[int, int], Key] = {}

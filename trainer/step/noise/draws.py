@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from instep.data.share import Rows
 from instep.strategies import tracing_compat
 
 from . import bits, layouts, sites
@@ -37,7 +38,7 @@ class Place(NamedTuple):
     """Of the noise that has no axis of samples."""
     first: int
     """The place of the first sample, among all that have this `key`."""
-    rows: tuple[int, ...]
+    rows: Rows
     """How many samples there are. Loaders that are read side by side each have a count."""
     batch: range
     """The places of the whole batch, which `all_gather` returns."""
@@ -117,7 +118,8 @@ class Draws:
     warn: Callable[[Draw, str | None], None]
 
     def __post_init__(self) -> None:
-        self.seed = torch.initial_seed()
+        self.seed = 0
+        """That of torch's generator when the step begins, which the caller sets."""
         self.guesses: list[tuple[Draw, Layout]] = []
         """The draws that no probe had seen, and what they were taken for."""
         self.ahead: dict[int, Call] = {}
