@@ -21,7 +21,15 @@ from .schedule import Lockstep, Schedule
 
 T = TypeVar("T")
 
-FEATURES = ("compile", "manual optimisation", "closure optimisers", "weight averaging", "micro_batch_size='auto'")
+FEATURES = (
+    "compile",
+    "manual optimisation",
+    "closure optimisers",
+    "weight averaging",
+    "pruning",
+    "the Tuner's searches",
+    "micro_batch_size='auto'",
+)
 """What the Trainer asks a strategy for, through `Strategy.require`, before it uses it."""
 
 

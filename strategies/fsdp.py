@@ -49,6 +49,8 @@ class FSDP(Strategy):
         "manual optimisation": "shards cannot be stepped in the middle of a forward. Use strategy=ddp.",
         "closure optimisers": _STEP_WHOLE,
         "weight averaging": _STEP_WHOLE,
+        "pruning": _STEP_WHOLE,
+        "the Tuner's searches": "they put whole weights back afterwards. Search under strategy=ddp.",
         "micro_batch_size='auto'": "a pass holds collectives, so one rank cannot retry it. Give a number.",
     }
     _undo_patch: Callable[[], None] | None = None

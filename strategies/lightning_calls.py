@@ -1,70 +1,172 @@
-"""What Lightning's callbacks and users' modules call on `trainer.strategy`, in terms of the world."""
+"""What Lightning's callbacks and users' modules call on `trainer.strategy`, in terms of the world and the Trainer."""
 
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import fsspec
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from . import tree
 from .distributed.world import World
 from .errors import ConfigError
 
 T = TypeVar("T")
 
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sum": lambda values: values.sum(0, dtype=values.dtype),
+    "mean": lambda values: values.sum(0) / len(values),
+    "max": lambda values: values.amax(0),
+    "min": lambda values: values.amin(0),
+}
+
+
+def _of_trainer(name: str) -> Any:
+    return property(lambda self: getattr(self.trainer, name), lambda self, value: setattr(self.trainer, name, value))
+
 
 class LightningCalls:
-    """The methods of Lightning's Strategy that users' code calls. They are here, since `trainer.strategy` is ours."""
+    """The members of Lightning's Strategy that users' code uses. They are here, since `trainer.strategy` is ours."""
 
     world: World
     devices: list[torch.device]
+    trainer: Any = None
+    """The one that last took this strategy."""
+    launcher = None
+
+    lightning_module = _of_trainer("lightning_module")
+    optimizers = _of_trainer("optimizers")
+    lr_scheduler_configs = _of_trainer("lr_scheduler_configs")
+    precision_plugin = _of_trainer("precision_plugin")
+    cluster_environment = _of_trainer("cluster_environment")
+
+    def __getattr__(self, name: str) -> Any:
+        """These are not properties, so that a plugin may have attributes of these names."""
+        if name in ("model", "accelerator", "local_rank", "node_rank", "num_nodes") and self.trainer is not None:
+            return getattr(self.trainer, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    @property
+    def _between_runs(self) -> bool:
+        """Whether this is one of torchrun's or SLURM's ranks, and the script goes on in all of them."""
+        idle = self.trainer is not None and not self.world.has_process_group
+        return idle and self.trainer.rank_layout.cluster is not None
 
     @property
     def root_device(self) -> torch.device:
-        """This rank's first device."""
-        return self.devices[0]
+        """This rank's first device. Between runs, that of the rank which this process is or speaks for."""
+        if self.trainer is None or self.trainer.active_run is not None:
+            return self.devices[0]
+        return self.trainer.rank_layout.ranks[self.trainer.local_rank][0]  # type: ignore[no-any-return]
+
+    @property
+    def parallel_devices(self) -> list[torch.device]:
+        """The devices of the job on this machine."""
+        return [device for own in self.trainer.rank_layout.ranks for device in own]
 
     @property
     def global_rank(self) -> int:
         """This process's number in the job."""
-        return self.world.rank
+        return int(self.trainer.global_rank) if self._between_runs else self.world.rank
 
     @property
     def world_size(self) -> int:
         """The processes of the job."""
-        return self.world.size
+        return int(self.trainer.world_size) if self._between_runs else self.world.size
 
     @property
     def is_global_zero(self) -> bool:
         """Whether this is rank 0."""
-        return self.world.rank == 0
+        return self.global_rank == 0
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        """The arguments of a DistributedSampler for this rank."""
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    # Collectives. Under torchrun they also work between runs, once the first has connected the ranks.
+
+    def _gather(self, value: T) -> list[T]:
+        if not (self._between_runs and dist.is_initialized()):
+            return self.world.gather(value)
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value)
+        return values
 
     def barrier(self, name: str | None = None) -> None:
         """A collective: wait for every rank. `name` is not used."""
-        self.world.barrier()
+        self._gather(None) if self._between_runs else self.world.barrier()
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         """A collective: the `obj` of the rank `src`."""
+        if self._between_runs and dist.is_initialized():
+            return self._gather(obj if self.global_rank == src else None)[src]  # type: ignore[return-value]
         return self.world.broadcast(obj, src)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         """A collective: whether `decision` is true on every rank, or without `all` on any."""
-        return not self.world.any(not decision) if all else self.world.any(decision)
+        return (min if all else max)(self._gather(bool(decision)))
 
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: str = "mean") -> Any:
-        """A collective: the "mean" or "sum", as `reduce_op` says, of every rank's `tensor`. It takes no `group`."""
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """A collective: every rank's `tensor`, reduced by `reduce_op`: mean, sum, max or min. `group` must be all."""
         if not isinstance(tensor, Tensor):
             return tensor
-        if group is not None or reduce_op not in ("mean", "avg", "sum"):
-            raise ConfigError("`strategy.reduce` takes reduce_op 'mean' or 'sum', over all ranks.")
-        total = torch.stack(self.world.gather(tensor.detach().cpu())).sum(0).to(tensor.device)
-        return total if reduce_op == "sum" else total / self.world.size
+        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower().replace("avg", "mean")
+        if not is_everyone(group) or name not in _REDUCTIONS:
+            raise ConfigError("`strategy.reduce` takes reduce_op 'mean', 'sum', 'max' or 'min', over all ranks.")
+        return _REDUCTIONS[name](torch.stack(self._gather(tensor.detach().cpu()))).to(tensor.device)
 
-    def all_gather(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refused: the module's `all_gather` takes its place."""
-        raise ConfigError("`trainer.strategy.all_gather` is not supported. Use the module's `all_gather`.")
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """A collective: every rank's `tensor`, stacked. `sync_grads` is for steps, and `group` must be all."""
+        if not is_everyone(group):
+            raise ConfigError("`all_gather` works over all ranks, and takes no other `group`.")
+        if self._between_runs:
+            return torch.stack(self._gather(tensor.detach().cpu())).to(tensor.device)
+        return self.trainer.gather_stacked(tensor, sync_grads)  # type: ignore[no-any-return]
 
-    def remove_checkpoint(self, filepath: str) -> None:
+    # The model and its optimisers.
+
+    def batch_to_device(self, batch: T, device: torch.device | None = None, dataloader_idx: int = 0) -> T:
+        """`batch` on `device`, by default this rank's, through the transfer hooks for `dataloader_idx`."""
+        model, device = self.lightning_module, device or self.root_device
+        if model is None:
+            return tree.to_device(batch, device)  # type: ignore[no-any-return]
+        return model._apply_batch_transfer_handler(batch, device, dataloader_idx)  # type: ignore[no-any-return]
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        """Call `configure_optimizers` again, and let `trainer` go on with what it returns."""
+        trainer.configure_optimizers_again()
+
+    @property
+    def _lightning_optimizers(self) -> list[Any]:
+        return [self.trainer.built_optimizers().wrapper_of(own) for own in self.optimizers]
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        """Where a LightningOptimizer's `step` comes to under automatic optimisation, with `closure` and `kwargs`."""
+        return optimizer.step(closure=closure, **kwargs)
+
+    # Checkpoints.
+
+    @property
+    def checkpoint_io(self) -> Any:
+        """The Trainer's CheckpointIO plugin, or Lightning's default."""
+        return self.trainer.storage.any_plugin()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """On rank 0, write the dict `checkpoint` to `filepath`, with the plugin's `storage_options`."""
+        if self.is_global_zero:
+            self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        """The checkpoint at `checkpoint_path`. `weights_only` is that of `torch.load`."""
+        return dict(self.trainer.storage.read(checkpoint_path, weights_only))
+
+    def remove_checkpoint(self, filepath: Any) -> None:
         """On rank 0, delete `filepath`."""
-        files, path = fsspec.core.url_to_fs(str(filepath))
-        if self.is_global_zero and files.exists(path):
-            files.rm(path)
+        if self.is_global_zero:
+            self.trainer.storage.remove(filepath)
+
+
+def is_everyone(group: Any) -> bool:
+    """Whether the process `group` is that of all ranks, as None is."""
+    return group is None or group is dist.group.WORLD

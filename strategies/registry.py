@@ -11,8 +11,8 @@ def by_name(name: object) -> Strategy:
     """A new strategy of the class that has this `name` or alias."""
     if not isinstance(name, str):
         raise ConfigError(
-            f"strategy={type(name).__name__} is not one of instep's. Pass a name ({', '.join(CLASSES)}) "
-            "or an instance of a class from `instep.strategies`."
+            f"strategy={type(name).__name__} is no strategy. Pass a name ({', '.join(CLASSES)}), an instance of a "
+            "class from `instep.strategies`, or Lightning's DDPStrategy or FSDPStrategy."
         )
     key = ALIASES.get(name.lower(), name.lower())
     if key not in CLASSES:

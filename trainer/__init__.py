@@ -56,6 +56,7 @@ __getattr__ = _lazy_exports(
         "Trainer": ".trainer",
         "compose": ".cli.config",
         "constraints": ".constraints",
+        "lightning": ".lightning",
         "load_history": ".metrics.history",
         "load_predictions": ".checkpoints.predictions",
         "optim": ".optim",

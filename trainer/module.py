@@ -1,5 +1,6 @@
 """The base class of users' models."""
 
+import warnings
 from collections.abc import Iterable
 from types import MethodType
 from typing import Any, Self
@@ -11,12 +12,15 @@ from torch.distributed.tensor import DTensor
 
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
+from instep.strategies.lightning_calls import is_everyone
 
 from .checkpoints import files, hyperparameters
+from .checkpoints.storage import is_remote
 from .core import gather, lightning_compat
 from .core import global_mean as means
-from .core.context import CONTEXT
-from .lightning.facade import ActiveRun, Facade
+from .core.context import CONTEXT, StepContext
+from .facade.active_run import ActiveRun
+from .facade.facade import Facade
 from .metrics import torchmetrics_compat
 from .optim.gradients import Gradients
 
@@ -40,6 +44,18 @@ def _active_run(module: Any) -> ActiveRun | None:
 def _world(module: Any) -> World:
     world: World = module.trainer.strategy.world if _is_ours(module) else World()
     return world
+
+
+def _say_it_concatenates(module: Any, context: StepContext, world: World) -> None:
+    """A plain LightningModule may have been written for Lightning's shapes."""
+    if not isinstance(module, Module) and (world.mesh.data_size > 1 or context.threaded):
+        context.said_it_concatenates = True
+        warnings.warn(
+            f"`{type(module).__name__}` calls `self.all_gather`, which under instep.Trainer concatenates the replicas' "
+            "rows. Lightning's adds a first dimension for the ranks. For that, use instep.lightning.Trainer; if you "
+            "mean this, subclass instep.Module.",
+            stacklevel=3,
+        )
 
 
 class Module(LightningModule):
@@ -72,9 +88,9 @@ class Module(LightningModule):
             on_step: Log each step's value. The default in a training batch.
             on_epoch: Log the epoch's value. The default everywhere else.
             reduce_fx: "mean", "sum", "max" or "min".
-            enable_graph: Not supported.
+            enable_graph: Changes nothing. What is logged is a number, with no graph.
             sync_dist: Changes nothing, since values are always reduced.
-            sync_dist_group: Not supported.
+            sync_dist_group: Only that of all ranks.
             add_dataloader_idx: With several loaders, whether the name gets the loader's index.
             batch_size: Its weight in a mean. By default the samples that this replica has.
             metric_attribute: Not needed.
@@ -88,8 +104,8 @@ class Module(LightningModule):
                     *(sync_dist_group, add_dataloader_idx, batch_size, metric_attribute, rank_zero_only),
                 )
             return
-        if enable_graph or sync_dist_group is not None:
-            raise ConfigError(f"`self.log({name!r})`: enable_graph and sync_dist_group are not supported. Remove them.")
+        if sync_dist_group is not None and not is_everyone(sync_dist_group):
+            raise ConfigError(f"`self.log({name!r})` reduces over all ranks, and takes no other sync_dist_group.")
         if isinstance(value, Tensor):
             value = (value.full_tensor() if isinstance(value, DTensor) else value).detach().clone()
         elif isinstance(value, torchmetrics_compat.Metric):
@@ -113,18 +129,27 @@ class Module(LightningModule):
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """A collective: every replica's rows, concatenated in order, as one process would hold them.
 
+        Under `instep.lightning.Trainer` they are stacked, as Lightning does.
+
         Args:
             data: A tensor, an array, a number or a list of strings, or a container of them. Replicas may have different
                 counts of rows.
-            group: Not supported.
+            group: Only that of all ranks.
             sync_grads: In a step, whether gradients flow back to each replica's rows.
         """
         context = getattr(self, CONTEXT, None)
         if context is None and not _is_ours(self) and lightning_compat.trainer_of(self) is not None:
             return _lightnings(self, "all_gather")(data, group, sync_grads)
-        if group is not None:
-            raise ConfigError("`self.all_gather` works over all ranks, and takes no `group`.")
-        return gather.all_gather(context, _world(self), data, self.device, sync_grads)
+        if not is_everyone(group):
+            raise ConfigError("`self.all_gather` works over all ranks, and takes no other `group`.")
+        trainer, world = lightning_compat.trainer_of(self), _world(self)
+        if trainer is not None and trainer.conventions.stacks_gathers:
+            if context is None:
+                return _lightnings(self, "all_gather")(data, group, sync_grads)
+            return gather.all_gather(context, world, data, self.device, sync_grads, stacks=True)
+        if context is not None and not (context.said_it_concatenates or torch.compiler.is_compiling()):
+            _say_it_concatenates(self, context, world)
+        return gather.all_gather(context, world, data, self.device, sync_grads)
 
     def gather_objects(self, items: Iterable[Any]) -> list[Any]:
         """A collective: every replica's `items`, joined in rank order. It is for strings and other Python values.
@@ -142,10 +167,9 @@ class Module(LightningModule):
         """The optimiser, or a list of them. In a manual step, `use_pl_optimizer` makes their `step` call the hooks."""
         if getattr(self, CONTEXT, None) is None and not _is_ours(self):
             return _lightnings(self, "optimizers")(use_pl_optimizer)
-        run = _active_run(self)
-        optimizers = (
-            run.manual.wrapped_optimizers if run and run.manual and use_pl_optimizer else self.trainer.optimizers
-        )
+        trainer: Any = self.trainer
+        wraps = use_pl_optimizer and (trainer.conventions.wraps_optimizers or not self.automatic_optimization)
+        optimizers = [trainer.built_optimizers().wrapper_of(own) if wraps else own for own in trainer.optimizers]
         return optimizers[0] if len(optimizers) == 1 else optimizers
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -199,7 +223,7 @@ class Module(LightningModule):
             strict: Whether the weights' keys must match the model's.
             kwargs: Constructor arguments that replace saved ones, or that could not be saved.
         """
-        if hparams_file is None and not hasattr(checkpoint_path, "read"):
+        if hparams_file is None and not (hasattr(checkpoint_path, "read") or is_remote(checkpoint_path)):
             saved = files.read(checkpoint_path, weights_only=kwargs.get("weights_only") is not False)
             kwargs = hyperparameters.constructor_arguments(saved, cls, kwargs)
             del saved

@@ -1,6 +1,7 @@
 """The Trainer gathers arguments, checks what it can, and hands a job to its strategy."""
 
 import inspect
+import os
 import signal
 import sys
 import time
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.trainer.states import TrainerFn, TrainerState, TrainerStatus
 
 from instep.strategies import torch_compat
@@ -20,7 +22,7 @@ from instep.strategies.distributed.link import barrier_on
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError, HangError, Interrupted, RankDiedError
 from instep.strategies.launch.fork_server import server
-from instep.strategies.launch.job import Supervision
+from instep.strategies.launch.job import Layout, Supervision
 from instep.strategies.launch.output import guarded_output
 from instep.strategies.launch.signals import StopRequest, catching_stops, in_notebook
 
@@ -29,17 +31,19 @@ from .callbacks.progress_display import Display
 from .callbacks.run_checkpoint import RunCheckpoint
 from .checkpoints import files, predictions, selection
 from .checkpoints.registry import WEIGHTS_ONLY, Kind, State, StateRegistry
+from .checkpoints.storage import Storage, is_remote
 from .core import lightning_compat
-from .core.progress import Progress
+from .core.progress import Progress, Status
 from .core.seeder import draw_seed
 from .core.settings import Settings, check_names
+from .facade.facade import Facade
 from .folders.atomic import FilePath, absolute
 from .folders.starts import Origin
-from .lightning.facade import Facade
-from .metrics.writer import Results
 from .optim.optimizers import Optimizers
-from .runtime import checkpointing, placement, run_folder, sync_back, validation
+from .runtime import arguments_compat, checkpointing, placement, run_folder, sync_back, validation
+from .runtime.arguments_compat import Arguments
 from .runtime.last_fit import LastFit
+from .runtime.profiling import profiler_of
 from .runtime.request import LOADER_STAGES, Request
 from .runtime.state import add_objects
 from .runtime.worker import Job, Outcome
@@ -47,6 +51,7 @@ from .verify import Verdict
 from .verify.compare import verify
 
 _OWN_ARGUMENTS = ["accelerator", "devices", "strategy", "callbacks", "logger", "default_root_dir"]
+_OWN_ARGUMENTS += ["profiler", "plugins", "model_registry"]
 
 
 class Trainer(Facade):
@@ -55,10 +60,14 @@ class Trainer(Facade):
     Args:
         accelerator: "auto", "cpu", "gpu", or the name of a device type.
         devices: A count, a list of indices, or "auto".
-        strategy: A name such as "ddp", or an instance of a class from `instep.strategies`.
+        strategy: A name such as "ddp", an instance of a class from `instep.strategies`, or Lightning's DDPStrategy or
+            FSDPStrategy.
         callbacks: One of Lightning's callbacks, or a list or dict of them.
         logger: One or several of Lightning's loggers, or False. By default a `metrics.csv` in the run folder.
         default_root_dir: The run folder.
+        profiler: "simple", "advanced", "pytorch", or one of Lightning's profilers.
+        plugins: Lightning's CheckpointIO, ClusterEnvironment or stock precision plugins.
+        model_registry: Not used.
         settings: Lightning's other arguments, such as `max_epochs`, and instep's own. docs/trainer.md lists them.
     """
 
@@ -71,30 +80,45 @@ class Trainer(Facade):
         callbacks: Any = None,
         logger: Any = None,
         default_root_dir: FilePath | None = None,
+        profiler: Any = None,
+        plugins: Any = None,
+        model_registry: str | None = None,
         **settings: Any,
     ) -> None:
         check_names(settings, _OWN_ARGUMENTS)
-        super().__init__(**settings)
-        self.strategy, self.layout = placement.choose(strategy, accelerator, devices, self.num_nodes)
-        self.num_nodes = self.layout.cluster.nodes if self.layout.cluster else 1
-        if self.layout.cluster is None and (self.strategy.multiprocess or self.max_restarts):
+        given = arguments_compat.translate(Arguments(strategy, accelerator, devices, settings), _listed(plugins))
+        super().__init__(**given.settings)
+        self.cluster_environment = given.environment
+        self.strategy, self.rank_layout = self._place(given)
+        self.strategy.trainer = self
+        self.storage = Storage(given.checkpoint_io, self.conventions.saves_objects)
+        self.profiler = profiler_of(profiler)
+        if model_registry is not None:
+            warnings.warn(
+                "`model_registry` is not used. Add the checkpoint callback of litmodels instead.", stacklevel=2
+            )
+        self.num_nodes = self.rank_layout.cluster.nodes if self.rank_layout.cluster else 1
+        if self.rank_layout.cluster is None and (self.strategy.multiprocess or self.max_restarts):
             server.start()
         else:
             server.stop_if_unused()
-        if self.max_restarts and (self.layout.cluster is not None or not self.enable_checkpointing):
+        if self.max_restarts and (self.rank_layout.cluster is not None or not self.enable_checkpointing):
             raise ConfigError("max_restarts needs checkpoints and instep's own launcher. torchrun has --max-restarts.")
-        self.default_root_dir = absolute(default_root_dir or ".")
+        self.default_root_dir = self._root_folder(default_root_dir or ".")
         self.callbacks = []
         self._default_checkpoint = RunCheckpoint()
         self._add_callbacks(_listed(callbacks))
-        self._uses_default_logger = logger in (None, True) and not self.fast_dev_run
-        self.loggers = [] if isinstance(logger, bool) or self.fast_dev_run else _listed(logger)
+        wants_default = (logger is None or logger is True) and not self.barebones
+        self.loggers = (
+            [self._default_logger()] if wants_default else [] if isinstance(logger, bool) else _listed(logger)
+        )
         for own in self.loggers:
-            if not lightning_compat.is_logger(own):
+            if isinstance(own, type) or not hasattr(own, "log_metrics"):
                 raise ConfigError(
                     f"`logger` holds a {type(own).__name__}. Pass one of Lightning's loggers, True or False."
                 )
-        self.open_default_logger()
+        if self.fast_dev_run and self.loggers:
+            self.loggers = [lightning_compat.stock(self, "loggers.logger.DummyLogger")()]
         self._trained = False
         """Whether a fit of the current model has come to its end."""
         self._last_fit: LastFit | None = None
@@ -127,7 +151,7 @@ class Trainer(Facade):
         with _obeying_signals() as stop:
             loaders = [train_dataloaders, val_dataloaders]
             request = self._request("fit", model, loaders, datamodule, ckpt_path, weights_only)
-            if self.max_epochs is None and self.max_steps < 0 and self.max_time is None:
+            if self.max_epochs is None and not self._has_other_limit():
                 warnings.warn(
                     "None of max_epochs, max_steps and max_time is set, so this fit runs 1000 epochs.", stacklevel=2
                 )
@@ -241,22 +265,21 @@ class Trainer(Facade):
         """Write a checkpoint. During a run it is a collective: call it on every rank.
 
         Args:
-            filepath: In a local or mounted folder.
+            filepath: A path, or a URL for fsspec.
             weights_only: Leave out what only a resume needs, such as the optimisers.
-            storage_options: Not supported.
+            storage_options: For a CheckpointIO plugin.
         """
-        if storage_options is not None:
-            raise ConfigError("`storage_options` is not supported: checkpoints go to a local or mounted folder.")
         if self.active_run is not None:
-            return self.active_run.save_checkpoint(filepath, bool(weights_only))
+            return self.active_run.save_checkpoint(filepath, bool(weights_only), storage_options)
         if self.lightning_module is None:
             raise ConfigError("There is nothing to save yet. Call `fit`, `validate`, `test` or `predict` first.")
         state = self._state(*WEIGHTS_ONLY)
         if self._last_fit is not None and not weights_only:
             state |= self._last_fit.state | self._state(Kind.CALLBACKS)
-        checkpointing.write(self, state, filepath)
-        if self.layout.cluster is not None:  # between runs there is no World, but the process group lives on
-            barrier_on(self.layout.ranks[self.layout.cluster.local_rank][0])
+        checkpointing.write(self, state, filepath, storage_options)
+        self.storage.finish()
+        if self.rank_layout.cluster is not None:  # between runs there is no World, but the process group lives on
+            barrier_on(self.rank_layout.ranks[self.rank_layout.cluster.local_rank][0])
         return None
 
     def unwatched(self) -> AbstractContextManager[None]:
@@ -278,9 +301,41 @@ class Trainer(Facade):
         add_objects(registry, self, self.lightning_module.state_dict)
         return registry.save(*kinds)
 
+    # The defaults. The drop-in has Lightning's in their place.
+
+    def _place(self, given: Arguments) -> tuple[Strategy, Layout]:
+        return placement.choose(given.strategy, given.accelerator, given.devices, self.num_nodes, given.environment)
+
+    def _root_folder(self, given: FilePath) -> str:
+        if is_remote(given):
+            raise ConfigError(
+                f"default_root_dir={given!r}: a run folder is locked and written atomically, so it must be local or "
+                "mounted. A ModelCheckpoint's `dirpath` may be a URL."
+            )
+        return absolute(given)
+
+    def _default_logger(self) -> Any:
+        return CSVLogger(self.default_root_dir, name="", version="")
+
+    def _arranged(self, added: list[Any]) -> list[Any]:
+        return arrange_callbacks(self.callbacks, added, self._default_checkpoint, self.enable_checkpointing)
+
+    def _find_checkpoint(self, command: str, given: FilePath | None, model_given: bool) -> str | None:
+        return selection.resolve(self, command, given, model_given, self._origin.run)
+
+    def _inform(self, text: str) -> None:
+        print(text, flush=True)
+
+    # A call.
+
     def _add_callbacks(self, added: list[Any]) -> None:
-        validation.check_callbacks(added, self.strategy, self.layout.world_size)
-        self.callbacks = arrange_callbacks(self.callbacks, added, self._default_checkpoint, self.enable_checkpointing)
+        validation.check_callbacks(added, self.strategy, self.rank_layout.world_size)
+        self.callbacks = self._arranged(added)
+
+    def _has_other_limit(self) -> bool:
+        """Whether anything but `max_epochs` ends a fit."""
+        timed = any(lightning_compat.is_callback(own, "Timer") for own in self.callbacks)
+        return self.max_steps >= 0 or self.max_time is not None or timed
 
     def _request(
         self,
@@ -294,21 +349,20 @@ class Trainer(Facade):
         """Everything that can be checked before the ranks start."""
         if self.active_run is not None:
             raise ConfigError(f"`{command}` was called on a Trainer that is running. Use another Trainer.")
-        self.check()
+        self.check_settings()
+        self.strategy.trainer = self
         given_model = model is not None
         if given_model:
             model, self._compile = self._uncompiled(model)
         self._attach(model if given_model else self.lightning_module, command)
         if lightning_compat.is_datamodule(loaders[0]):
             loaders, datamodule = [None, *loaders[1:]], loaders[0]
-        request = Request(
-            command, self._choose_data(command, loaders, datamodule), weights_only=weights_only is not False
-        )
+        request = Request(command, self._choose_data(command, loaders, datamodule), weights_only=weights_only)
         ckpt_path = self._assigned_ckpt_path if ckpt_path is None else ckpt_path
         self._assigned_ckpt_path = None  # a later call must not load it over what this one trains
         request.origin, request.compile = self._origin, self._compile
         request.asked_for = None if ckpt_path is None else str(ckpt_path)
-        request.ckpt_path = self._ckpt_path = selection.resolve(self, command, ckpt_path, given_model, self._origin.run)
+        request.ckpt_path = self._ckpt_path = self._find_checkpoint(command, ckpt_path, given_model)
         if command != "fit":
             run_folder.check_for_evaluation(self, request)
         return request
@@ -351,20 +405,24 @@ class Trainer(Facade):
 
     def _choose_start(self, request: Request) -> None:
         """A fit goes on from a checkpoint, or from this Trainer's last fit of the same model, or starts a new run."""
-        self.should_stop = False
-        self.progress.loaders_built = {}  # a checkpoint brings its own
+        self.run_status = Status(self.state, restarting=request.ckpt_path is not None)
+        self.run_progress.loaders_built = {}  # a checkpoint brings its own
+        assigned, self._assigned_progress = self._assigned_progress, {}
         if request.fresh:
             if request.asked_for == "last":
                 self.print(
                     f"instep: there is no checkpoint in {selection.described(self)} yet, so this fit starts afresh."
                 )
-            self.progress, self.results = Progress(), Results()
+            request.keeps_tables = self.conventions.versioned_folders and bool(self.run_results.history)
+            self.run_progress, self.run_results = Progress(**assigned), self._new_results()
             if self.run_checkpoint is not None:
                 self.run_checkpoint.forget()
         elif request.ckpt_path is not None:
             return
         elif self._last_fit is None:
             self.print("instep: the last fit ended with an error, so the optimisers are built anew.")
+        elif self.conventions.resets_between_calls:
+            request.carried = self._last_fit.for_next_fit(anew=True) | self._state(Kind.CALLBACKS)
         elif self._last_fit.has_same_parameters():
             request.carried = self._last_fit.for_next_fit() | self._state(Kind.CALLBACKS)
         else:
@@ -373,7 +431,7 @@ class Trainer(Facade):
     def _evaluate(self, command: str, verbose: bool, *arguments: Any) -> list[dict[str, float]]:
         with _obeying_signals() as stop:
             request = self._request(command, *arguments)
-            request.verbose = verbose
+            self.run_status.verbose = verbose
             self._choose_seeds(request)
             results: list[dict[str, float]] = self._launch(request, stop)[0].value
         return results
@@ -405,13 +463,20 @@ class Trainer(Facade):
 
     def _launch(self, request: Request, stop: StopRequest) -> list[Outcome]:
         self.state = TrainerState(TrainerStatus.RUNNING, TrainerFn(request.command))
-        display, step = Display(), self.global_step
-        limits = self.limits(self.layout.world_size + bool(self.max_restarts))
+        self.run_status.enter("train" if request.command == "fit" else request.command)
+        self.run_status.in_last_batch, self.run_status.evaluation_batches = False, 0
+        if self.conventions.resets_between_calls:
+            self.run_results.clear()
+        if self.rank_layout.cluster is None:
+            run_folder.fix_versions(self, World())
+        display, step = Display(self._inform), self.global_step
+        folder = os.getcwd() if is_remote(self.default_root_dir) else self.default_root_dir
+        limits = self.watchdog_limits(self.rank_layout.world_size + bool(self.max_restarts))
         belongings = partial(sync_back.belongings, self, request)
-        supervision = Supervision(limits, self.default_root_dir, display, bool(self.max_restarts), belongings, stop)
+        supervision = Supervision(limits, folder, display, bool(self.max_restarts), belongings, stop)
         try:
             with guarded_output(display.make_way):
-                outcomes: list[Outcome] = self.strategy.launch(Job(self, request), self.layout, supervision)
+                outcomes: list[Outcome] = self.strategy.launch(Job(self, request), self.rank_layout, supervision)
         except Interrupted as interrupted:
             raise _exit(interrupted.args[0]) from None
         except (RankDiedError, HangError) as error:
@@ -428,6 +493,7 @@ class Trainer(Facade):
         first = outcomes[0]
         if first.for_caller is not None:
             sync_back.apply(self, first.for_caller)
+            self.state.status, self.state.stage = TrainerStatus.INTERRUPTED, None
         if first.end_of_fit is not None:
             self._last_fit = LastFit(self.lightning_module, first.end_of_fit, first.optimizers)
             self._trained = True

@@ -7,6 +7,7 @@ precision: 32-true
 max_epochs: 10
 min_epochs: null
 max_steps: -1
+min_steps: null
 max_time: null
 limit_train_batches: 1.0
 limit_val_batches: 1.0
@@ -17,7 +18,12 @@ check_val_every_n_epoch: 1
 num_sanity_val_steps: 2
 log_every_n_steps: 10
 reload_dataloaders_every_n_epochs: 0
+
 fast_dev_run: false
+overfit_batches: 0.0
+detect_anomaly: false
+profiler: null
+barebones: false
 
 accumulate_grad_batches: 1
 gradient_clip_val: null
@@ -30,6 +36,7 @@ fuse_optimizers: true
 exact_noise: false
 deterministic: null
 benchmark: null
+inference_mode: false
 
 hang_timeout: auto
 phase_timeout: 1800
@@ -39,3 +46,4 @@ max_restarts: 0
 enable_checkpointing: true
 enable_progress_bar: true
 enable_model_summary: true
+enable_autolog_hparams: true

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import SLURMEnvironment
@@ -20,14 +21,21 @@ class Cluster:
     address: tuple[str, int] | None = None  # None: MASTER_ADDR and MASTER_PORT say where to meet
 
 
-def detect() -> Cluster | None:
-    """This process's place among ranks that exist already. None if it is not one of them."""
+def detect(plugin: Any = None, nodes: int = 1) -> Cluster | None:
+    """This process's place among ranks that exist already. None if it is not one of them.
+
+    A `plugin`, one of Lightning's ClusterEnvironments, says so for a job of so many `nodes`. A LightningEnvironment
+    only keeps SLURM's variables from being read.
+    """
+    is_default = type(plugin).__name__ == "LightningEnvironment"
+    if plugin is not None and not is_default and not hasattr(plugin, "auto_requeue"):
+        return _of_plugin(plugin, nodes) if plugin.creates_processes_externally else None
     env = os.environ
     if dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()
     elif {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys():
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-    elif SLURMEnvironment.detect() and "SLURM_STEP_ID" in env and int(env["SLURM_NTASKS"]) > 1:
+    elif not is_default and SLURMEnvironment.detect() and "SLURM_STEP_ID" in env and int(env["SLURM_NTASKS"]) > 1:
         return _slurm()  # inside srun; a batch script alone has no step, and starts its own ranks
     else:
         return None
@@ -35,6 +43,13 @@ def detect() -> Cluster | None:
     local_rank = int(env.get("LOCAL_RANK", rank % local_size))
     nodes = int(env.get("GROUP_WORLD_SIZE", size // local_size))
     return Cluster(rank, size, local_rank, local_size, int(env.get("GROUP_RANK", rank // local_size)), nodes)
+
+
+def _of_plugin(plugin: Any, nodes: int) -> Cluster:
+    size, local_rank, node_rank = plugin.world_size(), plugin.local_rank(), plugin.node_rank()
+    local_size = max(int(os.environ.get("LOCAL_WORLD_SIZE", size // nodes)), local_rank + 1)
+    address = (plugin.main_address, plugin.main_port)
+    return Cluster(plugin.global_rank(), size, local_rank, local_size, node_rank, size // local_size, address)
 
 
 def _slurm() -> Cluster:

@@ -31,6 +31,9 @@ from .transport import checksum_of
 
 _IMPORTED_AT = time.time()
 
+FIRST_CALLS: dict[str, Callable[[], object]] = {}
+"""What each rank calls before it imports any of the user's modules, such as `instep.lightning.install`."""
+
 
 @dataclass(frozen=True)
 class _Setting:
@@ -173,6 +176,7 @@ class ProcessSettings:
         self.path, self.argv = import_path(), list(sys.argv)
         self.threads = max(1, torch.get_num_threads() // ranks)
         self.values = cloudpickle.dumps(([setting.read() for setting in _settings()], _configs()))
+        self.first_calls = cloudpickle.dumps(list(FIRST_CALLS.values()))
         self.numeric = cloudpickle.dumps([setting.read() for setting in _numeric_settings()])
         # A device type that came with no torch plugin is registered by importing the module that defines it.
         self.device_module = torch.get_device_module(device_type).is_available.__module__
@@ -190,6 +194,8 @@ class ProcessSettings:
         _set_configs(configs)
         _write(_settings(), values)
         self.apply_numeric()
+        for call in pickle.loads(self.first_calls):
+            call()
 
     def apply_numeric(self) -> None:
         """Call it again after the user's modules are imported: one may set a dtype that the script has changed."""

@@ -9,7 +9,7 @@ from kit import BySGD, Regression, Stream, assert_same, loader, note, notes, pai
 from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
-from instep.lightning.facade import Facade
+from instep.facade.facade import Facade
 
 pytestmark = pytest.mark.contract
 

@@ -4,13 +4,14 @@ import html
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from rich.console import Console
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from instep.loops.reporter import Bar
+from instep.loops.reporter import Answer, Bar
 from instep.strategies.launch.signals import in_notebook
 
 _SECONDS_BETWEEN_LINES = 30.0
@@ -29,9 +30,10 @@ def _details(bar: Bar) -> str:
 
 
 class Display:
-    """Lives in the caller's process, and shows what the `Reporter` of rank 0 emits."""
+    """Lives in the caller's process, and shows what the `Reporter` of rank 0 emits. `inform` takes plain texts."""
 
-    def __init__(self) -> None:
+    def __init__(self, inform: Callable[[str], object]) -> None:
+        self._inform = inform
         self.lines = 0
         """Those of the bar that is on the terminal now."""
         self.in_line = False
@@ -45,8 +47,10 @@ class Display:
         """Show an `event`: a text, a state of the bar, or None to close the bar."""
         if event is None:
             self.close()
-        elif isinstance(event, str):
+        elif isinstance(event, Answer):
             print(event, flush=True)
+        elif isinstance(event, str):
+            self._inform(event)
         elif in_notebook():
             self._in_cell(event)
         elif getattr(sys.stdout, "isatty", bool)():

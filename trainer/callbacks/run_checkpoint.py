@@ -36,6 +36,9 @@ class RunCheckpoint(Checkpoint):
     """Set for a fit that goes on from a named checkpoint. The files before that one still belong to the earlier run."""
     refuge: str | None = None
     """Where it saves if the run folder cannot be written to: beside the files of the user's own callback."""
+    current_score: float | None = None
+    save_top_k = 1
+    """Loggers that upload checkpoints read these two, as they would of a ModelCheckpoint."""
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class RunCheckpoint(Checkpoint):
             )
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._before = dict(trainer.results.callback) if self._has_constraints else {}
+        self._before = dict(trainer.run_results.callback) if self._has_constraints else {}
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
@@ -114,7 +117,7 @@ class RunCheckpoint(Checkpoint):
         if self.monitor is None and stopper is not None:
             self.monitor, self.mode = stopper.monitor, stopper.mode
         name = self.monitor or next((name for name in ("val/loss", "val_loss") if name in metrics), None)
-        if name is not None and name not in metrics and trainer.progress.validated:
+        if name is not None and name not in metrics and trainer.run_progress.validated:
             raise ConfigError(f"RunCheckpoint monitors {name!r}, which was not logged.{suggest(name, metrics)}")
         return float(metrics[name]) if name in metrics and math.isfinite(metrics[name]) else None
 
@@ -123,7 +126,7 @@ class RunCheckpoint(Checkpoint):
         names = [label for own in multipliers.find(trainer.lightning_module).values() for label in own.labels("value")]
         if not names:
             return {}
-        metrics, trained = trainer.results.callback, [f"train/{name}_epoch" for name in names]
+        metrics, trained = trainer.run_results.callback, [f"train/{name}_epoch" for name in names]
         values = {name: float(metrics[name]) for name in trained if name in metrics}  # for groups that this epoch lacks
         values |= trainer.active_run.logs.training.own_epoch_means(trained)
         known = {f"val/{name}" for name in names}
@@ -175,12 +178,17 @@ class RunCheckpoint(Checkpoint):
         self._saved_step, path = step, os.path.join(self.dirpath, name)
         trainer.save_checkpoint(path)
         with world.heartbeat.during(Phase.CHECKPOINT):
+            if self.every_epoch and trainer.storage.plugin is not None:
+                trainer.save_checkpoint(self.last_model_path)
+            elif self.every_epoch and world.rank == 0:  # a copy, not a link, so that damage to one leaves the other
+                with open(path, "rb") as source, atomic.writing(self.last_model_path) as copy:
+                    shutil.copyfileobj(source, copy)
             if world.rank == 0:
-                if self.every_epoch:  # a copy, not a link, so that damage to one leaves the other
-                    with open(path, "rb") as source, atomic.writing(self.last_model_path) as copy:
-                        shutil.copyfileobj(source, copy)
                 for old in set(ordered) - set(self._own):
-                    Path(self.dirpath, old).unlink(missing_ok=True)
+                    trainer.storage.remove(os.path.join(self.dirpath, old))
+                self.current_score = score
+                for logger in trainer.loggers:
+                    logger.after_save_checkpoint(self)
             world.barrier()
         return path
 

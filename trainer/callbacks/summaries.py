@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from instep.core.settings import Settings
 from instep.data.share import bounds
 from instep.metrics.entries import without_long_vectors
+from instep.metrics.writer import only_numbers
 from instep.strategies.base import Strategy
 from instep.strategies.watchdog.heartbeat import Heartbeat, Phase
 
@@ -70,7 +71,8 @@ def ending(
     def is_fork(name: str) -> bool:  # of a value that is also there under its bare name
         return name.endswith(("_step", "_epoch")) and name.rpartition("_")[0] in metrics
 
-    table = metrics_table({name: float(metrics[name]) for name in without_long_vectors(metrics) if not is_fork(name)})
+    numbers = only_numbers(metrics)
+    table = metrics_table({name: numbers[name] for name in without_long_vectors(numbers) if not is_fork(name)})
     lines = [f"finished at step {step}", table, *constraints, *time_report(seconds), f"run folder: {folder}"]
     return "\n".join(filter(None, lines))
 

@@ -22,7 +22,7 @@ from instep.folders import atomic
 from instep.folders.atomic import FilePath
 from instep.strategies.errors import ConfigError, suggest
 
-from . import schema, serialization
+from . import objects, schema, serialization
 from .schema import KEY, VERSION
 
 _SEAL = re.compile(rb"instep ([0-9a-f]{16}) ([0-9a-f]{8})")
@@ -45,27 +45,10 @@ def _checksum(file: IO[bytes], length: int) -> int:
 def save_sealed(content: Any, path: FilePath) -> None:
     """`torch.save` `content` to `path`, atomically and with a seal."""
     with atomic.writing(path) as file:
-        torch.save(content, file)
+        torch.save(content, file, pickle_module=objects.PICKLE)
         file.seek(-2, os.SEEK_END)  # the length of the archive's comment
         file.write(_SEAL_BYTES.to_bytes(2, "little") + b"instep %016x " % time.time_ns())
         file.write(b"%08x" % _checksum(file, file.tell()))
-
-
-def write(checkpoint: dict[str, Any], path: FilePath) -> None:
-    """Write `checkpoint` to `path` as plain values, with the format's version."""
-    if "://" in str(path):
-        raise ConfigError(f"{path}: checkpoints are written atomically, which needs a local or mounted folder.")
-    notes: list[serialization.Note] = []
-    encoded = serialization.encode(checkpoint, notes)
-    for at, kind, detail in notes:
-        if kind == serialization.DROPPED and "hyper_parameters" not in at[0]:
-            warnings.warn(
-                f"`{serialization.describe(at)}` ({detail}) is left out of checkpoints, because loading it would "
-                "run code. Save it as tensors, numbers, strings, lists and dicts.",
-                stacklevel=1,
-            )
-    encoded[KEY] = {**encoded.get(KEY, {}), "version": VERSION, "types": notes}
-    save_sealed(encoded, path)
 
 
 def _seal_of(file: IO[bytes]) -> tuple[re.Match[bytes] | None, int]:
@@ -98,17 +81,27 @@ def verify(path: FilePath) -> None:
         raise Damaged(f"{path} is damaged: it is cut short, or its checksum is wrong. Use an earlier file.")
 
 
-def read(path: FilePath, weights_only: bool = True) -> dict[str, Any]:
-    """The checkpoint at `path`, checked and with its types back. `weights_only` is that of `torch.load`."""
+def read(path: FilePath, weights_only: bool | None = True, needs_hyperparameters: bool = True) -> dict[str, Any]:
+    """The checkpoint at `path`, checked and with its types back. `weights_only` is that of `torch.load`.
+
+    Unless the caller `needs_hyperparameters`, those that are Python objects are left out, and no reason to refuse it.
+    """
     verify(path := os.path.expanduser(path))
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
     except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        raise ConfigError(
-            f"{path} holds a Python object{f' ({found[1]})' if found else ''}, and loading it could run code. "
-            "If you trust the file, pass weights_only=False."
-        ) from None
+        checkpoint = None if needs_hyperparameters else objects.load_without_hyperparameters(path)
+        if checkpoint is None:
+            found = re.search(r"GLOBAL (\S+)", str(error))
+            raise ConfigError(
+                f"{path} holds a Python object{f' ({found[1]})' if found else ''}, and loading it could run code. "
+                "If you trust the file, pass weights_only=False."
+            ) from None
+    return decoded(checkpoint, path)
+
+
+def decoded(checkpoint: Any, path: FilePath) -> dict[str, Any]:
+    """A `checkpoint` as it was loaded from `path`, checked and with its types back."""
     if not isinstance(checkpoint, dict) or not schema.holds(checkpoint, "weights"):
         raise ConfigError(
             f"{path} is not a checkpoint: it has no `state_dict`. Load bare weights with `load_state_dict`."
@@ -118,8 +111,7 @@ def read(path: FilePath, weights_only: bool = True) -> dict[str, Any]:
         raise ConfigError(
             f"{path} has format version {ours['version']}, and this instep reads up to {VERSION}. Upgrade instep."
         )
-    decoded: dict[str, Any] = serialization.decode(checkpoint, ours.get("types", []))
-    return decoded
+    return dict(serialization.decode(checkpoint, ours.get("types", [])))
 
 
 def saved_at(path: Path) -> int:
@@ -159,7 +151,7 @@ def newest_whole(folders: Iterable[FilePath], for_training: bool, run: str | Non
         if saved < since:
             break
         try:
-            checkpoint = read(path)
+            checkpoint = read(path, needs_hyperparameters=False)
             resumable = schema.holds(checkpoint, "optimizers") or not for_training
             writer = checkpoint.get(KEY, {}).get("run")
         except Damaged:

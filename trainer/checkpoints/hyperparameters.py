@@ -14,15 +14,20 @@ from . import schema, serialization
 _KEY = "hyper_parameters"
 
 
-def entries(owner: Any) -> dict[str, Any]:
-    """The hyperparameters of `owner`, a model or a data module, under Lightning's keys."""
+def entries(owner: Any, as_objects: bool) -> dict[str, Any]:
+    """The hyperparameters of `owner`, a model or a data module, under Lightning's keys.
+
+    If they are to be saved `as_objects`, a config also has its class there, from which Lightning builds it again.
+    """
     if owner is None or not owner.hparams:
         return {}
-    saved = {
+    saved: dict[str, Any] = {
         owner.CHECKPOINT_HYPER_PARAMS_KEY: owner.hparams
         if isinstance(owner.hparams, DictConfig)
         else dict(owner.hparams)
     }
+    if as_objects and isinstance(owner.hparams, DictConfig):
+        saved[owner.CHECKPOINT_HYPER_PARAMS_TYPE] = type(owner.hparams)
     return saved | {owner.CHECKPOINT_HYPER_PARAMS_NAME: lightning_compat.hyperparameters_argument(owner)}
 
 

@@ -21,7 +21,7 @@ def header(progress: Progress) -> dict[str, Any]:
     epochs = tracker(progress.epoch) | {"ready": progress.epoch + begun, "started": progress.epoch + begun}
     epochs["processed"] += ended
     idle = {"state_dict": {}, "batch_progress": both(0, 0) | {"is_last_batch": False}}
-    steps = both(progress.step, 0, "ready completed")
+    steps = both(progress.global_step, 0, "ready completed")
     fit_loop = {
         "state_dict": {},
         "epoch_loop.state_dict": {"_batches_that_stepped": progress.step},
@@ -40,7 +40,7 @@ def header(progress: Progress) -> dict[str, Any]:
     }
     return {
         "epoch": progress.epoch,
-        "global_step": progress.step,
+        "global_step": progress.global_step,
         "pytorch-lightning_version": pl.__version__,
         "loops": {
             "fit_loop": fit_loop,
@@ -49,6 +49,15 @@ def header(progress: Progress) -> dict[str, Any]:
             "predict_loop": {"state_dict": {}, "batch_progress": both(0, 0)},
         },
     }
+
+
+def progress_in_loop(loop: Mapping[str, Any]) -> Progress:
+    """Where a fit stands whose `fit_loop` has the state `loop`."""
+    automatic = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
+    steps = max(
+        own["total"]["completed"] for own in (automatic, loop["epoch_loop.manual_optimization.optim_step_progress"])
+    )
+    return progress_of({"loops": {"fit_loop": loop}, "global_step": steps})
 
 
 def progress_of(checkpoint: Mapping[str, Any]) -> Progress:

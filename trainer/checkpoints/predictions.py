@@ -220,7 +220,7 @@ def encode(output: Any) -> Encoded:
                 f"`{serialization.describe(('output', *at))}` of `predict_step` is a {detail}, and saving it would "
                 "mean pickling code. Return tensors, arrays, numbers and strings, in lists, dicts or dataclasses."
             )
-    return encoded, notes
+    return encoded, serialization.for_file(notes)
 
 
 class ShardWriter:

@@ -37,6 +37,7 @@ def _encode_progress(progress: Progress) -> dict[str, Any]:
     return {
         "epoch": progress.epoch,
         "step": progress.step,
+        "extra_steps": progress.extra_steps,
         "batch": progress.batch,
         "batches_in_all": progress.total_batches,
         "window": progress.window_size,
@@ -55,6 +56,7 @@ def _decode_progress(saved: Mapping[str, Any]) -> Progress:
     return Progress(
         epoch=saved["epoch"],
         step=saved["step"],
+        extra_steps=saved["extra_steps"],
         batch=saved["batch"],
         total_batches=saved["batches_in_all"],
         window_size=saved["window"],

@@ -20,12 +20,14 @@ def folders(trainer: Any) -> list[str]:
     for callback in trainer.checkpoint_callbacks:
         if getattr(callback, "dirpath", None) and callback is not trainer.run_checkpoint:
             found.append(str(callback.dirpath))
+        elif trainer.conventions.versioned_folders and lightning_compat.is_callback(callback, "ModelCheckpoint"):
+            found.append(os.path.join(trainer.log_dir, "checkpoints"))
     return found
 
 
 def give_default_folder(trainer: Any) -> None:
     """A ModelCheckpoint that was given no folder saves where instep does, so that "last" finds its files again."""
-    for callback in trainer.checkpoint_callbacks:
+    for callback in () if trainer.conventions.versioned_folders else trainer.checkpoint_callbacks:
         if lightning_compat.is_callback(callback, "ModelCheckpoint") and callback.dirpath is None:
             callback.dirpath = folders(trainer)[0]
 
@@ -54,7 +56,7 @@ def find(places: Sequence[str], which: str, for_training: bool, run: str | None)
     newest = files.newest_whole(places, for_training and which == "last", run)
     if newest is None or which == "last":
         return newest
-    saved = schema.unpack(files.read(newest), None).get("callbacks", {}).values()
+    saved = schema.unpack(files.read(newest, needs_hyperparameters=False), None).get("callbacks", {}).values()
     states = [own for own in saved if isinstance(own, dict)]
     states.sort(
         key=lambda own: not own.get("monitor")
@@ -86,9 +88,7 @@ def resolve(
             )
         return best or None
     if str(given) not in ("last", "best"):
-        path = atomic.absolute(given)
-        files.verify(path)
-        return path
+        return str(trainer.storage.checked(given))
     known = given == "best" and getattr(trainer.checkpoint_callback, "best_model_path", None)
     found = str(known) if known else find(folders(trainer), str(given), command == "fit", run)
     if found is None and (command, given) != ("fit", "last"):
@@ -96,7 +96,7 @@ def resolve(
             f"ckpt_path={given!r}, but there is no checkpoint in {described(trainer)}. Train first, or give a path."
         )
     if found is not None and given == "best":
-        files.verify(found)
+        trainer.storage.checked(found)
     writer, latest = found and files.run_of(found), starts.latest_run(trainer.default_root_dir)
     others = {"The run that began last in that folder": latest, "This Trainer's run": trainer.run_id}
     for who in [who for who, own in others.items() if writer and own not in (None, writer) and run is None][:1]:

@@ -25,6 +25,8 @@ Note = tuple[Location, str, str]
 """Where a value is, which kind it was, and its dtype or class."""
 
 DROPPED = "dropped"
+PLAINED = "plained"
+"""It was of a subclass of a plain type, and nothing turns it back. No file holds such a note."""
 _ENUM_KEY = "enum key"
 _AS_IS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, Counter)
 
@@ -74,18 +76,24 @@ def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
         if kind is OrderedDict:
             plain = OrderedDict(plain)
             vars(plain).update(vars(value))  # a state dict's module versions
-        return plain
+        return plain if kind in (dict, OrderedDict) else noted(PLAINED, plain, named)
     elif isinstance(value, list | tuple | set | deque):
         items = list(parts(list(value)).values())
         if hasattr(value, "_fields"):
             return noted("namedtuple", tuple(items), named)
         if isinstance(value, set | deque):
             return noted("set" if isinstance(value, set) else "deque", items, str(getattr(value, "maxlen", "") or ""))
-        return tuple(items) if isinstance(value, tuple) else items
+        sequence = tuple(items) if isinstance(value, tuple) else items
+        return sequence if kind in (list, tuple) else noted(PLAINED, sequence, named)
     for base in (int, float, str):
         if isinstance(value, base):
-            return base(value)
+            return noted(PLAINED, base(value), named)
     return noted(DROPPED, None, kind.__name__)
+
+
+def for_file(notes: list[Note]) -> list[Note]:
+    """Those of `notes` that `decode` has a use for."""
+    return [note for note in notes if note[1] != PLAINED]
 
 
 def _key(key: Any) -> Any:
@@ -94,7 +102,7 @@ def _key(key: Any) -> Any:
 
 def decode(value: Any, notes: list[Note]) -> Any:
     """Undo `encode`: give the plain `value` the types in `notes`, in place where it can."""
-    for at, kind, detail in notes:
+    for at, kind, detail in for_file(notes):
         value = _replace(value, tuple(at), kind, detail)
     return value
 

@@ -16,6 +16,7 @@ _COMMANDS = {
     "validate": "run the validation loop",
     "test": "run the test loop",
     "predict": "write predictions to a folder",
+    "run": "run a Lightning script, unchanged, on instep's loop",
     "compare": "show the settings that differ between runs, their results and their curves",
     "export": "turn a folder of predictions into a .npy or parquet file",
     "verify": "does this experiment give the same numbers under this strategy?",
@@ -29,6 +30,7 @@ examples:
   instep resume outputs/mine trainer.max_epochs=40
   instep test outputs/mine best
   instep compare outputs/mine outputs/other
+  instep run train.py --its-own-flag
   instep fit --config-dir conf experiment=mine
   instep fit --multirun optimizer.lr=1e-3,1e-2
 
@@ -55,7 +57,8 @@ def main() -> None:
     command, arguments = (sys.argv[1] if len(sys.argv) > 1 else "--help"), sys.argv[2:]
     if command in ("-sc", "--shell-completion"):
         command, arguments = "fit", sys.argv[1:]
-    warnings.formatwarning = lambda message, *_, **__: f"instep: warning: {message}\n"
+    if command != "run":  # a script's warnings are its own
+        warnings.formatwarning = lambda message, *_, **__: f"instep: warning: {message}\n"
     with guarded_output():
         try:
             sys.exit(_dispatch(command, arguments))
@@ -77,6 +80,10 @@ def _dispatch(command: str, arguments: list[str]) -> int:
         from instep.strategies.doctor.command import main as doctor
 
         return doctor(arguments)
+    elif command == "run":
+        from . import script
+
+        script.main(arguments)
     elif command == "compare":
         from . import compare
 

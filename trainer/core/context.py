@@ -46,6 +46,8 @@ class StepContext:
         """The labelled means of a step that sees them all."""
         self.gathers = 0
         """How often hooks have asked for the other ranks' values."""
+        self.said_it_concatenates = False
+        """Whether a plain LightningModule has been told that `all_gather` adds no dimension."""
 
     def log(self, entry: tuple[Any, ...]) -> None:
         """Queue an `entry` of name, value, weight and options for the calling replica."""

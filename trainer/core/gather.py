@@ -40,7 +40,9 @@ def gather_objects(context: StepContext | None, world: World, items: Iterable[An
     return gathered
 
 
-def all_gather(context: StepContext | None, world: World, data: Any, device: torch.device, sync_grads: bool) -> Any:
+def all_gather(
+    context: StepContext | None, world: World, data: Any, device: torch.device, sync_grads: bool, stacks: bool = False
+) -> Any:
     """A collective: every replica's rows of `data`, concatenated.
 
     Args:
@@ -49,28 +51,38 @@ def all_gather(context: StepContext | None, world: World, data: Any, device: tor
         data: Tensors, arrays, numbers and lists of other values, in any containers.
         device: Where numbers and arrays go.
         sync_grads: In a step, whether gradients flow back.
+        stacks: As Lightning, add a first dimension for the replicas, unless the strategy has none. Shares of unequal
+            length are concatenated into one entry of it, so that flattening still gives all rows.
     """
+    replicated = world.has_process_group or (context is not None and context.threaded and context.in_step)
 
     def as_rows(value: Any) -> Any:
         if not _is_numeric(value):
             return value
-        rows = torch.atleast_1d(value if isinstance(value, Tensor) else torch.as_tensor(value, device=device))
+        rows = value if isinstance(value, Tensor) else torch.as_tensor(value, device=device)
+        rows = rows if stacks else torch.atleast_1d(rows)
         return rows if sync_grads else rows.detach()
 
     def in_step(value: Any) -> Any:
-        assert context is not None and context.statistics is not None
-        if isinstance(value, Tensor):
-            return context.statistics.gather(value)
-        return _like(value, gather_objects(context, world, value))
+        assert context is not None
+        if not isinstance(value, Tensor):
+            return _like(value, gather_objects(context, world, value))
+        gather = (lambda own: own) if context.statistics is None else context.statistics.gather
+        rows = gather(torch.atleast_1d(value))
+        if not (stacks and replicated and value.ndim):
+            return rows
+        lengths = gather(torch.tensor([len(value)], device="cpu")).tolist()
+        return rows.unflatten(0, (len(lengths), len(value))) if len(set(lengths)) == 1 else rows[None]
 
     data = tree.map_where(_is_column, as_rows, data)
-    if context is None or (context.in_step and context.statistics is None):
+    alone = context is None or (context.statistics is None if context.in_step else stacks)
+    if context is None or (alone and not (stacks and replicated)):
         return data
     context.gathers += 1
     if context.in_step:
         return tree.map_where(_is_column, in_step, data)
     own = tree.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), data)
-    return _join(world.gather_shares(own, "`self.all_gather`"), data, device, "data")
+    return join(world.gather_shares(own, "`self.all_gather`"), data, device, stacks)
 
 
 def _is_numeric(value: Any) -> bool:
@@ -90,24 +102,30 @@ def _like(column: Any, items: list[Any]) -> Any:
     return np.array(items) if isinstance(column, np.ndarray) else type(column)(items)
 
 
-def _join(parts: Sequence[Any], own: Any, device: torch.device, path: str) -> Any:
-    """The shares' `parts` as one. `own` is this rank's, still on its device."""
+def join(parts: Sequence[Any], own: Any, device: torch.device, stacks: bool, path: str = "data") -> Any:
+    """The shares' `parts` of `path` as one, as `all_gather` describes. `own` is this rank's, still on its device."""
     if all(isinstance(part, Tensor) for part in parts):
+        if stacks and len({part.shape for part in parts}) == 1:
+            return torch.stack(list(parts)).to(own.device)
+        parts = list(map(torch.atleast_1d, parts))
         filled = [part for part in parts if len(part)] or list(parts)
         if len({part.shape[1:] for part in filled}) > 1:
             raise ConfigError(
                 f"`all_gather` got rows of different shapes for `{path}`: {[tuple(part.shape) for part in parts]}. "
                 "Pad them to one size, or use `self.gather_objects`."
             )
-        return torch.cat(filled).to(own.device)
+        rows = torch.cat(filled).to(own.device)
+        return rows[None] if stacks else rows
     lists = all(isinstance(part, list | tuple | np.ndarray) for part in parts)
     if lists and (len(set(map(len, parts))) > 1 or all(map(_is_column, parts))):  # such as an entry for each batch
-        return _like(own, tree.to_device([item for part in parts for item in part], device))
+        items = tree.to_device([item for part in parts for item in part], device)
+        return _like(own, tree.map_tensors(lambda tensor: tensor[None], items) if stacks else items)
     children = [tree.children(part) for part in parts]
     if children[0] is not None and all(part is not None and part.keys() == children[0].keys() for part in children):
         mine = tree.children(own) or {}
         columns = {key: [part[key] for part in children if part] for key in mine}
-        return tree.rebuild(own, {key: _join(columns[key], mine[key], device, f"{path}[{key!r}]") for key in mine})
+        joined = {key: join(columns[key], mine[key], device, stacks, f"{path}[{key!r}]") for key in mine}
+        return tree.rebuild(own, joined)
     if children[0] is None and all(cloudpickle.dumps(part) == cloudpickle.dumps(parts[0]) for part in parts):
         return own
     raise ConfigError(

@@ -15,6 +15,8 @@ from .lightning_compat import is_callback, override
 from .seeder import Seeder
 
 Hook = Callable[..., Any]
+Around = Callable[[Callable[[], Any]], Any]
+"""Takes the call of a hook, and makes it: under a profiler, say."""
 
 # A checkpoint must see all that the others did at that point, so these kinds of callback come after the module.
 _LATE = {
@@ -25,29 +27,43 @@ _LATE = {
 _IN_BATCH = ("on_train_batch_start", "on_train_batch_end", "on_after_backward", "on_before_optimizer_step")
 
 
+def invoke(hook: Hook, *args: Any, **kwargs: Any) -> Any:
+    """Call a `hook` that `Hooks` has found, with `args` and `kwargs`, inside whatever stands around it."""
+    around = vars(hook)["around"]
+    return hook(*args, **kwargs) if around is None else around(partial(hook, *args, **kwargs))
+
+
 class Hooks:
     """Finds each hook's overrides once, so that a hook which nobody defines costs a step nothing.
 
     Args:
-        trainer: Handed to callbacks as their first argument.
+        trainer: Holds the callbacks, in the order in which they are called, and is their first argument.
         model: The user's module.
-        callbacks: In the order in which they are called.
         heartbeat: Told that a hook is running, which has a time limit of its own.
         after: Called after each group of hooks, to take in what they logged.
     """
 
-    def __init__(
-        self, trainer: object, model: Any, callbacks: Sequence[Any], heartbeat: Heartbeat, after: Callable[[], None]
-    ) -> None:
+    def __init__(self, trainer: Any, model: Any, heartbeat: Heartbeat, after: Callable[[], None]) -> None:
         self._trainer = trainer
         self.model = model
-        self.callbacks = callbacks
+        self.callbacks: list[Any] = list(trainer.callbacks)
         self._heartbeat = heartbeat
         self._after = after
         self.seeder: Seeder | None = None
         """Told when a hook has seeded a generator. It is set once the run's seed is known."""
+        self.around: Callable[[Any, str], Around | None] = lambda owner, name: None
+        """Says what stands around an owner's hook. Set it before the first is called."""
+        self.on_new_callbacks: list[Callable[[], object]] = []
         self._seeding: dict[Hook, bool] = {}
         self._lists: dict[tuple[str, bool], list[Hook]] = {}
+
+    def follow_callbacks(self) -> None:
+        """Take up any callbacks that the user's code has added to the Trainer, or removed."""
+        if self.callbacks != self._trainer.callbacks:
+            self.callbacks[:] = self._trainer.callbacks
+            self._lists.clear()
+            for listener in self.on_new_callbacks:
+                listener()
 
     def override(self, name: str) -> Hook | None:
         """The module's hook `name`, unless it is Lightning's default."""
@@ -56,13 +72,18 @@ class Hooks:
     def of_callbacks(self, name: str, late: bool = False) -> list[Hook]:
         """The callbacks' hooks `name`: those that run before the module's, or with `late` those that run after it."""
         chosen = [own for own in self.callbacks if any(is_callback(own, kind) for kind in _LATE.get(name, ())) == late]
-        return [partial(hook, self._trainer, self.model) for own in chosen if (hook := override(own, name))]
+        return [self._bound(own, name, self._trainer, self.model) for own in chosen if override(own, name)]
+
+    def _bound(self, owner: Any, name: str, *arguments: Any) -> Hook:
+        hook = partial(getattr(owner, name), *arguments)
+        vars(hook)["around"] = self.around(owner, name)
+        return hook
 
     def of(self, name: str, late: bool = False) -> list[Hook]:
         """The callbacks' hooks `name` and then the module's, or with `late` only the callbacks that follow it."""
         hooks = self._lists.get((name, late))
         if hooks is None:
-            own = [] if late else [hook for hook in [self.override(name)] if hook]
+            own = [self._bound(self.model, name)] if self.override(name) and not late else []
             hooks = self._lists[name, late] = self.of_callbacks(name, late) + own
         return hooks
 
@@ -82,11 +103,12 @@ class Hooks:
         result = None
         for hook in hooks:
             seed = torch.initial_seed()
-            result = hook(*args)
+            result = invoke(hook, *args)
             if self.seeder is not None:
                 self.seeder.note_seeding(seed, self._names_seed(hook))
         self._heartbeat.enter(previous)
         self._after()
+        self.follow_callbacks()
         return result
 
     def _names_seed(self, hook: Hook) -> bool:
@@ -107,7 +129,9 @@ class Hooks:
             if hook := override(owner, name):
                 parameters = inspect.signature(hook).parameters
                 index, where = parameters.get("dataloader_idx"), f"`{type(owner).__name__}.{name}`"
-                if loaders > 1 and index is None and not any(p.kind == p.VAR_POSITIONAL for p in parameters.values()):
+                takes_more = any(p.kind == p.VAR_POSITIONAL for p in parameters.values())
+                by_position = len(parameters) > (2 + name.endswith("_end") + 2 * (owner is not self.model))
+                if loaders > 1 and index is None and not (takes_more or (by_position and name in names)):
                     raise ConfigError(f"There are {loaders} loaders, so {where} needs the argument `dataloader_idx=0`.")
                 if loaders == 1 and index is not None and index.default is index.empty:
                     raise ConfigError(f"There is one loader, so `dataloader_idx` of {where} needs the default 0.")

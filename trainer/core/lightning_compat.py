@@ -1,18 +1,16 @@
 """What instep uses of Lightning beyond its public interface, for both of its package names.
 
-Contract tests pin these names. For what Lightning's code sees of instep, see `instep.lightning`.
+Contract tests pin these names. For what Lightning's code sees of instep, see `instep.facade`.
 """
 
 import importlib
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
-
-from instep.strategies.errors import ConfigError
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _BASES = tuple(
@@ -24,6 +22,18 @@ def classes(module: str, name: str) -> tuple[Any, ...]:
     """A class, from each of Lightning's packages that is in use and has it."""
     homes = [importlib.import_module(f"{package}.{module}") for package in _PACKAGES if package in sys.modules]
     return tuple(getattr(home, name) for home in homes if hasattr(home, name))
+
+
+def package_of(value: object) -> str:
+    """The package that `value` or its class descends from. Its callbacks and tools know only their own classes."""
+    homes = [kind.__module__ for kind in (value if isinstance(value, type) else type(value)).__mro__]
+    return next((package for home in homes for package in _PACKAGES if home.startswith(f"{package}.")), _PACKAGES[0])
+
+
+def stock(value: object, path: str) -> Any:
+    """What has the dotted `path`, such as "callbacks.Timer", in the `package_of` `value`."""
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"{package_of(value)}.{module}"), name)
 
 
 def is_module(value: object) -> bool:
@@ -41,13 +51,19 @@ def is_callback(value: object, kind: str = "Callback") -> bool:
     return isinstance(value, classes("callbacks", kind))
 
 
+def is_display(value: object) -> bool:
+    """Whether `value` is a callback that only shows something: a progress bar or a model summary."""
+    return is_callback(value, "ProgressBar") or is_callback(value, "ModelSummary")
+
+
 def is_stock_callback(value: object) -> bool:
     """Whether `value` is a callback whose class is Lightning's or instep's."""
-    return is_callback(value) and type(value).__module__.partition(".")[0] in (
-        "lightning",
-        "pytorch_lightning",
-        "instep",
-    )
+    return is_callback(value) and (is_lightnings(type(value)) or type(value).__module__.startswith("instep."))
+
+
+def is_lightnings(kind: type) -> bool:
+    """Whether Lightning defines the class `kind`."""
+    return kind.__module__.partition(".")[0] in ("lightning", "pytorch_lightning")
 
 
 def is_logger(value: object, kind: str = "Logger") -> bool:
@@ -71,6 +87,19 @@ def trainer_of(module: Any) -> Any:
     return module._trainer
 
 
+@contextmanager
+def device_shown_as(model: Any, device: Any) -> Iterator[None]:
+    """In this context `self.device` of the LightningModules in `model` is `device`, which they have yet to move to."""
+    before = {own: own._device for own in model.modules() if is_module(own)}
+    for module in before:
+        module._device = device
+    try:
+        yield
+    finally:
+        for module, own in before.items():
+            module._device = own
+
+
 def set_rank(rank: int) -> int:
     """Tell `rank_zero_only` the rank, which it reads only when it is imported. Returns the one before."""
     previous: int = getattr(rank_zero_only, "rank", 0)
@@ -78,13 +107,11 @@ def set_rank(rank: int) -> int:
     return previous
 
 
-def uncombined(given: Any, mode: str) -> Any:
-    """The loaders inside a CombinedLoader, which must be in `mode`. Anything else is returned as it is."""
-    if not isinstance(given, classes("utilities", "CombinedLoader")):
-        return given
-    if given._mode != mode:
-        raise ConfigError(f"CombinedLoader(mode={given._mode!r}) is not supported here. Use {mode!r}, or a plain list.")
-    return given.iterables
+def uncombined(given: Any) -> tuple[Any, str | None]:
+    """The loaders inside a CombinedLoader, and its mode. Anything else is returned as it is, with None."""
+    return (
+        (given.iterables, given._mode) if isinstance(given, classes("utilities", "CombinedLoader")) else (given, None)
+    )
 
 
 def logs_hyperparameters(owner: Any) -> bool:
@@ -111,6 +138,25 @@ def is_no_closure(closure: Any) -> bool:
     return getattr(closure, "__name__", None) == "do_nothing_closure"
 
 
-def hooked_optimizer(optimizer: Any, stepper: Any) -> Any:
-    """Lightning's wrapper, whose `step` calls `stepper.optimizer_step(optimizer, closure)`."""
-    return LightningOptimizer._to_lightning_optimizer(optimizer, stepper)
+def hooked_optimizer(optimizer: Any, stepper: Any, after_step: Callable[[], None] | None = None) -> Any:
+    """Lightning's wrapper, whose `step` calls `stepper.optimizer_step(optimizer, closure)` and then `after_step`."""
+    wrapper = stock(stepper.lightning_module, "core.optimizer.LightningOptimizer")
+    wrapped = wrapper._to_lightning_optimizer(optimizer, stepper)
+    if after_step is not None:
+        wrapped._on_after_step = after_step
+    return wrapped
+
+
+def tuner_exits() -> tuple[type[BaseException], ...]:
+    """What a Tuner's callback raises when it has its answer, to end the call without training."""
+    return classes("utilities.exceptions", "_TunerExitException")
+
+
+def fix_version(logger: Any, version: int | str) -> None:
+    """Give a CSV or TensorBoard `logger` its `version`, which it would otherwise count from the folders there."""
+    logger._version = version
+
+
+def is_versioned(logger: Any) -> bool:
+    """Whether `logger` writes in a folder such as `version_0`."""
+    return is_logger(logger, "CSVLogger") or is_logger(logger, "TensorBoardLogger")

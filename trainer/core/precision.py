@@ -1,4 +1,4 @@
-"""The four precisions, and the run's one loss scale."""
+"""The precisions, and the run's one loss scale."""
 
 import threading
 from contextlib import AbstractContextManager, nullcontext
@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from instep.strategies import torch_compat, tree
 from instep.strategies.errors import ConfigError, suggest
 
-_NAMES = ("32-true", "64-true", "bf16-mixed", "16-mixed")
+_NAMES = ("32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
 _ALIASES = {"none": "32-true", "32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"} | {
     "fp32": "32-true",
     "fp64": "64-true",
     "fp16": "16-mixed",
 }
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_CONVERTED = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 _NOTHING = nullcontext()
 
 
@@ -73,7 +74,8 @@ class Precision:
     def __init__(self, name: str, device: torch.device) -> None:
         self.device_type = device.type
         self.half = _AUTOCAST.get(name)
-        self.double = name == "64-true"
+        self.dtype = _CONVERTED.get(name)
+        """What the weights and the batches are converted to, if anything."""
         self.scaler = LossScale(device) if name == "16-mixed" else None
 
     @property
@@ -87,24 +89,27 @@ class Precision:
 
     def default_dtype(self) -> AbstractContextManager[Any]:
         """The context in which new tensors get this precision."""
-        return _DEFAULT_FLOAT64 if self.double else _NOTHING
+        return _NOTHING if self.dtype is None else _DEFAULT_DTYPES[self.dtype]
 
     def convert_model(self, model: nn.Module) -> None:
         """Convert `model` in place."""
-        if self.double:
+        if self.dtype == torch.float64:
             model.double()
+        elif self.dtype is not None:
+            model.to(self.dtype)
 
     def convert_batch(self, batch: Any) -> Any:
         """`batch`, with its floating-point tensors converted."""
-        if not self.double:
+        if (dtype := self.dtype) is None:
             return batch
-        return tree.map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, batch)
+        return tree.map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, batch)
 
 
-class _DefaultFloat64:
+class _DefaultDtype:
     """torch's default dtype is the whole process's. So of runs in several threads, the last to leave puts it back."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._lock = threading.Lock()
         self._inside = 0
 
@@ -113,7 +118,7 @@ class _DefaultFloat64:
             if not self._inside:
                 self._before = torch.get_default_dtype()
             self._inside += 1
-            torch.set_default_dtype(torch.float64)
+            torch.set_default_dtype(self._dtype)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
@@ -122,4 +127,4 @@ class _DefaultFloat64:
                 torch.set_default_dtype(self._before)
 
 
-_DEFAULT_FLOAT64 = _DefaultFloat64()
+_DEFAULT_DTYPES = {dtype: _DefaultDtype(dtype) for dtype in _CONVERTED.values()}

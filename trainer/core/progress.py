@@ -25,6 +25,8 @@ class Progress:
     epoch: int = 0
     step: int = 0
     """Updates so far."""
+    extra_steps: int = 0
+    """What `global_step` has beyond `step`. Lightning counts each optimiser's steps under manual optimisation."""
     batch: int = 0
     """Batches of this epoch whose update is done."""
     total_batches: int = 0
@@ -42,6 +44,11 @@ class Progress:
     seconds: float = 0.0
     loaders_built: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The epoch and the step at which each stage's hook built the loaders that are in use."""
+
+    @property
+    def global_step(self) -> int:
+        """The step as the user's code sees it, and as `max_steps` limits it."""
+        return self.step + self.extra_steps
 
     def next_epoch(self) -> None:
         """Go on to the start of the next epoch."""
@@ -82,6 +89,24 @@ class Status:
     should_stop: bool = False
     in_last_batch: bool = False
     """True from the start of an epoch's last batch, while `Progress.last_batch` waits for its update."""
+    epoch_left_open: bool = False
+    """Whether the latest fit has stopped in mid-epoch."""
+    verbose: bool = True
+    """Whether an evaluation prints its metrics."""
+    restarting: bool = False
+    """True from the start of a resumed fit until its first batch."""
+    batch_index: int = -1
+    """Of the training batch that began last."""
+    earlier_batches: int = 0
+    """Those of the epochs before that batch's."""
+    evaluation_batch: int = 0
+    """How many batches of the running evaluation have begun."""
+    evaluation_batches: int = 0
+    """The same for all of this call's evaluations, but for the sanity check."""
+    forward_only: bool = False
+    """Training batches get no backward and no update. StochasticWeightAveraging renews BatchNorm's statistics so."""
+    spare_batches: int = 0
+    """What a callback has added to `fit_loop.max_batches`. An epoch ends with its loader all the same."""
 
     def enter(self, stage: str) -> None:
         """Switch to one of Lightning's running stages, such as "train" or "sanity_check"."""

@@ -4,42 +4,42 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from datetime import timedelta
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, ClassVar
 
 from instep.strategies.errors import ConfigError, suggest
 from instep.strategies.watchdog.clock import Limits
 
+from .conventions import INSTEPS, Conventions
 from .precision import precision_name
 
 AUTO_HANG_TIMEOUT = 600.0
 
-_INSTEAD = {
-    "min_steps": "Use min_epochs.",
-    "overfit_batches": "Use limit_train_batches with an unshuffled loader.",
-    "profiler": "The end of a run shows where the time went; for more, use torch.profiler in a callback.",
-    "detect_anomaly": "Call torch.autograd.set_detect_anomaly(True) first: the ranks inherit it.",
-    "inference_mode": "Evaluation runs under torch.no_grad, so torch.enable_grad works inside a step.",
-    "plugins": "Use `precision`, or subclass a class from instep.strategies.",
-    "barebones": "A step already costs no more than a plain loop's.",
-    "gpus": "Use accelerator='gpu' and devices.",
-}
+Duration = str | timedelta | Mapping[str, int]
+
+_INSTEAD = {"gpus": "Use accelerator='gpu' and devices."}
+_LIMITS = tuple(f"limit_{stage}_batches" for stage in ("train", "val", "test", "predict"))
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Settings:
     """The arguments that are plain values. The loops read them as they go, so a hook may change a limit."""
 
+    conventions: ClassVar[Conventions] = INSTEPS
+
     num_nodes: int = 1
     precision: str | int | None = "32-true"
     max_epochs: int | None = None
     min_epochs: int | None = None
     max_steps: int = -1
-    max_time: str | timedelta | Mapping[str, int] | None = None
+    min_steps: int | None = None
+    max_time: Duration | None = None
     limit_train_batches: int | float = 1.0
     limit_val_batches: int | float = 1.0
     limit_test_batches: int | float = 1.0
     limit_predict_batches: int | float = 1.0
-    val_check_interval: int | float = 1.0
+    overfit_batches: int | float = 0.0
+    val_check_interval: int | float | Duration = 1.0
     check_val_every_n_epoch: int | None = 1
     num_sanity_val_steps: int = 2
     log_every_n_steps: int = 50
@@ -49,11 +49,15 @@ class Settings:
     sync_batchnorm: bool = False
     deterministic: bool | str | None = None
     benchmark: bool | None = None
+    inference_mode: bool = False
+    detect_anomaly: bool = False
     fast_dev_run: bool | int = False
+    barebones: bool = False
     reload_dataloaders_every_n_epochs: int = 0
     enable_checkpointing: bool = True
     enable_progress_bar: bool = True
     enable_model_summary: bool = True
+    enable_autolog_hparams: bool = True
     use_distributed_sampler: bool = True
     seed: int | None = None
     split_batches: bool = True
@@ -76,36 +80,40 @@ class Settings:
             self.limit_test_batches = self.limit_predict_batches = count
             self.max_epochs, self.num_sanity_val_steps, self.max_time = 1, 0, None
             self.val_check_interval, self.check_val_every_n_epoch = 1.0, 1
-        self.check()
+        if self.overfit_batches:
+            self.limit_train_batches = self.limit_val_batches = self.overfit_batches
+        if self.barebones:
+            self.enable_checkpointing = self.enable_progress_bar = self.enable_model_summary = False
+            self.log_every_n_steps = self.num_sanity_val_steps = 0
+        self.check_settings()
 
-    def check(self) -> None:
+    def check_settings(self) -> None:
         """Refuse invalid values. It runs before each call too, since attributes may have been changed in between."""
         self.precision = precision_name(self.precision)
         for name in ("num_nodes", "check_val_every_n_epoch", "accumulate_grad_batches"):
             self._count(name, 1)
         for name in ("min_epochs", "log_every_n_steps", "reload_dataloaders_every_n_epochs", "max_restarts", "seed"):
             self._count(name, 0)
+        self._count("min_steps", 0)
         for name in ("max_epochs", "max_steps", "num_sanity_val_steps"):
             self._count(name, -1)
         if self.micro_batch_size != "auto":
             self._count("micro_batch_size", 1, otherwise=", 'auto' or None")
-        for name in (
-            "val_check_interval",
-            *(f"limit_{stage}_batches" for stage in ("train", "val", "test", "predict")),
-        ):
-            value = getattr(self, name)
-            valid = (type(value) is int and value >= 0) or (type(value) is float and 0 <= value <= 1)
-            self._require(name, valid and (value or "limit" in name), "a count of batches, or a fraction up to 1.0")
+        for name in ("overfit_batches", *_LIMITS):
+            self._batches(name)
+        if self.validation_seconds() is None:
+            self._batches("val_check_interval", otherwise=", above 0, or a duration")
+            self._require("val_check_interval", self.val_check_interval, "above 0")
         for name in ("gradient_clip_val", "phase_timeout", *["hang_timeout"] * (self.hang_timeout != "auto")):
             value = getattr(self, name)
-            number = type(value) in (int, float) and (value > 0 or (value == 0 and "clip" in name))
+            number = _is_number(value) and (value > 0 or (value == 0 and "clip" in name))
             self._require(name, value is None or number, "a number above 0, or None")
         for field in fields(Settings):
             if field.type is bool:
                 self._require(field.name, isinstance(getattr(self, field.name), bool), "True or False")
         self._require("on_nonfinite", self.on_nonfinite in ("error", "skip"), "'error' or 'skip'")
         self._require("deterministic", self.deterministic in (None, True, False, "warn"), "True, False or 'warn'")
-        by_count = self.check_val_every_n_epoch is not None or isinstance(self.val_check_interval, int)
+        by_count = self.check_val_every_n_epoch is not None or not isinstance(self.val_check_interval, float)
         self._require("val_check_interval", by_count, "a count of batches when check_val_every_n_epoch is None")
         clip_algorithm(self.gradient_clip_algorithm)
         self.time_limit()
@@ -116,24 +124,52 @@ class Settings:
 
     def _count(self, name: str, least: int, bools: bool = False, otherwise: str = "") -> None:
         value = getattr(self, name)
+        if _is_number(value) and value % 1 == 0:  # such as numpy's integers, or 1e5
+            setattr(self, name, value := int(value))
         whole = isinstance(value, int) and (bools or not isinstance(value, bool))
         self._require(name, value is None or (whole and value >= least), f"a whole number from {least}{otherwise}")
 
+    def _batches(self, name: str, otherwise: str = "") -> None:
+        value = getattr(self, name)
+        is_count = _is_number(value) and (isinstance(value, Integral) or (value > 1 and value % 1 == 0))
+        valid = _is_number(value) and value >= 0 and (is_count or value <= 1)
+        self._require(name, valid, f"a count of batches, or a fraction up to 1.0{otherwise}")
+        setattr(self, name, int(value) if is_count else float(value))
+
     def time_limit(self) -> float | None:
         """`max_time` in seconds."""
-        given = self.max_time
-        if isinstance(given, str) and (parts := re.fullmatch(r"(\d+):(\d\d):(\d\d):(\d\d)", given.strip())):
-            given = dict(zip(("days", "hours", "minutes", "seconds"), map(int, parts.groups()), strict=True))
-        if isinstance(given, Mapping) and set(given) <= {"weeks", "days", "hours", "minutes", "seconds"}:
-            given = timedelta(**given)
-        self._require("max_time", isinstance(given, timedelta | None), "'DD:HH:MM:SS', a timedelta or {'hours': 2}")
-        return given.total_seconds() if isinstance(given, timedelta) else None
+        return None if self.max_time is None else self._seconds("max_time")
 
-    def limits(self, ranks: int) -> Limits:
+    def validation_seconds(self) -> float | None:
+        """`val_check_interval` in seconds, if it is a duration."""
+        timed = isinstance(self.val_check_interval, str | timedelta | Mapping)
+        return self._seconds("val_check_interval") if timed else None
+
+    def _seconds(self, name: str) -> float:
+        given = getattr(self, name)
+        if isinstance(given, str) and (parts := re.fullmatch(r"(\d+):(\d+):(\d+):(\d+)", given.strip())):
+            given = dict(zip(("days", "hours", "minutes", "seconds"), map(int, parts.groups()), strict=True))
+        if isinstance(given, Mapping) and set(given) <= {
+            "weeks",
+            "days",
+            "hours",
+            "minutes",
+            "seconds",
+            "milliseconds",
+        }:
+            given = timedelta(**given)
+        self._require(name, isinstance(given, timedelta), "'DD:HH:MM:SS', a timedelta or {'hours': 2}")
+        return float(given.total_seconds())
+
+    def watchdog_limits(self, ranks: int) -> Limits:
         """The watchdog's time limits for a job of `ranks` processes."""
         if isinstance(self.hang_timeout, str):
             return Limits(AUTO_HANG_TIMEOUT, self.phase_timeout, fatal=ranks > 1)
         return Limits(self.hang_timeout, self.phase_timeout, fatal=ranks > 1 or self.hang_timeout is not None)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def clip_algorithm(given: Any) -> str:

@@ -49,9 +49,8 @@ def check_same_data(
         )
     for number, column in enumerate(zip(*outlines, strict=True)):
         if len(set(column)) > 1:  # that may be harmless, such as a temporary path: the samples decide
-            draws = [
-                Draw(own[number].indices[:_READ_SAMPLES], own[number].key, own[number].position) for own in opening
-            ]
+            chosen = [draw for own in opening for draw in own if draw.loader == number]
+            draws = [Draw(own.indices[:_READ_SAMPLES], own.key, own.position) for own in chosen]
             first, second = (digest([readers[number].read(draw, True) for draw in draws]) for _ in range(2))
             samples, repeatable = zip(*world.gather((first, first == second), _TAG), strict=True)
             if all(repeatable) and len(set(samples)) > 1:

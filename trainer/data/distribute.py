@@ -1,7 +1,7 @@
 """Checks a loader, or a list or dict of them, and chooses the source that shares it out among the ranks."""
 
-import copy
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +10,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from instep.core import lightning_compat
+from instep.core.rng import Key
 from instep.strategies import tree
 from instep.strategies.errors import ConfigError
 
+from . import samplers
+from .combine import CYCLE, IN_TURN
 from .indexed import IndexedSource
-from .order import distributed_sampler, length_of, rebound
+from .order import distributed_sampler, length_of
 from .share import Sharing, Source
 from .streams import StreamSource
 
@@ -49,7 +52,7 @@ class DistributedLoader:
             raise ConfigError(
                 f"limit_{stage}_batches={fraction} is a fraction, but the loader has no length. Give a count."
             )
-        if not self.limit:
+        if length and not self.limit:
             raise ConfigError(
                 f"limit_{stage}_batches={fraction} of {length} batches is none. Use at least {1 / length:.3g}."
             )
@@ -69,9 +72,14 @@ def _is_loader(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, Mapping | Tensor | str) and not hasattr(value, "shape")
 
 
-def flatten(given: Any, stage: str) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """The loaders in `given`, checked, and a function that puts their batches into the same structure."""
-    given = lightning_compat.uncombined(given, "max_size_cycle" if stage == "train" else "sequential")
+def flatten(given: Any, stage: str) -> tuple[list[Any], Callable[[list[Any]], Any], str]:
+    """The loaders in `given`, checked; a function that puts their batches into the same structure; and their mode."""
+    given, mode = lightning_compat.uncombined(given)
+    if stage == "train" and mode == IN_TURN:
+        raise ConfigError(
+            "`training_step` gets no `dataloader_idx`, so a CombinedLoader for training cannot be 'sequential', here "
+            "as in Lightning. Use another mode, or a ConcatDataset."
+        )
     loaders: list[Any] = []
 
     def visit(node: Any) -> Callable[[list[Any]], Any]:
@@ -82,20 +90,23 @@ def flatten(given: Any, stage: str) -> tuple[list[Any], Callable[[list[Any]], An
         makers = {key: visit(part) for key, part in (tree.children(node) or {}).items()}
         return lambda batches: tree.rebuild(node, {key: make(batches) for key, make in makers.items()})
 
-    join = visit(given)
+    has_none = stage != "train" and isinstance(given, Mapping | list | tuple) and not given
+    join = list if has_none else visit(given)
     for number, loader in enumerate(loaders):
-        _check(loader, f"The {stage} loader" + (f" {number}" if len(loaders) > 1 else ""))
-    return loaders, join
+        _check(loader, f"The {stage} loader" + (f" {number}" if len(loaders) > 1 else ""), may_be_empty=stage == "val")
+    return loaders, join, mode or (CYCLE if stage == "train" else IN_TURN)
 
 
-def _check(loader: Any, name: str) -> None:
+def _check(loader: Any, name: str, may_be_empty: bool) -> None:
     if not hasattr(loader, "__iter__") or (isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)):
         fix = "Wrap it in a DataLoader." if isinstance(loader, Dataset) else "Pass or return a DataLoader."
         raise ConfigError(f"{name} is a {type(loader).__name__}, not an iterable of batches. {fix}")
     if _is_indexed(loader) and length_of(loader) == 0:
         samples = length_of(loader.dataset)
         cause = f"drop_last=True drops all {samples} samples. Lower batch_size." if samples else "check its data set."
-        raise ConfigError(f"{name} is empty: {cause}")
+        if not may_be_empty:
+            raise ConfigError(f"{name} is empty: {cause}")
+        warnings.warn(f"{name} is empty, so it is left out: {cause}", stacklevel=1)
 
 
 def _is_indexed(loader: Any) -> bool:
@@ -109,16 +120,16 @@ def _is_per_rank(loader: Any) -> bool:
     return sampler is not None and not (_is_indexed(loader) and type(sampler).__iter__ is DistributedSampler.__iter__)
 
 
-def _for_rank(loader: Any, sharing: Sharing) -> Any:
-    loader, mesh = copy.copy(loader), sharing.world.mesh
-    for name in ("sampler", "batch_sampler"):
-        if distributed_sampler(getattr(loader, name, None)) is not None:
-            vars(loader)[name] = rebound(getattr(loader, name), mesh.data_rank, mesh.data_size)
-    return loader
+def _as_ranks_own(loader: Any, key: Key, sharing: Sharing) -> Any:
+    """`loader`, for a source in which each rank reads a stream of its own."""
+    if _is_per_rank(loader):
+        return samplers.for_rank(loader, sharing.world.mesh)
+    deals = sharing.shards and not sharing.split and samplers.is_map_style(loader)
+    return samplers.dealt(loader, key, sharing.world.mesh) if deals else loader
 
 
 def distribute(given: Any, stage: str, sharing: Sharing, limit: int | float) -> list[DistributedLoader]:
-    """Wrap the loaders in `given`, without communicating. Those for training are read side by side, as one.
+    """Wrap the loaders in `given`, without communicating. Those that are read side by side become one.
 
     Args:
         given: A loader, or a list or dict of them.
@@ -126,8 +137,9 @@ def distribute(given: Any, stage: str, sharing: Sharing, limit: int | float) -> 
         sharing: How the batches are dealt out.
         limit: The stage's `limit_*_batches`.
     """
-    loaders, join = flatten(given, stage)
-    groups = [(loaders, join)] if stage == "train" else [([loader], lambda own: own[0]) for loader in loaders]
+    loaders, join, mode = flatten(given, stage)
+    loaders = list(map(samplers.unshuffled, loaders)) if sharing.unshuffled else loaders
+    groups = [([loader], lambda own: own[0]) for loader in loaders] if mode == IN_TURN else [(loaders, join)]
     distributed = []
     for number, (group, join) in enumerate(groups):
         key = (sharing.seeder.seed, stage, number)
@@ -135,10 +147,10 @@ def distribute(given: Any, stage: str, sharing: Sharing, limit: int | float) -> 
         several = sharing.world.mesh.data_size > 1
         per_rank = several and (sharing.own_loaders or any(map(_is_per_rank, group)))
         if all(map(_is_indexed, group)) and not per_rank:
-            source = IndexedSource(group, join, key, sharing)
+            source = IndexedSource(group, join, key, sharing, mode)
         else:
-            if per_rank and not sharing.own_loaders:
-                group = [_for_rank(loader, sharing) if _is_per_rank(loader) else loader for loader in group]
-            source = StreamSource(group, join, key, sharing, own=per_rank or not sharing.split)
+            if several and not sharing.own_loaders:
+                group = [_as_ranks_own(loader, (*key, place), sharing) for place, loader in enumerate(group)]
+            source = StreamSource(group, join, key, sharing, per_rank or not sharing.split, mode)
         distributed.append(DistributedLoader(source, limit))
-    return distributed
+    return distributed if stage == "train" or any(own.source.length != 0 for own in distributed) else []

@@ -120,7 +120,7 @@ class Readers:
         self.shares = shares
 
     def __getitem__(self, draws: Sequence[Draw]) -> list[Loaded]:
-        return [reader.read(draw, self.shares) for reader, draw in zip(self.readers, draws, strict=True)]
+        return [self.readers[draw.loader].read(draw, self.shares) for draw in draws]
 
     def __reduce__(self) -> Any:
         return Readers, (ByValue(self.readers), self.shares)

@@ -12,13 +12,13 @@ from typing import Any
 from torch.utils.data import DataLoader, Subset
 
 from instep.core.rng import Key
-from instep.strategies.errors import ConfigError
 
 from .agreement import check_same_data
 from .batches import digest
 from .bookmark import Bookmark, Place
 from .carried import Carried
 from .collate import CountingCollate
+from .combine import CYCLE, combined_length, side_by_side
 from .fetch import FAILED, Loaded, Reader, Readers, WorkerStart, unchanged
 from .fingerprint import fingerprint
 from .order import Draw, Order, length_of
@@ -26,23 +26,6 @@ from .share import Share, Sharing, bounds, cut
 
 _Planned = tuple[Share, list[Draw]]
 """A share that holds, in place of a batch, the draws to load; and those of the whole global batch."""
-
-
-def longest_cycle(passes: Sequence[Callable[[int], Iterator[Any]]]) -> Iterator[list[Any]]:
-    """An item from each pass until the longest ends. The shorter ones start again, as in Lightning."""
-    iterators, cycles, end = [start(0) for start in passes], [0] * len(passes), object()
-    while True:
-        items = [next(iterator, end) for iterator in iterators]
-        ended = [index for index, item in enumerate(items) if item is end]
-        if all(cycles[index] or index in ended for index in range(len(passes))):
-            return
-        for index in ended:
-            cycles[index] += 1
-            iterators[index] = passes[index](cycles[index])
-            items[index] = next(iterators[index], end)
-            if items[index] is end:
-                raise ConfigError(f"Training loader {index} gives no batches when started again. Use a DataLoader.")
-        yield items
 
 
 def _in_whole(dataset: Any, indices: Any) -> Any:
@@ -69,18 +52,25 @@ class IndexedSource:
         join: Makes one batch of a batch from each loader.
         key: Seeds the order and the augmentation.
         sharing: How the batches are dealt out.
+        mode: Of `side_by_side`.
     """
 
     _carried: Carried | None = None
 
     def __init__(
-        self, loaders: list[DataLoader[Any]], join: Callable[[list[Any]], Any], key: Key, sharing: Sharing
+        self,
+        loaders: list[DataLoader[Any]],
+        join: Callable[[list[Any]], Any],
+        key: Key,
+        sharing: Sharing,
+        mode: str = CYCLE,
     ) -> None:
+        self.mode = mode
         self.join, self.key, self.sharing, self.first = join, key, sharing, loaders[0]
         mesh = sharing.world.mesh
         self.data_rank, self.data_size = (0, 1) if sharing.whole else (mesh.data_rank, mesh.data_size)
         replicas = 1 if sharing.whole else sharing.replicas
-        self.orders = [Order(loader, not sharing.split, self.data_size, replicas) for loader in loaders]
+        self.orders = [Order(loader, not sharing.split, self.data_size, replicas, sharing.shards) for loader in loaders]
         self.splits = self.orders[0].group == 1
         self.loaders = loaders
         self.collates = [CountingCollate(loader.collate_fn, self.data_size > 1) for loader in loaders]
@@ -107,8 +97,7 @@ class IndexedSource:
 
     @property
     def length(self) -> int | None:
-        lengths = [length for order in self.orders if (length := order.length) is not None]
-        return max(lengths) if len(lengths) == len(self.orders) else None
+        return combined_length([order.length for order in self.orders], self.mode)
 
     @property
     def batch_size(self) -> int | None:
@@ -159,11 +148,12 @@ class IndexedSource:
 
     def _draws(self, key: Key, epoch: int) -> Iterator[list[Draw]]:
         def passes(number: int) -> Callable[[int], Iterator[Draw]]:
-            return lambda cycle: self.orders[number].draws((*key, number, cycle), epoch)
+            return lambda cycle: self.orders[number].draws((*key, number, cycle), epoch, number)
 
         if len(self.orders) == 1:
             return ([draw] for draw in passes(0)(0))
-        return longest_cycle([passes(number) for number in range(len(self.orders))])
+        together = side_by_side([passes(number) for number in range(len(self.orders))], self.mode)
+        return ([draw for draw in draws if draw is not None] for draws in together)
 
     def _plan(
         self, batches: Iterator[list[Draw]], start: int, limit: int | None, wanted: Callable[[int], bool] | None
@@ -209,7 +199,11 @@ class IndexedSource:
             share.size, share.sizes = loaded[0][1], [loaded[0][1]]
         share.bookmark = self._bookmark
         share.copies = partial(readers[0].copies, share.batch[0]) if len(readers) == 1 else None
-        share.batch = self.join([batch for batch, _ in loaded])
+        batches = [batch for batch, _ in loaded]
+        if len(batches) < len(readers):  # some loaders have ended
+            found = {draw.loader: batch for draw, batch in zip(draws, batches, strict=True)}
+            batches = [found.get(number) for number in range(len(readers))]
+        share.batch = self.join(batches)
         share.rows = tuple([rows or planned for (_, rows), planned in zip(loaded, share.rows, strict=True)])
         return share
 
@@ -219,7 +213,7 @@ class IndexedSource:
         everyone = self.sharing.world.gather_shares(rows if share.size else (0,) * len(rows), "the next batch's size")
         sizes = [own[0] if min(own) > 0 else 0 for own in everyone]
         if min(rows) <= 0:
-            readers = self.readers.readers
+            readers = [self.readers.readers[draw.loader] for draw in draws]
             whole = [reader.read(draw) for reader, draw in zip(readers, draws, strict=True)]
             if FAILED in rows and share.size and whole[0][1] != sum(sizes):  # not for lack of samples: let it raise
                 for reader, draw in zip(readers, share.batch, strict=True):
@@ -245,7 +239,7 @@ class IndexedSource:
         sizes = [stop - begin for begin, stop in pairwise(borders[0])]
         part = self.data_rank if sizes[self.data_rank] else 0
         own = [
-            Draw(draw.indices[edges[part] : edges[part + 1]], draw.key, draw.position + edges[part])
+            Draw(draw.indices[edges[part] : edges[part + 1]], draw.key, draw.position + edges[part], draw.loader)
             for draw, edges in zip(draws, borders, strict=True)
         ]
         rows = tuple(len(draw.indices) for draw in own)

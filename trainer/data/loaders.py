@@ -1,7 +1,7 @@
 """A run's loaders, by stage: fetched when they are first needed, and again when they are due to be reloaded."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,7 @@ from instep.strategies.watchdog.heartbeat import Phase
 from .bookmark import Place
 from .distribute import DistributedLoader, distribute
 from .held import HeldGenerators
-from .share import Sharing
+from .share import Sharing, Source
 
 
 @dataclass
@@ -52,6 +52,8 @@ class Loaders:
     """Whether the user's code has asked for the number of ranks, and so may have divided a batch size by it."""
     place: Place = field(default_factory=Place)
     """Where the training data stands."""
+    on_fetch: Callable[[str, Source], None] = field(default=lambda stage, source: None)
+    """Told of each new source."""
     _held: HeldGenerators = field(default_factory=HeldGenerators)
     _stages: dict[str, _Stage] = field(default_factory=dict)
 
@@ -78,6 +80,15 @@ class Loaders:
             with generators_kept(self.seeder.devices):
                 current = self._fetch(stage)
         return [loader.length for loader in current.loaders]
+
+    def reload(self, stage: str) -> None:
+        """Have the loaders of `stage` fetched again when they are next needed."""
+        for loader in self._stages.pop(stage).loaders if stage in self._stages else ():
+            loader.source.close()
+        if self.progress is not None:
+            self.progress.loaders_built = {
+                name: at for name, at in self.progress.loaders_built.items() if name != stage
+            }
 
     def global_batch(self) -> int | None:
         """The size of a full training batch over all ranks, if it is known."""
@@ -109,6 +120,8 @@ class Loaders:
                 hook = data_hook(self.datamodule, self.model, f"{stage}_dataloader")
                 given = self.originals[stage] = self.passed[stage] if stage in self.passed else hook and hook()
             loaders = [] if given is None else distribute(given, stage, self._sharing(stage), limit)
+        for loader in loaders:
+            self.on_fetch(stage, loader.source)
         self._stages[stage] = _Stage(loaders, period)
         return self._stages[stage]
 
@@ -137,6 +150,8 @@ class Loaders:
             replicas=self.replicas,
             split=self.settings.split_batches,
             own_loaders=not self.settings.use_distributed_sampler,
+            shards=self.settings.conventions.shards_samplers,
+            unshuffled=bool(self.settings.overfit_batches) and self.progress is not None,
             whole=stage == "predict",
             pin=self.seeder.devices[0].type != "cpu",
         )

@@ -7,7 +7,7 @@ from itertools import accumulate, count, islice
 from types import SimpleNamespace
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from instep.core import generators
 from instep.core.rng import Key, seed_generators, seed_host
@@ -25,6 +25,8 @@ class Draw:
     key: Key
     position: int
     """The place of its first sample in the epoch."""
+    loader: int = 0
+    """Which of the loaders that are read side by side it is for."""
     borders: list[int] | None = None
     """Where each share starts. Only set if the loader's batches are one replica's each, which fixes them."""
 
@@ -66,10 +68,16 @@ def set_epoch(sampler: Any, epoch: int) -> None:
 
 
 class Order:
-    """Runs a `loader`'s sampler. With `per_replica`, `ranks × replicas` of its batches make one global batch."""
+    """Runs a `loader`'s sampler. With `per_replica`, `ranks × replicas` of its batches make one global batch.
 
-    def __init__(self, loader: DataLoader[Any], per_replica: bool, ranks: int, replicas: int) -> None:
+    If it `spreads`, an epoch's last samples go to all replicas alike. A custom batch sampler's batches stay whole.
+    """
+
+    def __init__(
+        self, loader: DataLoader[Any], per_replica: bool, ranks: int, replicas: int, spreads: bool = False
+    ) -> None:
         self.loader = loader
+        self.spreads = spreads and type(loader.batch_sampler).__iter__ is BatchSampler.__iter__  # type: ignore[union-attr]
         self.distributed = distributed_sampler(loader.batch_sampler) is not None
         self.group, self.replicas = ranks * replicas if per_replica or self.distributed else 1, replicas
         self.drop_last = self.group > 1 and bool(getattr(loader.batch_sampler, "drop_last", False))
@@ -91,18 +99,18 @@ class Order:
         size = getattr(self.loader.batch_sampler, "batch_size", None)
         return size * self.group if isinstance(size, int) else None
 
-    def draws(self, key: Key, epoch: int) -> Iterator[Draw]:
-        """The global batches of `epoch`. They depend on `key` alone."""
+    def draws(self, key: Key, epoch: int, number: int = 0) -> Iterator[Draw]:
+        """The global batches of `epoch`, for the loader with this `number`. They depend on `key` alone."""
         batches, position = self._batches(key, epoch), 0
         while group := list(islice(batches, self.group)):
             if self.drop_last and len(group) < self.group:
                 return
             if self.group == 1:
-                draw = Draw(group[0], key, position)
+                draw = Draw(group[0], key, position, number)
             else:
                 sizes = [len(batch) for batch in group] + [0] * (self.group - len(group))
-                borders = list(accumulate(sizes, initial=0))[:: self.replicas]
-                draw = Draw([index for batch in group for index in batch], key, position, borders)
+                borders = None if self.spreads else list(accumulate(sizes, initial=0))[:: self.replicas]
+                draw = Draw([index for batch in group for index in batch], key, position, number, borders)
             position += len(draw.indices)
             yield draw
 

@@ -72,6 +72,10 @@ class Sharing:
     """`split_batches`: a loader's batch is the global batch, and not one replica's."""
     own_loaders: bool = False
     """`use_distributed_sampler=False`: each rank's loader is its own share already."""
+    shards: bool = False
+    """`Conventions.shards_samplers`."""
+    unshuffled: bool = False
+    """For `overfit_batches`."""
     whole: bool = False
     """For prediction: batches are dealt out whole."""
     pin: bool = False

@@ -14,9 +14,9 @@ from instep.strategies.watchdog.heartbeat import Phase
 from .batches import Splitter, digest
 from .bookmark import Bookmark, Place
 from .carried import Carried
+from .combine import LONGEST, combined_length, side_by_side
 from .fingerprint import fingerprint
 from .held import has_buffer, undo_point
-from .indexed import longest_cycle
 from .merge import Merger
 from .order import length_of
 from .share import Share, Sharing, cut
@@ -35,11 +35,13 @@ class StreamSource:
         key: Seeds the order and the augmentation.
         sharing: How the batches are dealt out.
         own: True if each rank reads a stream of its own. Otherwise all read the same batches and take their shares.
+        mode: Of `side_by_side`.
     """
 
     def __init__(
-        self, loaders: list[Any], join: Callable[[list[Any]], Any], key: Key, sharing: Sharing, own: bool
+        self, loaders: list[Any], join: Callable[[list[Any]], Any], key: Key, sharing: Sharing, own: bool, mode: str
     ) -> None:
+        self.mode = mode
         self.loaders = loaders
         self.streams: list[Stream] = []
         self.join, self.sharing, self.world, self.own = join, sharing, sharing.world, own
@@ -58,7 +60,8 @@ class StreamSource:
 
     @property
     def length(self) -> int | None:
-        return _longest([_longest([length_of(own) for own in self.loaders], self.group), *self._others_length])
+        own = combined_length([length_of(loader) for loader in self.loaders], self.mode)
+        return combined_length([own and -(-own // self.group), *self._others_length], LONGEST)
 
     @property
     def batch_size(self) -> int | None:
@@ -84,12 +87,14 @@ class StreamSource:
         beat = partial(self.world.heartbeat.enter, Phase.STARTUP)  # a long replay is no hang
         if len(self.streams) == 1:
             items = self.streams[0].items(key, epoch, start, beat, entry)
+            items = (replace(item, batch=self.join([item.batch])) for item in items)
         else:
 
             def passes(number: int) -> Callable[[int], Iterator[Item]]:
                 return lambda cycle: self.streams[number].items((*key, number, cycle), epoch, 0, beat, entry)
 
-            items = map(self._combine, longest_cycle([passes(number) for number in range(len(self.streams))]))
+            together = side_by_side([passes(number) for number in range(len(self.streams))], self.mode)
+            items = map(self._combine, together)
             for _ in islice(items, start):
                 beat()
         return items if self.group == 1 else map(_concatenate, iter(lambda: list(islice(items, self.group)), []))
@@ -173,9 +178,10 @@ class StreamSource:
 
     # A pass.
 
-    def _combine(self, items: list[Item]) -> Item:
-        rows = tuple(item.rows[0] for item in items if item.rows)
-        return Item(self.join([item.batch for item in items]), rows if len(rows) == len(items) else None)
+    def _combine(self, items: list[Item | None]) -> Item:
+        rows = tuple(item.rows[0] for item in items if item and item.rows)
+        known = len(rows) == len(items) - items.count(None)
+        return Item(self.join([item and item.batch for item in items]), rows if known else None)
 
     def shares(
         self,
@@ -281,12 +287,6 @@ class StreamSource:
         for stream in self.streams:
             stream.tidy()
         self.streams = []
-
-
-def _longest(lengths: list[int | None], group: int = 1) -> int | None:
-    """The steps that the longest stream lasts, at `group` batches a step. None if any length is unknown."""
-    known = [length for length in lengths if length is not None]
-    return -(-max(known) // group) if len(known) == len(lengths) else None
 
 
 def _concatenate(items: list[Item]) -> Item:

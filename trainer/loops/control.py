@@ -32,6 +32,7 @@ class Flags(NamedTuple):
 
     stop: bool
     save: bool
+    validate: bool
     metrics_read: bool
     interrupt: bool
     """This and the rest stand for `STOP_SIGNALS`."""
@@ -54,31 +55,35 @@ class Control:
     stop_request: StopRequest
     logs: Logs
     reporter: Reporter
-    save: Callable[[], str] | None
-    """Writes a checkpoint and returns its path. None if checkpointing is off."""
+    save: Callable[[int], str] | None
+    """Writes a checkpoint, for a signal or else for 0, and returns its path. None if checkpointing is off."""
     save_every_minutes: float | None
-    way_on: str
-    """What resumes this run, for the user."""
+    way_on: Callable[[str], str]
+    """What resumes this run from a path, for the user."""
 
     def __post_init__(self) -> None:
         self.stopping = False
         """Agreed: end the fit, by `should_stop` or `max_time`."""
         self.save_due = False
         """Agreed: it is too long since the last checkpoint."""
+        self.validation_due = False
+        """Agreed: it is longer since the last validation than a `val_check_interval` that is a duration."""
         self.signal = 0
         """Agreed: save and exit, for this signal."""
         self.metrics_read = False
         """Agreed: some hook reads `callback_metrics` during batches, so every step's values must be reduced."""
         self._time_limit = self.settings.time_limit()
         self._save_after = math.inf if self.save_every_minutes is None else 60 * self.save_every_minutes
-        self._clock = self._saved_at = time.monotonic()
+        seconds = self.settings.validation_seconds()
+        self._validate_after = math.inf if seconds is None else seconds
+        self._clock = self._saved_at = self._validated_at = time.monotonic()
 
     @property
     def finished(self) -> bool:
         """Whether the fit has reached a limit, or has agreed to stop."""
         settings, progress = self.settings, self.progress
         epochs = -1 if settings.max_epochs is None else settings.max_epochs
-        out_of_steps = 0 <= settings.max_steps <= progress.step
+        out_of_steps = 0 <= settings.max_steps <= progress.global_step
         return out_of_steps or 0 <= epochs <= progress.epoch or self.stopping
 
     def own_flags(self) -> Flags:
@@ -88,7 +93,8 @@ class Control:
         self._clock = now
         out_of_time = self._time_limit is not None and self.progress.seconds >= self._time_limit
         stop, save = self.status.should_stop or out_of_time, now - self._saved_at >= self._save_after
-        return Flags(stop, save, self.logs.read_in_batch, *_SIGNAL_FLAGS[self.stop_request.signal])
+        validate = now - self._validated_at >= self._validate_after
+        return Flags(stop, save, validate, self.logs.read_in_batch, *_SIGNAL_FLAGS[self.stop_request.signal])
 
     def accept(self, averaged: Sequence[float]) -> None:
         """Take in all ranks' flags, `averaged` or otherwise combined, so that each is above 0 if any rank raised it."""
@@ -97,6 +103,7 @@ class Control:
             self.status.should_stop |= flags.stop
             self.stopping |= flags.stop and self._wants_stop()
             self.save_due |= flags.save
+            self.validation_due |= flags.validate
             self.signal = self.signal or max(compress(STOP_SIGNALS, flags[-len(STOP_SIGNALS) :]), default=0)
             self.metrics_read |= flags.metrics_read and self.world.size > 1
 
@@ -115,16 +122,24 @@ class Control:
         """Restart the time until a save is due. Call it for every checkpoint that a fit can go on from."""
         self._saved_at = time.monotonic()
 
+    def note_validation(self) -> None:
+        """Restart the time until a validation is due."""
+        self.validation_due, self._validated_at = False, time.monotonic()
+
     def save_and_obey_signal(self) -> None:
         """A collective: write a checkpoint, and raise `Stopped` if a signal has been agreed on."""
-        path = None if self.save is None else self.save()
+        path = None if self.save is None else self.save(self.signal)
         if self.signal:
-            saved = "Checkpointing is off." if path is None else f"Saved {path}; go on with {self.way_on}."
+            saved = "Checkpointing is off." if path is None else f"Saved {path}; go on with {self.way_on(path)}."
             self.reporter.say(f"Stopped by {signal.Signals(self.signal).name} at step {self.progress.step}. {saved}")
             raise Stopped(self.signal)
 
     def _wants_stop(self) -> bool:
-        return self.status.should_stop and self.progress.epoch >= (self.settings.min_epochs or 0)
+        if not self.status.should_stop:
+            return False
+        epochs, steps = self.settings.min_epochs, self.settings.min_steps
+        epochs = (steps is not None) if epochs is None else epochs  # as in Lightning
+        return self.progress.epoch >= epochs and self.progress.global_step >= (steps or 0)
 
 
 class StopPoll:

@@ -1,7 +1,7 @@
 """The loop of validation and testing. Prediction changes only how one loader is run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,8 +71,7 @@ class EvaluationLoop:
             sanity: Take only a few batches, and write no logs. A signal makes them fewer.
             may_give_up: For a fit. On a signal, undo what has run so far, and raise `Stopped` on all ranks.
         """
-        loaders = self.loaders.open(self._loader_stage)
-        if not loaders:
+        if not (loaders := self.loaders.open(self._loader_stage)):
             return []
         self.hooks.check_loader_index(self.stage, len(loaders))
         self.status.enter("sanity_check" if sanity else "validate" if self.stage == "validation" else self.stage)
@@ -83,7 +82,7 @@ class EvaluationLoop:
         logged_steps = self.progress.logged_val_steps
         try:
             with self.seeder.evaluation(*self._key), self.logs.evaluation() as aggregator, self._evaluation_mode():
-                reduced = self._run_loaders(loaders, aggregator)
+                reduced = self._run_loaders(aggregator)
         except Stopped:
             assert self._rollback is not None
             self._rollback.restore(self.world, self._for_closing_hooks)
@@ -91,14 +90,23 @@ class EvaluationLoop:
             raise
         finally:
             self._rollback = None
+        owners = self._owners(aggregator) if len(loaders) > 1 else {}
+        shown = {name: value for name, (value, route) in reduced.items() if route.logger}
         return [
-            {name: value for name, (value, route) in reduced.items() if route.logger and route.loader in (None, number)}
+            {name: value for name, value in shown.items() if {None, number} & owners.get(name, {None})}
             for number in range(len(loaders))
         ]
 
-    def _run_loaders(self, loaders: list[DistributedLoader], aggregator: Aggregator) -> dict[str, Reduced]:
+    def _owners(self, aggregator: Aggregator) -> dict[str, set[int | None]]:
+        """A collective: `Aggregator.loaders_of`, over all ranks."""
+        shares = self.world.gather_shares(aggregator.loaders_of, "the end of an evaluation")
+        return {name: {own for other in shares for own in other.get(name, ())} for share in shares for name in share}
+
+    def _run_loaders(self, aggregator: Aggregator) -> dict[str, Reduced]:
         self.hooks.call(f"on_{self.stage}_start")
         self.hooks.call(f"on_{self.stage}_epoch_start")
+        loaders = self.loaders.open(self._loader_stage)  # a hook may have reloaded them, as BatchSizeFinder does
+        self.status.evaluation_batch = 0
         self.model.strategy.refresh(self.model.wrapped)
         reduced: dict[str, Reduced] = {}
         for number, loader in enumerate(loaders):
@@ -160,7 +168,7 @@ class EvaluationLoop:
                 self.reporter.validating(share.index + 1, self.logs.results.bar)
             else:
                 self.reporter.advance(window.samples, share.index + 1, {})
-        if not batches:
+        if not batches and loader.source.length != 0:
             raise ConfigError(
                 f"The {self._loader_stage} loader gave no batches. A generator is used up after one pass."
             )
@@ -183,7 +191,7 @@ class EvaluationLoop:
             getattr(module, f"on_{self.stage}_model_eval")()
             stopped = None
             try:
-                with torch.no_grad(), self.model.strategy.evaluating(self.model.wrapped):
+                with self._without_gradients(), self.model.strategy.evaluating(self.model.wrapped):
                     yield
             except Stopped as error:  # the hook below may have weights to put back
                 stopped = error
@@ -195,6 +203,12 @@ class EvaluationLoop:
         finally:
             for own, mode in modes.items():
                 own.training = mode
+
+    def _without_gradients(self) -> AbstractContextManager[Any]:
+        """As in Lightning, `inference_mode` is for calls outside a fit, and gives way where it would fail."""
+        model = self.model
+        plain = not (self.world.has_process_group or model.context.threaded or model.strategy.compile is not None)
+        return torch.inference_mode() if self.settings.inference_mode and plain and not self.in_fit else torch.no_grad()
 
     def _shares(self, loader: DistributedLoader, **choice: Any) -> Iterator[Share]:
         heartbeat, limit, steps = self.world.heartbeat, loader.limit, self.settings.num_sanity_val_steps
@@ -208,6 +222,8 @@ class EvaluationLoop:
                 if self.stop_request.signal:
                     raise Interrupted(self.stop_request.signal)
                 heartbeat.at_step(share.index)
+            self.status.evaluation_batch += 1
+            self.status.evaluation_batches += not self._sanity
             yield share
             heartbeat.enter(Phase.DATA)
             if self._poll is not None and not share.last and (number := self._poll.signal()):

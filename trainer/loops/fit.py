@@ -1,6 +1,7 @@
 """The training loop. `FitLoop.run` shows all of it, and `step/train_step.py` shows one update."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -57,6 +58,7 @@ class FitLoop:
 
     def run(self) -> None:
         """Train until a limit is reached. On a signal it saves, and raises `Stopped`."""
+        self.control.exchange_flags()  # `on_fit_start` may have asked for a stop, as a spent Timer does
         if not self._has_work() or not self.loaders.open("train"):
             return
         self._sanity_check()
@@ -67,7 +69,8 @@ class FitLoop:
                 if self.progress.save_point:  # a resume, from a checkpoint that a callback saved
                     self._log_validate_and_save()
                 for window in self._windows():
-                    update = self.step.run(window, ("step", self.progress.epoch), self)
+                    run = self.step.run_forward_only if self.status.forward_only else self.step.run
+                    update = run(window, ("step", self.progress.epoch), self)
                     self._count(update, window)
                     if not self._skipped_rest:
                         self.end_batch(window[-1], update.outputs, ends_window=True)
@@ -78,26 +81,31 @@ class FitLoop:
         self.hooks.call("on_train_end")
 
     def __post_init__(self) -> None:
-        hooks, schedulers = self.hooks, self.optimizers.schedulers
+        hooks = self.hooks
         self._automatic = hooks.model.automatic_optimization
+        self._counts_every_window = self.settings.conventions.counts_optimizer_calls
+        self._hook_outputs = HookOutputs(self.transfer.splitter)
+        reads = self.world.size > 1 and any(self.world.gather(hooks.read_metrics_in_batches(), "the start of the fit"))
+        self._watches_every_step = reads or any(map(lightning_compat.checks_between_log_steps, hooks.callbacks))
+        self._find_hooks()
+        hooks.on_new_callbacks.append(self._find_hooks)
+        self._counters = CounterCheck(hooks.model, hooks.callbacks, self.step.window.batcher, self.logs.context)
+        self._applied = self._counted = True
+        """Whether the latest update stepped the optimisers, and whether it counts as a step."""
+        self._first_batch = True
+        self._skipped_rest = False
+        """Whether `on_train_batch_start` has returned -1 in this epoch."""
+
+    def _find_hooks(self) -> None:
+        hooks, schedulers = self.hooks, self.optimizers.schedulers
         self._batch_start = hooks.of("on_train_batch_start")
         self._batch_end = hooks.of("on_train_batch_end")
         self._window_end = self._batch_end + hooks.of("on_train_batch_end", late=True)  # those that save
         self.wants_outputs = bool(self._window_end)
-        self._hook_outputs = HookOutputs(self.transfer.splitter)
-        plateau = any(config.reduce_on_plateau and config.interval == "step" for config in schedulers)
-        saves = any(map(lightning_compat.checks_between_log_steps, hooks.callbacks))
-        reads = self.world.size > 1 and any(self.world.gather(hooks.read_metrics_in_batches(), "the start of the fit"))
-        self._watches_every_step = plateau or saves or reads
+        self._watches_every_step |= any(config.reduce_on_plateau and config.interval == "step" for config in schedulers)
         holds = any(hasattr(type(own), "step") and hasattr(own, "state_dict") for own in vars(hooks.model).values())
         self._may_see_rates = bool(schedulers and (self._batch_start or self._window_end or holds))
         """Whether the user's code may read a scheduled rate without asking the Trainer."""
-        self._counters = CounterCheck(hooks.model, hooks.callbacks, self.step.window.batcher, self.logs.context)
-        self._applied = True
-        """Whether the latest update stepped the optimisers."""
-        self._first_batch = True
-        self._skipped_rest = False
-        """Whether `on_train_batch_start` has returned -1 in this epoch."""
 
     def _has_work(self) -> bool:
         """A checkpoint from the last step may still owe that step's validation."""
@@ -109,13 +117,14 @@ class FitLoop:
             self.hooks.call("on_sanity_check_start")
             self.validation.run(sanity=True)
             self.hooks.call("on_sanity_check_end")
-            self.logs.results.callback.clear()
-            self.logs.results.bar.clear()
+            self.logs.results.clear()
 
     def _begin_training(self) -> None:
         seeds = self.seeder.state()
         self.status.enter("train")
+        self.status.epoch_left_open = False
         self.hooks.call("on_train_start")
+        self.control.note_validation()
         if not self.fresh:  # a seed that the hook sets belongs to the run's start, and not to this point
             self.seeder.load_state(seeds)
 
@@ -124,8 +133,10 @@ class FitLoop:
     def _begin_epoch(self) -> None:
         progress = self.progress
         self.loaders.epoch = progress.epoch
-        (self._loader,) = self.loaders.open("train")
+        self.loaders.open("train")
         self._updates_in_epoch = 0
+        self.status.earlier_batches = progress.total_batches - progress.batch
+        self.status.batch_index = progress.batch - 1
         if progress.save_point is None:
             progress.log_step = progress.step
         self.seeder.begin_pass(progress.total_batches - progress.batch, progress.batch)
@@ -134,7 +145,9 @@ class FitLoop:
         if progress.batch and self.hooks.of("on_train_epoch_start"):
             self.resume.restore_again()
         self.resume.release()
-        self._validate_every = self._validation_interval()  # the hook may have changed the data set
+        self.status.restarting = False
+        (self._loader,) = self.loaders.open("train")  # only now, since the hook may have changed or reloaded the data
+        self._validate_every = self._validation_interval()
         self.reporter.begin_epoch(progress, self._loader.length, self.settings.max_epochs, self.settings.max_steps)
 
     def _windows(self) -> Iterator[list[Share]]:
@@ -146,7 +159,7 @@ class FitLoop:
         place = replace(self.loaders.place) if self._first_batch else None  # after that, the stream keeps its own place
         shares = self._loader.source.shares(progress.epoch, progress.batch, self._loader.limit, place)
         heartbeat.enter(Phase.STARTUP)  # workers start, and a stream may be replayed
-        while not progress.last_batch and (window := list(islice(shares, self.settings.accumulate_grad_batches))):
+        while not progress.last_batch and (window := list(islice(shares, self._window_size()))):
             progress.log_step = progress.step
             heartbeat.at_step(progress.step)
             if not self._counters.done:
@@ -159,11 +172,17 @@ class FitLoop:
             )
         progress.last_batch = True
         may_drop_all = not self._automatic or self.settings.precision == "16-mixed"  # the loss scale may be settling
-        if not (self._updates_in_epoch or resumed or self._skipped_rest or may_drop_all):
-            raise ConfigError(
+        if not (self._updates_in_epoch or resumed or self._skipped_rest or may_drop_all or self.status.forward_only):
+            problem = (
                 f"Epoch {progress.epoch} made no update: `training_step` returned no loss, or no finite one with a "
                 "weight, for any batch. Check that it returns its loss."
             )
+            if not self._counts_every_window:  # `max_steps` would never be reached
+                raise ConfigError(problem)
+            warnings.warn(problem, stacklevel=1)
+
+    def _window_size(self) -> int:
+        return 1 if self.status.forward_only else self.settings.accumulate_grad_batches
 
     def _end_epoch(self) -> None:
         """An epoch that was cut short gets its hooks too, but stays open, so that a later fit can finish it."""
@@ -189,6 +208,7 @@ class FitLoop:
             if (every := self.settings.reload_dataloaders_every_n_epochs) and progress.epoch % every == 0:
                 self.loaders.place.stream = self.loaders.place.bookmark = None
             self.resume.release()
+        self.status.epoch_left_open = bool(progress.batch)
         self.control.exchange_flags()
         if self.control.signal:
             self._save_and_obey_signal()
@@ -199,7 +219,8 @@ class FitLoop:
         """Run the hooks before `share`. False if the module's returned -1, to skip the rest of the epoch."""
         self.logs.training.begin_batch(share.size)
         self.seeder.begin_batch(share.index)
-        self.status.in_last_batch = share.last
+        self.status.in_last_batch, self.status.batch_index = share.last, share.index
+        self.hooks.follow_callbacks()
         if self._batch_start:
             batch = self.transfer.for_hooks(share, 0)
             data_rank = self.world.mesh.data_rank
@@ -251,7 +272,7 @@ class FitLoop:
         if self._skipped_rest:
             self.logs.training.samples = None
         if update.applied is None and self._may_count_late():
-            self._applied, batch = False, progress.batch
+            self._applied, self._counted, batch = False, False, progress.batch
             self.step.late_count.pending = lambda: self._count_step(self.step.was_applied(), batch)
         elif update.batches:
             self._count_step(self.step.was_applied() if update.applied is None else update.applied, progress.batch)
@@ -259,9 +280,9 @@ class FitLoop:
             self._step_schedulers("epoch", plateau=False, count=progress.epoch + 1)
 
     def _count_step(self, applied: bool, batch: int) -> None:
-        self._applied = applied
-        if applied:
-            self._updates_in_epoch += 1
+        self._applied, self._counted = applied, applied or (self._counts_every_window and not self.status.forward_only)
+        self._updates_in_epoch += applied
+        if self._counted:
             self.progress.step += 1
             self._step_schedulers("step", plateau=False, count=batch)
             if self.progress.step % COMPARE_REPLICAS_EVERY == 0:
@@ -275,7 +296,7 @@ class FitLoop:
             every and step % every == 0 for every in (settings.log_every_n_steps, COMPARE_REPLICAS_EVERY)
         )
         watched = was_read or self._first_batch or self._watches_every_step or self._may_see_rates
-        return not (due or watched or self.progress.last_batch)
+        return not (due or watched or self.progress.last_batch or self._counts_every_window)
 
     def _log_validate_and_save(self) -> None:
         """A checkpoint from within this says how far it got, in `progress.save_point`."""
@@ -292,7 +313,7 @@ class FitLoop:
                 self.logs.training.steps.clear()
             if self._validates_now():
                 self._validate(can_save)
-        if self._applied:
+        if self._counted:
             self._step_schedulers("step", plateau=True, count=progress.batch)
         progress.save_point = None
 
@@ -306,17 +327,22 @@ class FitLoop:
         except Stopped:
             self.progress.save_point = SavePoint.AFTER_BATCH
         self.status.enter("train")
+        self.control.note_validation()
         self.control.exchange_flags()
         if can_save and self.control.signal:
             self._save_and_obey_signal()
 
     def _logs_now(self) -> bool:
         every = self.settings.log_every_n_steps
-        return bool(every) and self._applied and self.progress.step % every == 0
+        every = 1 if self.settings.fast_dev_run else every
+        return bool(every) and self._counted and self.progress.step % every == 0
 
     def _validation_interval(self) -> int | None:
-        """In batches. None for the end of the epoch."""
+        """In batches. None for the end of the epoch, and for a duration."""
         interval, length = self.settings.val_check_interval, self._loader.length
+        self._validates_by_time = not isinstance(interval, int | float)
+        if not isinstance(interval, int | float):
+            return None
         if isinstance(interval, int):
             if interval > length and self.settings.check_val_every_n_epoch is not None and self.loaders.open("val"):
                 raise ConfigError(
@@ -335,6 +361,7 @@ class FitLoop:
         progress, every, epochs = self.progress, self._validate_every, self.settings.check_val_every_n_epoch
         count = progress.total_batches if epochs is None else progress.batch
         due = progress.last_batch if every is None else count % every < progress.window_size
+        due = self.control.validation_due if self._validates_by_time else due
         in_epoch = epochs is None or (progress.epoch + 1) % epochs == 0
         return (due or self.control.stopping) and in_epoch and bool(self.loaders.open("val"))
 

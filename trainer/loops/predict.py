@@ -11,6 +11,7 @@ import torch
 
 from instep.checkpoints import predictions, same_outputs, serialization
 from instep.checkpoints.predictions import Folder, ShardWriter
+from instep.core import lightning_compat
 from instep.core.rng import Key
 from instep.data.distribute import DistributedLoader
 from instep.data.fingerprint import fingerprint
@@ -43,6 +44,9 @@ class PredictionLoop(EvaluationLoop):
         super().__post_init__()
         self.outputs: list[dict[int, Any]] = []
         """This rank's, for each loader, by batch index."""
+        self.indices: list[list[list[Any]]] = []
+        """For a prediction writer: the samples of this rank's batches, for each loader that has indices."""
+        self.latest_indices: list[Any] = []
         self._inputs: dict[int, int] = {}
         """The fingerprints of the batches that are under way, by index."""
         self._schedule = self.model.strategy.build_schedule()
@@ -54,17 +58,22 @@ class PredictionLoop(EvaluationLoop):
         if writer is not None:
             own = self._not_done(own, writer, loader_index)
         self.outputs.append({})
+        self.indices.append([])
+        writers = [own for own in self.hooks.callbacks if lightning_compat.is_callback(own, "BasePredictionWriter")]
+        writes_at_end = any(own.interval.on_epoch for own in writers)
         self._merger = Merger()
         try:
             for shares in self._one_for_each_replica(own):
                 for share in shares:
                     self._call_batch_hooks("start", share, loader_index)
                 for share, output in zip(shares, self._predict(shares, loader_index), strict=True):
+                    self.latest_indices = list(share.samples or ()) if writers else []
+                    self.indices[-1] += [self.latest_indices] if writes_at_end and share.samples else []
                     self._call_batch_hooks("end", share, loader_index, output)
                     inputs = self._inputs.pop(share.index, 0)
                     if writer is not None and mesh.leads_share:
                         writer.add(share.index, output, inputs)
-                    elif self.keeps_outputs:
+                    if self.keeps_outputs or writes_at_end:
                         self.outputs[-1][share.index] = tree.to_device(output, _CPU)
                     self.reporter.advance(share.size * mesh.data_size, share.index + 1, {})
             for call in self._schedule.dummy_predictions():

@@ -24,12 +24,17 @@ class Bar:
     """The end of an epoch or a pass."""
 
 
-class Reporter:
-    """Turns a loop's progress into events for `emit`, which is None on a silent rank. Without `bar`, only texts."""
+class Answer(str):
+    """A text that the user has asked for, such as an evaluation's metrics. Others only say what the run is doing."""
 
-    def __init__(self, emit: Callable[[str | Bar | None], object] | None, bar: bool) -> None:
+
+class Reporter:
+    """Turns a loop's progress into events for `emit`, which is None on a silent rank. `bar` says if one is wanted."""
+
+    def __init__(self, emit: Callable[[str | Bar | None], object] | None, bar: Callable[[], bool]) -> None:
         self.emit = emit
-        self.shows_bar = bar and emit is not None
+        self._bar = bar
+        self.shows_bar = False
         self._restart()
 
     def _restart(self) -> None:
@@ -46,6 +51,7 @@ class Reporter:
         """Start an epoch of `batches` at `progress`. `max_epochs` and `max_steps` give the length of the whole fit."""
         if self.progress is None:
             self._restart()
+        self.shows_bar = self.emit is not None and self._bar()
         self.progress, self.batches, self.batch = progress, batches, progress.batch
         self.epochs, self.steps = max(max_epochs or 0, 0), max(max_steps, 0)
         self.name = f"epoch {progress.epoch + 1}" + f"/{self.epochs}" * bool(self.epochs)
@@ -55,6 +61,7 @@ class Reporter:
     def begin_pass(self, stage: str, batches: float) -> None:
         """Start a pass of `batches` outside a fit, with `stage` as its title."""
         self._restart()
+        self.shows_bar = self.emit is not None and self._bar()
         self.name, self.batches, self.first_fraction = stage, batches, 0.0
 
     def advance(self, samples: int, batch: int, metrics: Mapping[str, float]) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from instep.core.context import StepContext
@@ -139,6 +138,8 @@ class Aggregator:
         """The names that have been logged between batches since the latest `reduce_epoch`."""
         self.by_share: dict[str, list[float | None]] = {}
         """Of those that it then took a mean of: each share's own value, if they were not all the same."""
+        self.loaders_of: dict[str, set[int | None]] = {}
+        """The loaders in whose batches each name was logged. None stands for a hook outside them."""
         self._plans: dict[tuple[Any, ...], list[tuple[bool, str, str, Route]]] = {}
         self._vectors: dict[tuple[str, int | None], VectorTally] = {}
 
@@ -231,7 +232,9 @@ class Aggregator:
         forked = by_step and by_epoch
         route = Route(prog_bar, logger is not False, name + suffix if forked else None, self.loader if suffix else None)
         levels = [(True, "_step")] * by_step + [(False, "_epoch")] * by_epoch
-        return [(level, name + fork * forked + suffix, reduction, route) for level, fork in levels]
+        plan = [(level, name + fork * forked + suffix, reduction, route) for level, fork in levels]
+        self.loaders_of.setdefault(plan[-1][1], set()).add(self.loader if in_batch else None)
+        return plan
 
     def _add(self, by_step: bool, name: str, reduction: str, route: Route, value: Any, weight: Any) -> None:
         if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)):
@@ -344,8 +347,3 @@ def _values(tallies: dict[str, Tally]) -> dict[str, Reduced]:
         name: Reduced(tally.total / tally.weight if tally.reduction == "mean" else tally.total, tally.route)
         for name, tally in tallies.items()
     }
-
-
-def as_tensor(value: float) -> Tensor:
-    """A reduced `value` as `callback_metrics` holds it."""
-    return torch.tensor(value, dtype=torch.float64)

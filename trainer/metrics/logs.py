@@ -1,7 +1,7 @@
 """A run's logging as a whole: which aggregator takes `self.log` now, and where its results go."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,16 +15,16 @@ from instep.strategies.watchdog.heartbeat import Phase
 
 from .aggregator import Aggregator, Reduced
 from .stale import StaleMetrics
-from .writer import Results, Writer
+from .writer import Loggers, Results, Writer
 
 
 class Logs:
     """Connects the queue of `self.log` in `context` to the Trainer's `results` and `loggers`."""
 
-    def __init__(self, context: StepContext, world: World, model: nn.Module, results: Results, loggers: Sequence[Any]):
+    def __init__(self, context: StepContext, world: World, model: nn.Module, results: Results, loggers: Loggers):
         self.context = context
         self.results = results
-        self.writer = Writer(results, loggers if world.rank == 0 else [])
+        self.writer = Writer(results, loggers if world.rank == 0 else list)
         self.training = self._current = Aggregator(context, world, model, training=True)
         self.read_in_batch = False
         """Whether the user's code has read `callback_metrics` during a training batch."""
@@ -92,13 +92,9 @@ class Logs:
                     stacklevel=1,
                 )
 
-    def callback_metrics(self) -> dict[str, Tensor]:
-        """The latest values that are known without asking other ranks. Reading one that is out of date gives a warning.
-
-        A read during a training batch is noted in `read_in_batch`. The fit loop then reduces after every batch.
-        """
+    def catch_up(self) -> None:
+        """In one process, where reducing needs no other rank: show in `results` all that has been logged."""
         current = self._current
-        self.read_in_batch |= current.samples is not None and current is self.training
         if self._world.size == 1:
             current.collect()
             current.spill()
@@ -106,5 +102,14 @@ class Logs:
                 self.results.show(current.reduce_step())
             if current.unreduced:
                 self.results.show(current.reduce_epoch())
+
+    def callback_metrics(self) -> dict[str, Tensor]:
+        """The latest values that are known without asking other ranks. Reading one that is out of date gives a warning.
+
+        A read during a training batch is noted in `read_in_batch`. The fit loop then reduces after every batch.
+        """
+        current = self._current
+        self.read_in_batch |= current.samples is not None and current is self.training
+        self.catch_up()
         pending = current.pending()
         return StaleMetrics(self.results.callback, pending, self._named) if pending else self.results.callback

@@ -3,49 +3,91 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from instep.core import lightning_compat
 from instep.strategies.errors import ConfigError
 
-from .aggregator import Reduced, as_tensor
-from .csv_compat import open_csv
+from .aggregator import Reduced
+from .csv_compat import AppendingWriter, open_csv
 from .history import History
+
+Loggers = Callable[[], Sequence[Any]]
 
 _FLUSH_SECONDS = 5.0
 
 
-class Results:
-    """The latest values. They are the same on every rank, and outlive a run."""
+def only_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Those of `metrics` that are one number. The user's code may have put anything into `callback_metrics`."""
+    single = {name: own for name, own in metrics.items() if not isinstance(own, Tensor) or own.numel() == 1}
+    return {name: float(own) for name, own in single.items() if isinstance(own, Tensor | Real)}
 
-    def __init__(self) -> None:
+
+class Results:
+    """The latest values. They are the same on every rank, and outlive a run. A `dtype` of None is torch's default."""
+
+    def __init__(self, dtype: torch.dtype | None = torch.float64) -> None:
+        self.dtype = dtype
         self.callback: dict[str, Tensor] = {}
         self.logged: dict[str, Tensor] = {}
         self.bar: dict[str, float] = {}
         self.history = History()
 
+    def as_tensor(self, value: float) -> Tensor:
+        """A reduced `value` as `callback_metrics` holds it."""
+        with torch.inference_mode(False):
+            return torch.tensor(float(value), dtype=self.dtype)
+
     def show(self, reduced: Mapping[str, Reduced]) -> None:
-        """Put `reduced` values into `callback_metrics` and the progress bar."""
+        """Put `reduced` values into `callback_metrics`, `logged_metrics` and the progress bar."""
         for name, (value, route) in reduced.items():
-            self.callback[name] = as_tensor(value)
+            self.callback[name] = self.as_tensor(value)
             if route.alias is not None:
                 self.callback[route.alias] = self.callback[name]
+            if route.logger:
+                self.logged[name] = self.callback[name]
             if route.prog_bar:
                 self.bar[name] = value
 
+    def clear(self) -> None:
+        """Forget the latest values. The history stays."""
+        for values in (self.callback, self.logged, self.bar):
+            values.clear()
+
 
 class Writer:
-    """Hands reduced values to the history in `results`, and to `loggers`. Only rank 0 is given any loggers."""
+    """Hands reduced values to the history in `results`, and to what `loggers` gives: nothing, except on rank 0."""
 
-    def __init__(self, results: Results, loggers: Sequence[Any]) -> None:
+    def __init__(self, results: Results, loggers: Loggers) -> None:
         self.results = results
-        self.loggers = list(loggers)
-        self.tables = [open_csv(logger) for logger in self.loggers if lightning_compat.is_logger(logger, "CSVLogger")]
+        self._loggers = loggers
+        self._tables: dict[Any, AppendingWriter] = {}
         self.flushed = time.monotonic()
         self.written = 0
         """The rows that the loggers have been given."""
+
+    @property
+    def loggers(self) -> Sequence[Any]:
+        """They are asked for each time, since a hook may assign `trainer.logger`. A new CSVLogger gets our writer."""
+        loggers = self._loggers()
+        for logger in loggers:
+            if id(logger) not in self._tables and lightning_compat.is_logger(logger, "CSVLogger"):
+                self._tables[id(logger)] = open_csv(logger)
+        return loggers
+
+    @property
+    def tables(self) -> list[AppendingWriter]:
+        """Those of the CSV loggers."""
+        return [self._tables[id(logger)] for logger in self.loggers if id(logger) in self._tables]
+
+    def open(self) -> None:
+        """Have the loggers start their runs and make their folders, which `setup` hooks expect to find."""
+        for logger in sorted(self.loggers, key=lambda own: not lightning_compat.is_logger(own, "WandbLogger")):
+            getattr(logger, "experiment", None)  # W&B comes first, since it may follow TensorBoard's files
 
     def start_afresh(self, folder: str | None = None) -> None:
         """Put aside each `metrics.csv` that is there already, or only the one in `folder`: another run wrote it."""
@@ -91,20 +133,24 @@ class Writer:
         ours, theirs = (
             dict(o.hparams_initial) if lightning_compat.logs_hyperparameters(o) else {} for o in (model, datamodule)
         )
-        for name in ours.keys() & theirs.keys():
+        for name in ours.keys() & theirs.keys() - {"_class_path", "_instantiator"}:  # LightningCLI adds these
             if repr(ours[name]) != repr(theirs[name]):
                 raise ConfigError(f"The model and the data module both save a hyperparameter `{name}`. Rename one.")
+        merged = {name: value for name, value in (ours | theirs).items() if name != "_class_path"}
         for logger in self.loggers:
-            if ours or theirs:
-                logger.log_hyperparams(ours | theirs)
+            if any(map(lightning_compat.logs_hyperparameters, (model, datamodule))):
+                logger.log_hyperparams(merged)
             logger.log_graph(model)
+            logger.save()
 
     def write(self, reduced: Mapping[str, Reduced], step: int, epoch: int | None) -> None:
         """Log the `reduced` values under `step`, with a column for `epoch` unless that is None."""
-        values = {name: value for name, (value, route) in reduced.items() if route.logger}
+        self.write_values({name: value for name, (value, route) in reduced.items() if route.logger}, step, epoch)
+
+    def write_values(self, values: dict[str, float], step: int, epoch: int | None) -> None:
+        """As `write`, for plain `values`. It sends nothing to other ranks."""
         if not values:
             return
-        self.results.logged.update({name: as_tensor(value) for name, value in values.items()})
         step = int(values.pop("step", step))
         self.results.history.add(step, values)
         self.written += 1

@@ -1,77 +1,23 @@
-"""The run's optimisers and schedulers: every form of `configure_optimizers`, and their state."""
+"""The run's optimisers and schedulers: stepping them, and their state."""
 
 import copy
 import inspect
 import warnings
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import OneCycleLR
 
+from instep.core import lightning_compat
 from instep.strategies import torch_compat, tree
 from instep.strategies.base import Strategy
 from instep.strategies.errors import ConfigError, suggest
 
-
-def parse(returned: Any, automatic: bool) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
-    """The optimisers and schedulers in what `configure_optimizers` `returned`. If `automatic`, we step the latter."""
-    if returned is None:
-        warnings.warn("`configure_optimizers` returned None, so this fit changes no weights.", stacklevel=1)
-        return [], []
-    items = list(returned) if isinstance(returned, list | tuple) else [returned]
-    schedulers: list[tuple[Any, str | None]] = []
-    if len(items) == 2 and isinstance(items[0], list | tuple):
-        schedulers = [(own, None) for own in (items[1] if isinstance(items[1], list | tuple) else [items[1]])]
-        items = list(items[0])
-    optimizers = []
-    for item in items:
-        if isinstance(item, Mapping):
-            _check_keys(item, ["optimizer", "lr_scheduler", "monitor"])
-            if item.get("lr_scheduler") is not None:
-                schedulers.append((item["lr_scheduler"], item.get("monitor")))
-        optimizers.append(item["optimizer"] if isinstance(item, Mapping) else item)
-        if not hasattr(optimizers[-1], "param_groups"):
-            raise ConfigError(
-                f"`configure_optimizers` returned a {type(optimizers[-1]).__name__} where an optimiser belongs. Return "
-                "one, a list of them, ([optimisers], [schedulers]), or dicts with 'optimizer' and 'lr_scheduler'."
-            )
-    return optimizers, [_scheduler(given, monitor, optimizers, automatic) for given, monitor in schedulers]
-
-
-def _check_keys(given: Mapping[str, Any], known: list[str]) -> None:
-    for key in given:
-        if key not in known:
-            raise ConfigError(
-                f"`configure_optimizers` returned a dict with the unknown key {key!r}.{suggest(key, known)}"
-            )
-    if known[0] not in given:
-        raise ConfigError(f"`configure_optimizers` returned a dict without the key {known[0]!r}.")
-
-
-def _scheduler(given: Any, monitor: str | None, optimizers: list[Optimizer], automatic: bool) -> LRSchedulerConfig:
-    options = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
-    _check_keys(options, [field.name for field in fields(LRSchedulerConfig)])
-    defaults: dict[str, Any] = {
-        "monitor": monitor,
-        "reduce_on_plateau": isinstance(options["scheduler"], ReduceLROnPlateau),
-    }
-    config = LRSchedulerConfig(**(defaults | options))
-    name = type(config.scheduler).__name__
-    if getattr(config.scheduler, "optimizer", None) not in optimizers:
-        raise ConfigError(f"The scheduler {name} belongs to no optimiser that `configure_optimizers` returned.")
-    if config.interval not in ("step", "epoch"):
-        raise ConfigError(f"The interval of {name} is {config.interval!r}. Use 'step' or 'epoch'.")
-    if automatic and config.reduce_on_plateau and config.monitor is None:
-        raise ConfigError(f"{name} needs a metric: return {{'scheduler': ..., 'monitor': 'val/loss'}} for it.")
-    if automatic and isinstance(config.scheduler, OneCycleLR) and config.interval == "epoch":
-        warnings.warn("OneCycleLR is stepped once an epoch. It usually wants 'interval': 'step'.", stacklevel=1)
-    return config
+from .forms import parse
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -108,21 +54,45 @@ class Optimizers:
         sparse: set[Tensor],
         replacements: Mapping[Tensor, Tensor] | None = None,
     ) -> None:
-        self.all, self.schedulers = parse(returned, automatic)
         self.strategy = strategy
-        self._fuse, self._sparse = fuse, sparse
+        self._fuse, self._sparse, self._replacements = fuse, sparse, replacements
         self.ours: dict[int, tuple[str, bool]] = {}
         """The implementation option that we set, by the `id` of a group's list of parameters."""
+        self.on_replace: list[Callable[[], None]] = []
+        self.schedulers_come_later = False
+        """Whether a callback will make and restore a scheduler of its own, as StochasticWeightAveraging does."""
+        self._stepper: Any = None
+        self._after_step: Callable[[], None] | None = None
+        self._wrappers: dict[int, Any] = {}
+        optimizers, self.schedulers = parse(returned, automatic)
+        self.replace(optimizers)
+
+    def replace(self, optimizers: Sequence[Optimizer]) -> None:
+        """Use `optimizers` from now on. A hook may put others in the place of the first."""
+        self.all = list(optimizers)
+        for listener in self.on_replace:
+            listener()
         for optimizer in self.all:
-            if replacements:
-                self._point_at(optimizer, replacements)
+            if self._replacements:
+                self._point_at(optimizer, self._replacements)
             for group in optimizer.param_groups:
                 kinds = {isinstance(p, DTensor) for p in group["params"]}
                 if group.get("fused") is None and group.get("foreach", False) is None:
                     if len(kinds) > 1:  # torch's grouped kernels cannot mix shards with plain tensors
                         self._choose(group, "foreach", False)
-                    elif fuse and type(optimizer) in (Adam, AdamW) and _fusable(group, sparse):
+                    elif self._fuse and type(optimizer) in (Adam, AdamW) and _fusable(group, self._sparse):
                         self._choose(group, "fused", True)
+
+    def step_through(self, stepper: Any, after_step: Callable[[], None] | None = None) -> None:
+        """Send the `step` of each `wrapper_of` to `stepper.optimizer_step`, and then call `after_step`."""
+        self._stepper, self._after_step, self._wrappers = stepper, after_step, {}
+
+    def wrapper_of(self, optimizer: Optimizer) -> Any:
+        """`optimizer` in a LightningOptimizer. By default the strategy steps it."""
+        if id(optimizer) not in self._wrappers:
+            stepper = self._stepper or self.strategy
+            self._wrappers[id(optimizer)] = lightning_compat.hooked_optimizer(optimizer, stepper, self._after_step)
+        return self._wrappers[id(optimizer)]
 
     def _point_at(self, optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
         """For an optimiser that was built before its parameters were sharded, and may have stepped already."""
@@ -218,8 +188,9 @@ class Optimizers:
 
     def load_scheduler_states(self, states: Sequence[Mapping[str, Any]]) -> None:
         """Load each scheduler's entry of `states`."""
-        _check_count("scheduler", len(states), len(self.schedulers))
-        for config, state in zip(self.schedulers, states, strict=True):
+        if not self.schedulers_come_later:
+            _check_count("scheduler", len(states), len(self.schedulers))
+        for config, state in zip(self.schedulers, states, strict=False):
             _load_into(config.scheduler, state)
 
     def step_schedulers(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, update_wrapper
 from types import MethodType
 from typing import Any
 
@@ -16,6 +17,20 @@ RUN_METHODS = ("log", "all_gather", "optimizers", "manual_backward", "clip_gradi
 """What a plain LightningModule borrows from `Module` during a run."""
 
 
+@cache
+def _redirect(base: type, name: str) -> None:
+    """For a module that overrides the method `name`: let its call of Lightning's, in the class `base`, come to ours.
+
+    That changes `base` for good, but only for modules that are in one of our runs.
+    """
+    theirs, ours = getattr(base, name), getattr(Module, name)
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (theirs if getattr(self, CONTEXT, None) is None else ours)(self, *args, **kwargs)
+
+    setattr(base, name, update_wrapper(method, theirs))
+
+
 @contextmanager
 def attached(model: nn.Module, callbacks: list[Any], context: StepContext) -> Iterator[None]:
     """Give the modules in `model` the run's `context`, and `callbacks` a `log` method.
@@ -28,12 +43,15 @@ def attached(model: nn.Module, callbacks: list[Any], context: StepContext) -> It
         vars(owner)[name] = value
         given.append((vars(owner), name))
 
-    for module in model.modules():
+    for module in [own for own in model.modules() if CONTEXT not in vars(own)]:
         if lightning_compat.is_module(module) or isinstance(module, Constraint):
             give(module, CONTEXT, context)
         if lightning_compat.is_module(module) and not isinstance(module, Module):
             for name in (*RUN_METHODS, *["gather_objects"] * (not hasattr(type(module), "gather_objects"))):
-                give(module, name, MethodType(getattr(Module, name), module))
+                if lightning_compat.override(module, name):
+                    _redirect(lightning_compat.stock(module, "core.LightningModule"), name)
+                else:
+                    give(module, name, MethodType(getattr(Module, name), module))
     for callback in callbacks:
         for name in ("log", "log_dict"):
             if not hasattr(callback, name):

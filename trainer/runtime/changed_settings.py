@@ -12,8 +12,8 @@ from typing import Any
 
 from instep.checkpoints import files
 from instep.checkpoints.registry import State
+from instep.facade.facade import Facade
 from instep.folders import starts
-from instep.lightning.facade import Facade
 from instep.optim import adoption, options
 from instep.optim.optimizers import Optimizers
 from instep.strategies.errors import ConfigError, listed
@@ -125,7 +125,7 @@ def settle(
     built = options.named(optimizers, groups) | options.of_schedulers(optimizers, optimizers.scheduler_states())
     values = setting_values.of_objects(trainer) | setting_values.only_plain(built)
     now = RunSettings(values, groups, restored.tensors, copy.deepcopy(request.origin.config))
-    if not saved:
+    if "optimizers" not in saved:
         return now
     earlier = _start_of(request.ckpt_path, trainer.default_root_dir) if request.ckpt_path else None
     move = {"old": "" if earlier is None else earlier.folder, "new": trainer.default_root_dir}
@@ -143,7 +143,7 @@ def settle(
     )
     _refuse_other_classes(of_objects, saved, groups, adopts)
     if adopts:
-        adoption.adopt(optimizers, saved, record["groups"], old, trainer.progress)
+        adoption.adopt(optimizers, saved, record["groups"], old, trainer.run_progress)
     else:
         now.groups = record["groups"]
     rebuilt = [name for name, own in record.get("tensors", {}).items() if now.tensors.get(name, own) != own]
@@ -193,6 +193,8 @@ def _was_overwritten(change: Change, restored: Restored) -> bool:
 
 def _start_of(path: str, root: str) -> starts.Start | None:
     """The start during which the checkpoint `path` was written, if its folder or the run folder `root` knows of it."""
+    if not Path(path).is_file():  # a plugin has it
+        return None
     run, saved = files.run_of(path), files.saved_at(Path(path))
     for folder in (Path(path).parent.parent, root):
         if own := [start for start in starts.read(folder) if start.run == run]:

@@ -1,11 +1,12 @@
 """Between a run's state and a checkpoint file, with the user's hooks on the way."""
 
+from dataclasses import replace
 from typing import Any
 
-from instep.checkpoints import files, hyperparameters, lightning_counters, schema, selection
-from instep.checkpoints.registry import CHECKPOINT, WEIGHTS_ONLY, Kind, State, StateRegistry
+from instep.checkpoints import hyperparameters, lightning_counters, schema, selection
+from instep.checkpoints.registry import CHECKPOINT, WEIGHTS_ONLY, Kind, Resume, State, StateRegistry
+from instep.facade.facade import Facade
 from instep.folders.atomic import FilePath
-from instep.lightning.facade import Facade
 from instep.loops.fit import FitLoop
 from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Phase
@@ -16,7 +17,7 @@ from .request import Request
 def read(trainer: Facade, request: Request, registry: StateRegistry) -> dict[str, Any]:
     """Read the checkpoint that `request` names. For a fit, load the position of `trainer` through `registry`."""
     assert request.ckpt_path is not None
-    checkpoint = files.read(request.ckpt_path, request.weights_only)
+    checkpoint = trainer.storage.read(request.ckpt_path, request.weights_only)
     if request.command == "fit":
         if not schema.holds(checkpoint, "optimizers"):
             raise ConfigError(
@@ -61,16 +62,30 @@ def _require(checkpoint: dict[str, Any], request: Request, *names: str) -> None:
             )
 
 
-def write(trainer: Facade, state: State, path: FilePath) -> None:
-    """Make a checkpoint of `state`, and pass it through the hooks of `trainer`. Rank 0 writes it to `path`."""
+def restore_now(
+    trainer: Facade, request: Request, registry: StateRegistry, path: FilePath, weights_only: bool | None
+) -> None:
+    """A collective: put the running `request` of `trainer` back to the file `path`, read as `weights_only` says."""
+    request = replace(request, ckpt_path=str(path), weights_only=weights_only)
+    state = restore_objects(trainer, request, read(trainer, request, registry), registry)
+    Resume(registry, state).restore()
+    trainer.strategy.world.barrier()  # the file may be removed next
+
+
+def write(trainer: Facade, state: State, path: FilePath, options: Any) -> None:
+    """Make a checkpoint of `state`, and pass it through the hooks of `trainer`.
+
+    Rank 0 writes it to `path`, with the storage `options` of a plugin.
+    """
     model, datamodule = trainer.lightning_module, trainer.datamodule
-    checkpoint = schema.pack(state, trainer.progress, datamodule)
-    checkpoint |= hyperparameters.entries(model) | hyperparameters.entries(datamodule)
+    checkpoint = schema.pack(state, trainer.run_progress, datamodule) | {"epoch": trainer.current_epoch}
+    for owner in (model, datamodule):
+        checkpoint |= hyperparameters.entries(owner, trainer.conventions.saves_objects)
     for callback in trainer.callbacks if "callbacks" in state else ():
         callback.on_save_checkpoint(trainer, model, checkpoint)
     model.on_save_checkpoint(checkpoint)
     if trainer.is_global_zero:
-        files.write(checkpoint, path)
+        trainer.storage.write(checkpoint, path, model, datamodule, options)
 
 
 class Saver:
@@ -83,13 +98,13 @@ class Saver:
         self.loop: FitLoop | None = None
         """Set once a fit's loop exists, which must hear of every save."""
 
-    def __call__(self, path: FilePath, weights_only: bool) -> None:
-        """A collective: write a checkpoint to `path`, with or without (`weights_only`) what a resume needs."""
+    def save(self, path: FilePath, weights_only: bool, options: Any) -> None:
+        """A collective: write to `path` with `options`, with or without (`weights_only`) what a resume needs."""
         world, whole = self.trainer.strategy.world, self.resumable and not weights_only
         if self.loop is not None:
             self.loop.prepare_to_save()
         with world.heartbeat.during(Phase.CHECKPOINT):
-            write(self.trainer, self.registry.save(*(CHECKPOINT if whole else WEIGHTS_ONLY)), path)
+            write(self.trainer, self.registry.save(*(CHECKPOINT if whole else WEIGHTS_ONLY)), path, options)
             world.barrier()
         if self.loop is not None and whole:
             self.loop.control.note_save()

@@ -33,11 +33,14 @@ class LastFit:
             self._registry().load(self.state, Kind.TRAINING)
         return self._optimizers
 
-    def for_next_fit(self) -> State:
-        """The state, with any changes that the user has made to the optimisers since. The log files just go on."""
+    def for_next_fit(self, anew: bool = False) -> State:
+        """The state, with any changes that the user has made to the optimisers since. The log files just go on.
+
+        For a fit that starts `anew` with its optimisers and metrics, those are left out.
+        """
         state = self.state | self._registry().save(Kind.TRAINING)
-        del state["csv_rows"]
-        return state
+        left_out = ("csv_rows", *("optimizers", "schedulers", "callback_metrics") * anew)
+        return {name: own for name, own in state.items() if name not in left_out}
 
     def _registry(self) -> StateRegistry:
         registry = StateRegistry(World())

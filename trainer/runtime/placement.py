@@ -10,9 +10,14 @@ from instep.strategies.launch import cluster
 from instep.strategies.launch.job import Layout
 
 
-def choose(strategy: str | Strategy, accelerator: str, devices: DeviceSpec, nodes: int) -> tuple[Strategy, Layout]:
-    """Takes the Trainer's `strategy`, `accelerator`, `devices` and number of `nodes`. Refuses what does not add up."""
-    kind, joined = device_type(accelerator), cluster.detect()
+def choose(
+    strategy: str | Strategy, accelerator: str, devices: DeviceSpec, nodes: int, environment: object = None
+) -> tuple[Strategy, Layout]:
+    """Takes the Trainer's `strategy`, `accelerator`, `devices`, number of `nodes` and cluster `environment`.
+
+    It refuses what does not add up.
+    """
+    kind, joined = device_type(accelerator), cluster.detect(environment, nodes)
     if isinstance(strategy, str) and strategy.lower() == "auto":
         several = len(resolve_devices(kind, devices, cpu_default=1)) > 1 or (joined is not None and joined.size > 1)
         strategy = "ddp" if several else "single"

@@ -19,7 +19,8 @@ class Request:
     ckpt_path: str | None = None
     asked_for: str | None = None
     """The call's own `ckpt_path`, which may be "last" or "best"."""
-    weights_only: bool = True
+    weights_only: bool | None = None
+    """That of `torch.load`."""
     origin: Origin = field(default_factory=Origin)
     start: Start | None = None
     """What the run folder is to remember of this fit. None if the fit keeps nothing there."""
@@ -31,7 +32,8 @@ class Request:
     """The training state of this Trainer's previous fit, if this one goes on from it."""
     fresh: bool = True
     """Whether a fit starts from step 0."""
-    verbose: bool = True
+    keeps_tables: bool = False
+    """Whether a fit from step 0 goes on in the loggers' files, which this Trainer has written to before."""
     return_predictions: bool = True
     output_dir: str | None = None
     overwrite: bool = False

@@ -9,8 +9,9 @@ from typing import Any
 
 from instep.checkpoints import files, selection
 from instep.core import lightning_compat
+from instep.facade.facade import Facade
 from instep.folders import claims, locks, starts
-from instep.lightning.facade import Facade
+from instep.strategies.distributed.world import World
 from instep.strategies.own_code import is_own
 
 from .request import Request
@@ -75,6 +76,14 @@ def move(trainer: Facade, root: str) -> None:
         trainer.loggers = [
             type(own)(root, name="", version="") if logs_into(own, old) else own for own in trainer.loggers
         ]
+
+
+def fix_versions(trainer: Facade, world: World) -> None:
+    """A collective of `world`: give the loggers of `trainer` rank 0's versions, before any has made its folder."""
+    loggers = [own for own in trainer.loggers if lightning_compat.is_versioned(own)]
+    versions = world.broadcast([own.version for own in loggers] if world.rank == 0 else [], tag="start-up")
+    for logger, version in zip(loggers, versions, strict=False):
+        lightning_compat.fix_version(logger, version)
 
 
 def _working_folder() -> str:

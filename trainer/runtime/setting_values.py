@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from instep.constraints import multipliers
 from instep.core.settings import Settings
 from instep.data.batches import digest
+from instep.facade.facade import Facade
 from instep.folders import starts
-from instep.lightning.facade import Facade
 
 _LONGEST_LIST = 16
 
@@ -53,7 +53,7 @@ def of_objects(trainer: Facade) -> dict[str, Any]:
     """The settings of `trainer`, and of its model, constraints and data module."""
     values = {f"trainer.{own.name}": getattr(trainer, own.name) for own in fields(Settings) if own.name != "seed"}
     values |= {"seed": trainer.run_seed if trainer.seed is None else trainer.seed, "strategy": trainer.strategy.name}
-    values |= {"trainer.devices": sum(map(len, trainer.layout.ranks))}
+    values |= {"trainer.devices": sum(map(len, trainer.rank_layout.ranks))}
     for name, own in multipliers.find(trainer.lightning_module).items():
         bound = [float(f"{number:.7g}") for number in own.bound.tolist()]
         values[f"constraint.{name}.bound"] = bound[0] if own.size == 1 else bound

@@ -18,9 +18,9 @@ from instep.core.progress import Progress
 from instep.core.seeder import Seeder
 from instep.data.batches import digest
 from instep.data.loaders import Loaders
-from instep.lightning.facade import Facade
-from instep.metrics.aggregator import as_tensor
+from instep.facade.facade import Facade
 from instep.metrics.logs import Logs
+from instep.metrics.writer import only_numbers
 from instep.optim.optimizers import Optimizers
 from instep.step.micro_batches import MicroBatcher
 from instep.strategies.distributed.world import World
@@ -45,7 +45,7 @@ def add_objects(
         source: Where loaded weights come from, for an error.
         strict: Whether all their keys must match, whatever the model's `strict_loading` says.
     """
-    model, datamodule, progress = trainer.lightning_module, trainer.datamodule, trainer.progress
+    model, datamodule, progress = trainer.lightning_module, trainer.datamodule, trainer.run_progress
     add = registry.add
     if trainer.run_id is not None:
         add("run", Kind.IDENTITY, lambda: trainer.run_id, partial(setattr, trainer, "run_id"))
@@ -101,8 +101,8 @@ def add_training(
     add(
         "callback_metrics",
         training,
-        lambda: {name: float(value) for name, value in metrics.items()},
-        lambda saved: metrics.update({name: as_tensor(value) for name, value in saved.items()}),
+        partial(only_numbers, metrics),
+        lambda saved: metrics.update({name: logs.results.as_tensor(value) for name, value in saved.items()}),
     )
     load_logs = partial(logs.training.load_states, common=multipliers.epoch_names())
     add("running_logs", training, logs.training.state, load_logs, per_share=True)

@@ -14,9 +14,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
 from instep.checkpoints.registry import Kind, State, StateRegistry
-from instep.core import lightning_compat
+from instep.core.lightning_compat import is_display, is_stock_callback
+from instep.core.precision import Precision
 from instep.core.settings import Settings
-from instep.lightning.facade import Facade
+from instep.facade.facade import Facade
 from instep.metrics.torchmetrics_compat import Metric, is_metric
 from instep.strategies import torch_compat, tree
 from instep.strategies.distributed.world import World
@@ -45,9 +46,9 @@ def belongings(trainer: Facade, request: Request) -> Belongings:
     return Belongings(
         roots | loaders,
         data=[DATAMODULE, *loaders],
-        apart=[trainer, trainer.strategy, *trainer.loggers],
+        apart=[trainer, trainer.strategy, trainer.profiler, *trainer.loggers],
         foreign=(Facade,),
-        quiet=[name for name, own in roots.items() if lightning_compat.is_stock_callback(own)],
+        quiet=[name for name, own in roots.items() if is_stock_callback(own) or is_display(own)],
         compared_elsewhere=lambda value: id(value) in buffers or id(value) in merged,
     )
 
@@ -59,14 +60,14 @@ def metrics_of(trainer: Facade) -> dict[str, Metric]:
     return {graph.path_of(own): own for own in graph.objects if is_metric(own)}
 
 
-def save(trainer: Facade, incomplete: set[str]) -> State:
-    """In a rank: the state of `trainer` for the caller. It includes the `state_dict` of `incomplete` roots."""
+def save(trainer: Facade, callbacks: list[Any], incomplete: set[str]) -> State:
+    """In a rank: the state of `trainer` for the caller, who has `callbacks`, with that of `incomplete` roots."""
     kinds = [Kind.POSITION, Kind.RESULTS, *[Kind.WEIGHTS] * (MODEL in incomplete)]
     kinds += [Kind.DATAMODULE] * (DATAMODULE in incomplete)
     state = _registry(trainer).save(*kinds)
     # By position, and not by `state_key` as in a checkpoint: a class defined in a function has another in a rank.
     names = {name.partition(" ")[0] for name in incomplete}
-    state["callback_list"] = [type(own).__name__ in names and own.state_dict() for own in trainer.callbacks]
+    state["callback_list"] = [type(own).__name__ in names and own.state_dict() for own in callbacks]
     return state | {"incomplete": incomplete}
 
 
@@ -85,7 +86,7 @@ def apply(trainer: Facade, state: State) -> None:
 def _registry(trainer: Facade) -> StateRegistry:
     registry = StateRegistry(World())
     add_objects(registry, trainer, trainer.lightning_module.state_dict, "What the ranks trained", strict=True)
-    for name in ("results", "should_stop", "final_counts", *(field.name for field in fields(Settings))):
+    for name in ("run_results", "run_status", "final_counts", *(field.name for field in fields(Settings))):
         registry.add(f"trainer.{name}", Kind.RESULTS, partial(getattr, trainer, name), partial(setattr, trainer, name))
     registry.add("loggers", Kind.RESULTS, partial(_logger_states, trainer), partial(_load_loggers, trainer))
     return registry
@@ -99,8 +100,7 @@ def _give_same_structure(trainer: Facade, weights: Mapping[str, Any]) -> None:
             trainer.datamodule.setup(stage=stage)
         model.setup(stage=stage)
         model.configure_model()
-        if trainer.precision == "64-true":
-            model.double()
+        Precision(str(trainer.precision), model.device).convert_model(model)
     for name, buffer in model.named_buffers():
         saved = weights.get(name)
         if saved is not None and not nn.parameter.is_lazy(buffer) and buffer.shape != saved.shape:
@@ -118,9 +118,10 @@ def _logger_states(trainer: Facade) -> list[dict[str, Any]]:
             return {name: own for name, own in logger.__getstate__().items() if is_plain(own)}
         return {}
 
-    return [state_of(logger) for logger in trainer.loggers]
+    return [state_of(logger) | {"__class__": type(logger).__name__} for logger in trainer.loggers]
 
 
 def _load_loggers(trainer: Facade, states: list[dict[str, Any]]) -> None:
-    for logger, state in zip(trainer.loggers, states, strict=True):
-        vars(logger).update(state)
+    for logger, state in zip(trainer.loggers, states, strict=False):
+        if state.pop("__class__") == type(logger).__name__:  # a hook may have assigned other loggers
+            vars(logger).update(state)

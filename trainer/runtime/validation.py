@@ -7,33 +7,17 @@ from typing import Any
 from instep.core import lightning_compat
 from instep.core.settings import Settings
 from instep.data.distribute import flatten
-from instep.module import Module
 from instep.step.statistics.sync_batchnorm import batch_norms
 from instep.strategies.base import Strategy
 from instep.strategies.errors import ConfigError
 
-from .attach import RUN_METHODS
 from .request import LOADER_STAGES, STEPS
+from .special_hooks import saves_on_exception
 
-_CALLBACKS = {
-    "ProgressBar": "instep draws one bar for the whole job; enable_progress_bar=False turns it off.",
-    "ModelSummary": "instep prints its own; enable_model_summary=False turns it off.",
-    "DeviceStatsMonitor": "Log torch.accelerator.max_memory_allocated() from a callback of your own.",
-    "ThroughputMonitor": "The progress bar shows samples/s, and the end of a run shows where the time went.",
-    "GradientAccumulationScheduler": "Set `trainer.accumulate_grad_batches` in an `on_train_epoch_start` hook.",
-    "StochasticWeightAveraging": "Use WeightAveraging.",
-    "BatchSizeFinder": "Use micro_batch_size='auto', which fits memory without changing the result.",
-    "LearningRateFinder": "Sweep the rate: `instep fit --multirun optimizer.lr=1e-4,1e-3,1e-2`.",
-    "BasePredictionWriter": "Use `trainer.predict(..., output_dir=...)` and `instep.load_predictions`.",
-    "SpikeDetection": "Use gradient_clip_val, or on_nonfinite='skip'.",
-    "OnExceptionCheckpoint": "instep saves on SIGTERM and Ctrl-C and by time; after an error, use ckpt_path='last'.",
-    "ModelPruning": "Prune with torch.nn.utils.prune between two calls of `fit`.",
-}
 _GONE = {
     "training_epoch_end": "on_train_epoch_end",
     "validation_epoch_end": "on_validation_epoch_end",
     "test_epoch_end": "on_test_epoch_end",
-    "configure_sharded_model": "configure_model",
 }
 
 
@@ -42,15 +26,18 @@ def check_callbacks(callbacks: list[Any], strategy: Strategy, ranks: int) -> Non
     keys = []
     for callback in callbacks:
         name = type(callback).__name__
-        if not lightning_compat.is_callback(callback):
+        if isinstance(callback, type) or not hasattr(callback, "state_key"):
             raise ConfigError(f"`callbacks` holds a {name}, which is no instance of lightning's Callback.")
-        for kind, instead in _CALLBACKS.items():
-            if lightning_compat.is_callback(callback, kind):
-                raise ConfigError(f"The callback {name} is not supported. {instead}")
-        if lightning_compat.is_callback(callback, "WeightAveraging"):
+        if any(lightning_compat.is_callback(callback, own) for own in ("WeightAveraging", "StochasticWeightAveraging")):
             strategy.require("weight averaging")
-        if getattr(callback, "save_on_exception", False) and ranks > 1:
-            raise ConfigError(f"{name}(save_on_exception=True) needs all ranks, and an error stops one. Turn it off.")
+        if lightning_compat.is_callback(callback, "ModelPruning"):
+            strategy.require("pruning")
+        if saves_on_exception(callback) and ranks > 1:
+            warnings.warn(
+                f"{name} saves nothing after an error here: a checkpoint needs all {ranks} ranks, and an error stops "
+                "one. A stop signal still saves.",
+                stacklevel=1,
+            )
         if lightning_compat.override(callback, "state_dict"):
             if callback.state_key in keys:
                 raise ConfigError(f"Two {name} callbacks would save under one key. Give each its own `state_key`.")
@@ -71,14 +58,15 @@ def check_model(model: Any, command: str, settings: Settings, strategy: Strategy
     for hook, instead in _GONE.items():
         if lightning_compat.override(model, hook):
             raise ConfigError(f"The hook `{name}.{hook}` is not supported. Use `{instead}`.")
-    for hook in STEPS.values():
-        for argument in {"dataloader_iter", "optimizer_idx"} & inspect.signature(
-            getattr(model, hook)
-        ).parameters.keys():
-            raise ConfigError(f"`{name}.{hook}({argument})` is not supported. Take `(batch, batch_idx)`.")
-    for method in () if isinstance(model, Module) else RUN_METHODS:
-        if lightning_compat.override(model, method):
-            raise ConfigError(f"`{name}` overrides `{method}`, which instep must supply. Subclass instep.Module.")
+    for hook in (step, *["validation_step"] * (command == "fit")):
+        taken = inspect.signature(own).parameters if (own := lightning_compat.override(model, hook)) else {}
+        if "dataloader_iter" in taken:
+            raise ConfigError(
+                f"`{name}.{hook}(dataloader_iter)` is not supported: instep must see each batch, to weigh it and to "
+                "resume after it. Take `(batch, batch_idx)`."
+            )
+        if "optimizer_idx" in taken:
+            raise ConfigError(f"`{name}.{hook}(optimizer_idx)` is not supported. Take `(batch, batch_idx)`.")
     if command == "fit" and not model.automatic_optimization:
         _check_manual(settings, strategy)
     if settings.micro_batch_size is not None:
@@ -121,7 +109,8 @@ def check_data(command: str, passed: dict[str, Any], model: Any, datamodule: Any
             flatten(loader, stage)
     needed = LOADER_STAGES[command][0]
     hook = f"{needed}_dataloader"
-    if needed not in passed and not lightning_compat.data_hook(datamodule, model, hook):
+    wanted = getattr(settings, f"limit_{needed}_batches")
+    if wanted and needed not in passed and not lightning_compat.data_hook(datamodule, model, hook):
         raise ConfigError(f"`{command}` has no data. Pass a loader or a data module, or define `{hook}` in the model.")
     if "val" in passed and not lightning_compat.override(model, "validation_step"):
         warnings.warn("A validation loader was passed, but the model has no `validation_step`.", stacklevel=5)

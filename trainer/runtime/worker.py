@@ -2,27 +2,30 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from instep.callbacks import summaries
+from instep.callbacks.own_bar import shows_own_bar
 from instep.checkpoints import selection
 from instep.checkpoints.registry import END_OF_FIT, Kind, State, StateRegistry
+from instep.checkpoints.storage import is_remote
 from instep.constraints import standing
 from instep.core import lightning_compat
 from instep.core.context import StepContext
-from instep.core.hooks import Hooks
+from instep.core.hooks import Hooks, invoke
 from instep.core.rng import generators_kept
 from instep.core.seeder import sole_user
 from instep.data.dead_workers import explain_death
+from instep.facade.facade import Facade
 from instep.folders import starts
-from instep.lightning.facade import Facade
 from instep.loops.control import Stopped
-from instep.loops.reporter import Reporter
+from instep.loops.reporter import Answer, Reporter
 from instep.metrics import torchmetrics_compat
 from instep.metrics.logs import Logs
 from instep.optim.optimizers import Optimizers
@@ -32,8 +35,10 @@ from instep.strategies.errors import OUT_OF_MEMORY, ConfigError, Interrupted, Ra
 from instep.strategies.launch.job import RankContext
 from instep.strategies.watchdog.heartbeat import Phase
 
-from . import build, run_folder, sync_back
+from . import build, make_loops, run_folder, sync_back
+from .profiling import Profiling
 from .request import LOADER_STAGES, Request
+from .special_hooks import SpecialHooks
 from .wrapping import Wrapping
 
 _COUNTS = {
@@ -56,6 +61,8 @@ class Outcome:
     """What a later fit goes on from."""
     optimizers: Optimizers | None = None
     """The fit's own, if they act on the caller's model."""
+    searched_only: bool = False
+    """Whether the Tuner ended the call when it had its answer."""
     for_caller: State | None = None
     """For the caller's objects, if the run did not work on them directly."""
 
@@ -74,12 +81,13 @@ class Job:
     def __call__(self, rank: RankContext) -> Outcome:
         """Do the work in the process that `rank` describes."""
         trainer, request = self.trainer, self.request
+        callbacks = list(trainer.callbacks)  # the caller's, whatever hooks add in the ranks
         with self._installed(rank), ExitStack() as cleanup:
             if not rank.in_caller:
                 torchmetrics_compat.leave_to_first_share(sync_back.metrics_of(trainer), rank.world)
             registry, wrapping = StateRegistry(rank.world), Wrapping(self.model, trainer.strategy)
             outcome = self._run(rank, registry, wrapping, cleanup)
-            if request.command == "fit":
+            if request.command == "fit" and not outcome.searched_only:
                 outcome.end_of_fit = registry.save(*END_OF_FIT)
                 on_own_parameters = rank.in_caller and not trainer.strategy.alters_model
                 outcome.optimizers = trainer.active_run.optimizers if on_own_parameters and trainer.active_run else None
@@ -92,7 +100,7 @@ class Job:
             outcome.end_of_fit = tree.map_tensors(Tensor.cpu, outcome.end_of_fit)
         if not rank.in_caller:
             torchmetrics_compat.merge_states(sync_back.metrics_of(trainer), rank.world)
-            outcome.for_caller = sync_back.save(trainer, rank.send_changes(wrapping.stand_ins))
+            outcome.for_caller = sync_back.save(trainer, callbacks, rank.send_changes(wrapping.stand_ins))
         if not rank.in_caller and rank.world.rank:  # rank 0 speaks for all, but for their predictions
             return Outcome(outcome.value if request.command == "predict" else None)
         return outcome
@@ -101,26 +109,32 @@ class Job:
         trainer, request, world = self.trainer, self.request, rank.world
         module = trainer.lightning_module
         leaves_table = request.foreign_table and request.command != "fit"
-        loggers = [own for own in trainer.loggers if not (leaves_table and run_folder.logs_into(own, rank.folder))]
-        logs = Logs(StepContext(len(trainer.strategy.replica_devices)), world, module, trainer.results, loggers)
-        hooks = Hooks(trainer, module, trainer.callbacks, world.heartbeat, after=logs.collect)
-        reporter = Reporter(None if world.rank or trainer.silent else rank.emit, trainer.enable_progress_bar)
+
+        def loggers() -> list[Any]:
+            return [own for own in trainer.loggers if not (leaves_table and run_folder.logs_into(own, rank.folder))]
+
+        logs = Logs(StepContext(len(trainer.strategy.replica_devices)), world, module, trainer.run_results, loggers)
+        hooks, profiling = Hooks(trainer, module, world.heartbeat, after=logs.collect), Profiling(trainer)
+        hooks.around = SpecialHooks(trainer, profiling)
+        reporter = Reporter(None if world.rank or trainer.silent else rank.emit, partial(shows_own_bar, trainer))
+        cleanup.callback(trainer.storage.finish)
         try:
-            parts = build.build(trainer, request, rank, registry, hooks, logs, reporter, wrapping, cleanup)
-            self._announce(parts)
-            logs.writer.log_hyperparameters(module, trainer.datamodule)
-            outcome = {"fit": self._fit, "predict": self._predict}.get(request.command, self._evaluate)(parts)
-            self._keep_counts(parts)
-            if trainer.datamodule is not None:
-                trainer.datamodule.teardown(stage=trainer.state.fn)
-            for hook in hooks.of("teardown"):
-                hook(stage=trainer.state.fn)
+            with profiling.whole_call(reporter.say):
+                parts = build.build(
+                    trainer, request, rank, registry, hooks, logs, reporter, profiling, wrapping, cleanup
+                )
+                outcome = self._run_command(parts)
+                if trainer.datamodule is not None:
+                    trainer.datamodule.teardown(stage=trainer.state.fn)
+                hooks.follow_callbacks()
+                for hook in hooks.of("teardown"):
+                    invoke(hook, stage=trainer.state.fn)
         except BaseException as error:
             death = explain_death(error)  # first, since torch's own report of it may interrupt any line
             reporter.close_bar()
             if not isinstance(error, Interrupted):
                 for hook in hooks.of_callbacks("on_exception"):
-                    hook(error)
+                    invoke(hook, error)
                 if trainer.datamodule is not None:
                     trainer.datamodule.on_exception(error)
             logs.writer.close("failed")
@@ -131,6 +145,20 @@ class Job:
                 raise RankDiedError(where + OUT_OF_MEMORY * ("SIGKILL" in death)) from error
             raise
         logs.writer.close("failed" if outcome.signal else "success")
+        return outcome
+
+    def _run_command(self, parts: build.Parts) -> Outcome:
+        trainer, request = self.trainer, self.request
+        assert trainer.active_run is not None
+        trainer.active_run.trial = partial(make_loops.run_trial, trainer, request, parts)
+        self._announce(parts)
+        if trainer.enable_autolog_hparams:
+            parts.logs.writer.log_hyperparameters(self.model, trainer.datamodule)
+        try:
+            outcome = {"fit": self._fit, "predict": self._predict}.get(request.command, self._evaluate)(parts)
+        except lightning_compat.tuner_exits():
+            outcome = Outcome([], searched_only=True)
+        self._keep_counts(parts)
         return outcome
 
     def _announce(self, parts: build.Parts) -> None:
@@ -147,16 +175,18 @@ class Job:
 
     def _fit(self, parts: build.Parts) -> Outcome:
         trainer, request, resume, say = self.trainer, self.request, parts.resume, parts.reporter.say
-        progress, world = trainer.progress, parts.rank.world
+        progress, world = trainer.run_progress, parts.rank.world
         if request.ckpt_path is None:  # a second fit: loading their own state is what tells some callbacks to go on
             resume.registry.load(resume.state, Kind.CALLBACKS)
         if (checkpoint := trainer.run_checkpoint) is not None:
             checkpoint.branches = request.branches
             resume.state.get("callbacks", {}).pop(checkpoint.state_key, None)  # no hook changes it: load it only once
         parts.hooks.call("on_fit_start")
-        if trainer.enable_model_summary:
+        parts.hooks.follow_callbacks()
+        has_summary = any(lightning_compat.is_callback(own, "ModelSummary") for own in trainer.callbacks)
+        if trainer.enable_model_summary and not has_summary:
             say(summaries.model_summary(parts.model.module))
-        if request.fresh or request.foreign_table:
+        if (request.fresh or request.foreign_table) and not request.keeps_tables:
             parts.logs.writer.start_afresh(None if request.fresh else trainer.default_root_dir)
         if parts.settings.changes:
             say(parts.settings.report(can_adopt=request.origin.config is not None))
@@ -169,10 +199,9 @@ class Job:
             what = {"settings": parts.settings.shown(), "bounds": trainer.history.bounds}
             starts.record(replace(request.start, run=trainer.run_id, **where, **what), parts.settings.config)  # type: ignore[arg-type]
         first_step = progress.step
-        loop = build.fit_loop(trainer, request, parts)
+        loop = make_loops.fit_loop(trainer, request, parts)
         if stopped_early := bool(request.ckpt_path) and parts.settings.unchanged and _has_stopped_early(trainer):
             trainer.should_stop = True
-            loop.control.exchange_flags()
         try:
             loop.run()
         except Stopped as stopped:
@@ -184,24 +213,26 @@ class Job:
         elif progress.step == first_step and not request.fresh:
             say("The run had already reached max_epochs or max_steps. Raise the limit to train further.")
         parts.hooks.call("on_fit_end")
-        metrics = trainer.results.callback
+        metrics = trainer.run_results.callback
         seconds = world.gather(summaries.seconds_spent(world.heartbeat), "the end of the fit")
         constraints = standing.report(self.model, metrics)
         if checkpoint is not None and (note := checkpoint.note_on_best(self.model)):
             constraints.append(note)
-        say(summaries.ending(progress.step, metrics, constraints, seconds, parts.rank.folder))
+        folder = trainer.log_dir if trainer.conventions.versioned_folders else parts.rank.folder
+        say(summaries.ending(progress.global_step, metrics, constraints, seconds, folder))
         return Outcome()
 
     def _evaluate(self, parts: build.Parts) -> Outcome:
         stage = "test" if self.request.command == "test" else "validation"
-        results = build.evaluation_loop(self.trainer, parts, stage).run()
-        if self.request.verbose and any(results):
-            parts.reporter.say(summaries.metrics_table({name: v for own in results for name, v in own.items()}))
+        results = make_loops.evaluation_loop(self.trainer, parts, stage).run()
+        if self.trainer.run_status.verbose and any(results):
+            metrics = {name: value for own in results for name, value in own.items()}
+            parts.reporter.say(Answer(summaries.metrics_table(metrics)))
         return Outcome(results)
 
     def _predict(self, parts: build.Parts) -> Outcome:
         """The value has the outputs of each rank that this result speaks for: all, if each rank is its own caller."""
-        loop, world = build.prediction_loop(self.trainer, self.request, parts), parts.rank.world
+        loop, world = make_loops.prediction_loop(self.trainer, self.request, parts), parts.rank.world
         loop.run()
         if loop.folder is not None:
             loop.folder.finish()
@@ -221,20 +252,21 @@ class Job:
         strategy, world = trainer.strategy, rank.world
         homes = {parameter.device for parameter in model.parameters()}
         before = dict(vars(strategy))
+        strategy.trainer = trainer
         strategy.world = world
         strategy.devices = rank.devices
         if request.compile is not None:
             strategy.compile = request.compile | (strategy.compile or {})
         world.mesh = strategy.build_mesh()
-        run_folder.move(trainer, rank.folder)
-        trainer.status.in_last_batch = False
+        if not is_remote(trainer.default_root_dir):
+            run_folder.move(trainer, rank.folder)
         model.trainer = trainer
         if trainer.datamodule is not None:
             trainer.datamodule.trainer = trainer
         if world.joined:
             chosen = world.broadcast((trainer.run_id, trainer.run_seed, request.seed), tag="start-up")
             trainer.run_id, trainer.run_seed, request.seed = chosen
-            trainer.open_default_logger()
+            run_folder.fix_versions(trainer, world)
         selection.give_default_folder(trainer)
         lightnings_rank = lightning_compat.set_rank(world.rank)
         phases: list[int] = [Phase.STARTUP]
@@ -243,7 +275,8 @@ class Job:
                 sole_user(),
                 generators_kept(rank.devices),
                 _algorithms(trainer.deterministic, trainer.benchmark),
-                torch.enable_grad(),
+                torch.autograd.set_detect_anomaly(True) if trainer.detect_anomaly else nullcontext(),
+                torch.inference_mode(False) if torch.is_inference_mode_enabled() else torch.enable_grad(),
                 torch_compat.while_compiling(
                     lambda: phases.append(world.heartbeat.enter(Phase.COMPILING)),
                     lambda: world.heartbeat.enter(phases.pop()),
@@ -261,7 +294,7 @@ class Job:
 
 def _has_stopped_early(trainer: Facade) -> bool:
     """Whether an EarlyStopping callback's restored state says that it has just ended the fit."""
-    epochs = (trainer.progress.epoch, trainer.progress.epoch - (trainer.progress.batch == 0))
+    epochs = (trainer.run_progress.epoch, trainer.run_progress.epoch - (trainer.run_progress.batch == 0))
     return any(
         own.stopped_epoch in epochs and (own.stopped_epoch or own.wait_count >= max(own.patience, 1))
         for own in trainer.early_stopping_callbacks

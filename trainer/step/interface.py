@@ -13,6 +13,8 @@ from instep.core.settings import Settings
 from instep.data.share import Share
 from instep.optim.optimizers import Optimizers
 
+from .outputs import as_dict
+from .statistics.two_pass import without_gradients
 from .window import Window
 
 
@@ -60,6 +62,16 @@ class Step(ABC):
     @abstractmethod
     def run(self, shares: Sequence[Share], key: Key, batch_hooks: BatchHooks) -> Update:
         """A collective: train on this rank's `shares`, with noise from `key` and `batch_hooks` around each batch."""
+
+    def run_forward_only(self, shares: Sequence[Share], key: Key, batch_hooks: BatchHooks) -> Update:
+        """As `run`, for one batch in `shares`, with no backward and no update. Only buffers change."""
+        self.window.begin(shares, key)
+        if not batch_hooks.begin_batch(shares[0]):
+            return Update(applied=False, batches=0)
+        with without_gradients():
+            for micro_batch in self.window.micro_batches(0):
+                self.window.forward(micro_batch)
+        return Update(False, 1, as_dict(self.window.take_output()), flags=None)
 
     def was_applied(self) -> bool:
         """`Update.applied`, where that was None. It waits for the device."""

@@ -40,8 +40,8 @@ class ManualStep(Step):
         self.model = self.window.model
         self.world = self.window.world
         self.lightning_module = self.model.module  # Lightning's optimiser wrapper looks for it here
-        self.wrapped_optimizers = [lightning_compat.hooked_optimizer(own, self) for own in self.optimizers.all]
-        """What `self.optimizers()` gives the user. Their `step` comes to `optimizer_step`."""
+        self._counts_calls = self.settings.conventions.counts_optimizer_calls
+        self.take_optimizers()
         self._parameter_hooks = ParameterHooks(self.lightning_module)
         self._fraction = 1.0
         """This share's samples over those of an average share."""
@@ -51,6 +51,10 @@ class ManualStep(Step):
         self._in_probe = False
         if self.window.noise is not None:
             self.window.noise.exact.prober.around = self._standing_still
+
+    def take_optimizers(self) -> None:
+        """Have the `step` of what `self.optimizers()` gives the user come to `optimizer_step`."""
+        self.optimizers.step_through(self, self._count_call)
 
     def run(self, shares: Sequence[Share], key: Key, batch_hooks: BatchHooks) -> Update:
         """However many optimisers step in it, that is one update. The arguments are those of `Step.run`."""
@@ -77,7 +81,12 @@ class ManualStep(Step):
         self.multipliers.observe(window.means, window.aggregator, "train", window.samples)
         if self._stepped and not self._overflow:
             self.multipliers.step()
+        self.progress.extra_steps -= self._counts_calls  # the loop counts the batch as one step
         return Update(self._stepped, done, outputs, self._flags)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _count_call(self) -> None:
+        self.progress.extra_steps += self._counts_calls and not self._in_probe
 
     def _take_outputs(self, wanted: bool) -> dict[str, Any] | None:
         passes = self.window.take_passes()

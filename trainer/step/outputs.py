@@ -30,9 +30,12 @@ class Pass:
     stands_in: bool = False
     """Whether `loss` only carries a gradient that is weighted already, as in the third pass of `GatherCache`."""
 
-    def read_loss(self, device: torch.device) -> None:
-        """Fill in the weights and the loss from the outputs of `training_step`. Replicas' losses meet on `device`."""
-        pairs = [_loss_and_weight(output, size) for output, size in zip(self.outputs, self.sizes, strict=True)]
+    def read_loss(self, device: torch.device, weighted: bool) -> None:
+        """Fill in the weights and the loss from the outputs of `training_step`, which may be `weighted`.
+
+        Replicas' losses meet on `device`.
+        """
+        pairs = [_loss_and_weight(own, size, weighted) for own, size in zip(self.outputs, self.sizes, strict=True)]
         self.weights = [0.0 if self.micro_batch.dummy else weight for _, weight in pairs]
         self.weight = sum(self.weights)
         if len(pairs) == 1:
@@ -41,12 +44,12 @@ class Pass:
             self.loss = sum(loss.to(device) * (w / self.weight) for loss, w in pairs if loss is not None and w)  # type: ignore[assignment]
 
 
-def _loss_and_weight(output: Any, samples: int) -> tuple[Tensor | None, float]:
+def _loss_and_weight(output: Any, samples: int, weighted: bool) -> tuple[Tensor | None, float]:
     if output is None:
         return None, 0.0
     loss, weight = output, samples
     if not isinstance(output, Tensor) and isinstance(output, Mapping):
-        loss, weight = output.get("loss"), output.get("weight", samples)
+        loss, weight = output.get("loss"), output.get("weight", samples) if weighted else samples
         if loss is None:
             raise ConfigError(
                 f"`training_step` returned a dict with no loss, only {list(output)}. Put the loss under the key 'loss'."
@@ -71,8 +74,8 @@ def _declared(weight: Any) -> float:
     return number
 
 
-def as_dict(output: Any) -> Any:
-    """An `output` of `training_step` as a dict, without its weight."""
-    if isinstance(output, Tensor):
-        return {"loss": output}
-    return {key: value for key, value in output.items() if key != "weight"} if isinstance(output, Mapping) else output
+def as_dict(output: Any, keeps_weight: bool = True) -> Any:
+    """An `output` of `training_step` as a dict. Unless it `keeps_weight`, that key is left out."""
+    if isinstance(output, Mapping):
+        return {key: value for key, value in output.items() if keeps_weight or key != "weight"}
+    return {"loss": output} if isinstance(output, Tensor) else output

@@ -77,7 +77,8 @@ class TrainStep(Step):
         self._own_zero_grad = hooks.override("optimizer_zero_grad")
         self._own_clip = hooks.override("configure_gradient_clipping")
         self._own_step = hooks.override("optimizer_step")
-        self._closures = {own: Closures(own) for own in self.optimizers.all if self._own_step or takes_closure(own)}
+        self._find_closures()
+        self.optimizers.on_replace.append(self._find_closures)
         needs_closures = any(map(needs_closure, self.optimizers.all))
         if needs_closures:
             model.strategy.require("closure optimisers")
@@ -90,6 +91,9 @@ class TrainStep(Step):
         self.check = kind(self.accumulator, self.progress, skips, self._recompute)
         if isinstance(self.check, LateFiniteCheck):
             self.check.device_can_skip = self._device_can_skip
+
+    def _find_closures(self) -> None:
+        self._closures = {own: Closures(own) for own in self.optimizers.all if self._own_step or takes_closure(own)}
         self._replays = bool(self._closures) or self.window.batcher.automatic
 
     def _device_can_skip(self) -> bool:
@@ -125,7 +129,8 @@ class TrainStep(Step):
     def _step(self, optimizer: Optimizer, control: ControlValues) -> None:
         if self._own_step is not None:
             closure = self._closure(optimizer, control)
-            self._own_step(self.progress.epoch, self.window.shares[-1].index, optimizer, closure)
+            given = self.optimizers.wrapper_of(optimizer) if self.settings.conventions.wraps_optimizers else optimizer
+            self._own_step(self.progress.epoch, self.window.shares[-1].index, given, closure)
         elif optimizer in self._closures:
             optimizer.step(closure=self._closure(optimizer, control))
         else:

@@ -51,6 +51,8 @@ class Window:
     """Passed to the step, if there are several loaders."""
     reads_losses: bool = False
     """True under automatic optimisation, where the step returns a loss for us to weigh."""
+    reads_weights: bool = True
+    """Whether the key "weight" in the step's output says what its loss is a mean over."""
     always_meets: bool = False
     """Whether the ranks exchange a message after every batch, even before any has used a batch statistic."""
     noise: WindowNoise | None = None
@@ -165,7 +167,7 @@ class Window:
             self.writes.note_buffers(self.step)
         result.logs = self.aggregator.take()
         if self.reads_losses:
-            result.read_loss(model.device)
+            result.read_loss(model.device, self.reads_weights)
         if self._sees_a_part:
             statistics.end_pass(result.weights)
         if statistics.needs_two_passes:  # its mean needs every micro-batch: discard this pass, and run it again
@@ -193,8 +195,11 @@ class Window:
             return next(iter(outputs), None)
         sizes = [size for result in passes for size in result.sizes]
         weights = [weight for result in passes for weight in result.weights]
-        prepare = as_dict if self.reads_losses else lambda output: output
+        weighted = self.reads_losses and self.reads_weights
         share = self.shares[passes[0].micro_batch.number]
+
+        def prepare(output: Any) -> Any:
+            return as_dict(output, keeps_weight=not weighted) if self.reads_losses else output
 
         def trial() -> Any:
             if not self.schedule.ranks_run_alone:
@@ -205,7 +210,7 @@ class Window:
             )
 
         merged = self._merger.merge([prepare(own) for own in outputs], sizes, weights or None, trial)
-        if self.reads_losses and any(isinstance(own, Mapping) and "weight" in own for own in outputs):
+        if weighted and any(isinstance(own, Mapping) and "weight" in own for own in outputs):
             merged["weight"] = sum(weights)
         return merged
 

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 
 from instep.core import lightning_compat
 from instep.core.settings import Settings
-from instep.lightning.facade import Facade
+from instep.facade.facade import Facade
 from instep.strategies import torch_compat
 from instep.strategies.ddp import DDP
 from instep.strategies.errors import ConfigError
@@ -78,7 +78,7 @@ class Comparison:
         self._preserved = Preserved(
             self._roots | {f"callbacks[{i}]": own for i, own in enumerate(self.callbacks)}, self.data
         )
-        self._devices = [device for own in self.trainer.layout.ranks for device in own]
+        self._devices = [device for own in self.trainer.rank_layout.ranks for device in own]
 
     def verdict(self) -> Verdict:
         """Make both runs, and if they differ, those that show why."""
@@ -101,7 +101,7 @@ class Comparison:
         trainer, indices = self.trainer, [device.index or 0 for device in self._devices]
         strategy: Any = trainer.strategy
         compiled = strategy.compile is not None or self.model is not self._module
-        if len(indices) == 1 and trainer.layout.cluster is None and not (trainer.micro_batch_size or compiled):
+        if len(indices) == 1 and trainer.rank_layout.cluster is None and not (trainer.micro_batch_size or compiled):
             strategy, indices = DDP(), indices * 2  # one device against itself would show nothing
         theirs = self._record(self.model, strategy=strategy, devices=indices)
         replicas = max(len(theirs.first_batch), len(indices) // strategy.devices_per_rank)
@@ -136,7 +136,7 @@ class Comparison:
             return verdict
         if ours.noisy and not self.exact_noise:
             return self._past_noise(verdict)
-        if trainer.layout.cluster is None and strategy.multiprocess:
+        if trainer.rank_layout.cluster is None and strategy.multiprocess:
             one = self._record(self.model, strategy=strategy, devices=indices[: strategy.devices_per_rank], **alone)
             if (in_one := self._first(ours, one)) is not None:
                 verdict.causes = [causes.not_from_sharing(in_one, ours, one, verdict.tolerance)]
@@ -166,6 +166,8 @@ class Comparison:
             "val_check_interval": 1.0,
             "check_val_every_n_epoch": 1,
             "min_epochs": None,
+            "min_steps": None,
+            "overfit_batches": 0,
             "max_restarts": 0,
             "fast_dev_run": False,
             "logger": DummyLogger(),

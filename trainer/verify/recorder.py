@@ -84,7 +84,7 @@ class Recorder(Callback):
             trainer.should_stop |= self.updates in (self.last_step, trainer.max_steps)
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
-        self._metrics = dict(trainer.results.callback)
+        self._metrics = dict(trainer.run_results.callback)
 
     def on_validation_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:  # type: ignore[override]
         self.noisy |= drew_since(trainer.active_run.model.last_key, trainer.strategy.devices)
@@ -95,5 +95,5 @@ class Recorder(Callback):
         self.untied = [own for share in shares for own in share]
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
-        logged = {name: own for name, own in trainer.results.callback.items() if own is not self._metrics.get(name)}
+        logged = {name: own for name, own in trainer.run_results.callback.items() if own is not self._metrics.get(name)}
         self.tensors[self.updates, METRIC] = {name: torch.as_tensor(own).clone() for name, own in logged.items()}

@@ -5,49 +5,34 @@ exception is marked: the length of training, if it is read before the train load
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch.loggers import CSVLogger
+import torch
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerState
 from torch import Tensor
 
 from instep.callbacks.run_checkpoint import RunCheckpoint
+from instep.checkpoints.storage import Storage
+from instep.core import gather
 from instep.core.lightning_compat import is_callback
 from instep.core.precision import LossScale, Precision
-from instep.core.progress import LateCount, Progress, Status
+from instep.core.progress import Progress, Status
 from instep.core.settings import Settings
-from instep.data.loaders import Loaders
 from instep.folders.atomic import FilePath
 from instep.metrics.history import History
-from instep.metrics.logs import Logs
 from instep.metrics.writer import Results
+from instep.optim.forms import parse
 from instep.optim.optimizers import Optimizers
-from instep.step.manual import ManualStep
-from instep.step.noise.exact import ExactNoise
-from instep.step.placed_model import PlacedModel
 from instep.strategies.base import Strategy
 from instep.strategies.errors import ConfigError
 from instep.strategies.launch.job import Layout
 
-from .internals import FitLoopView, LoggerConnectorView
-
-
-@dataclass
-class ActiveRun:
-    """The few parts of a running job that the user's code can reach. `build` fills in the last ones as it goes."""
-
-    loaders: Loaders
-    logs: Logs
-    precision: Precision
-    save_checkpoint: Callable[[FilePath, bool], None]
-    model: PlacedModel | None = None
-    optimizers: Optimizers | None = None
-    manual: ManualStep | None = None
-    noise: ExactNoise | None = None
-    late_count: LateCount | None = None
-    """Only under 16-mixed."""
+from . import connectors, hardware, loops
+from .active_run import ActiveRun
 
 
 def _in_stage(stage: RunningStage) -> Any:
@@ -69,23 +54,24 @@ def _batch_counts(stage: str) -> Any:
     return property(read, doc=f"The batches in each {stage} loader.")
 
 
-def _absent(name: str, instead: str) -> Any:
-    def refuse(self: "Facade") -> None:
-        raise AttributeError(f"instep's Trainer has no `{name}`. Use {instead}.")
-
-    return property(refuse)
+def _view(kind: type[loops.View]) -> Any:
+    return property(kind, doc=kind.__doc__)
 
 
 class Facade(Settings):
     """The Trainer's state, and its properties. `Trainer` adds the methods that start a run."""
 
     strategy: Strategy
-    layout: Layout
+    rank_layout: Layout
     callbacks: list[Any]
-    loggers: list[Any]
     default_root_dir: str
-    barebones = False
-    progress_bar_callback = None
+    storage: Storage
+    profiler: Any = None
+    """One of Lightning's. By default the one that does nothing."""
+    cluster_environment: Any = None
+    """The plugin, if one was given."""
+    _results = None
+    _model_registry = None
     silent = False
     """Print nothing. `verify` and `check_strategy` set it for their own Trainers."""
 
@@ -96,9 +82,9 @@ class Facade(Settings):
         self.data_stages: list[TrainerFn] = []
         """Those for which ranks have set the data module up, if it could not come back. Later ranks repeat them."""
         self.attached_loaders: dict[str, Any] = {}
-        self.status = Status()
-        self.progress = Progress()
-        self.results = Results()
+        self.run_status = Status()
+        self.run_progress = Progress()
+        self.run_results = self._new_results()
         self.run_seed = 0
         self.noise_was_chosen = settings.get("exact_noise") is not None
         """Otherwise a resumed fit takes `exact_noise` from its checkpoint."""
@@ -107,9 +93,13 @@ class Facade(Settings):
         self.active_run: ActiveRun | None = None
         self.final_counts: dict[str, Any] = {}
         """What only a run can work out, such as `num_val_batches`, kept for reading after it."""
-        self._uses_default_logger = False
+        self._loggers: list[Any] = []
+        self._assigned_progress: dict[str, Any] = {}
         self._ckpt_path: FilePath | None = None
         self._assigned_ckpt_path: FilePath | None = None
+
+    def _new_results(self) -> Results:
+        return Results(None if self.conventions.logs_default_dtype else torch.float64)
 
     # What the run is doing.
 
@@ -122,20 +112,20 @@ class Facade(Settings):
     @property
     def state(self) -> TrainerState:
         """The command, the stage, and whether it is running."""
-        return self.status.state
+        return self.run_status.state
 
     @state.setter
     def state(self, state: TrainerState) -> None:
-        self.status.state = state
+        self.run_status.state = state
 
     @property
     def should_stop(self) -> bool:
         """Set it in a hook to end the fit."""
-        return self.status.should_stop
+        return self.run_status.should_stop
 
     @should_stop.setter
     def should_stop(self, value: bool) -> None:
-        self.status.should_stop = value
+        self.run_status.should_stop = value
 
     @property
     def ckpt_path(self) -> FilePath | None:
@@ -158,9 +148,9 @@ class Facade(Settings):
 
     @property
     def global_step(self) -> int:
-        """Updates so far, however many optimisers each one steps."""
+        """Updates so far, or under Lightning's conventions the optimisers' steps."""
         self._settle()
-        return self.progress.step
+        return self.run_progress.global_step
 
     def _settle(self) -> None:
         if self.active_run is not None and self.active_run.late_count is not None:
@@ -169,38 +159,80 @@ class Facade(Settings):
     @property
     def current_epoch(self) -> int:
         """Counted from 0."""
-        return self.progress.epoch
+        return self.run_progress.epoch + (self.run_status.epoch_left_open and self.conventions.counts_cut_epoch)
+
+    def assign_progress(self, name: str, value: Any) -> None:
+        """Set the count `name` of the fit's `Progress` to `value`. Between runs, the next fit starts from it."""
+        values = {name: value} | ({"extra_steps": 0} if name == "step" else {})
+        vars(self.run_progress).update(values)
+        self._assigned_progress |= values if self.active_run is None else {}
+
+    @property
+    def received_sigterm(self) -> bool:
+        """Whether the running call has been asked to stop by that signal."""
+        return self.active_run is not None and self.active_run.stop.signal == signal.SIGTERM
 
     @property
     def is_last_batch(self) -> bool:
         """Whether the epoch's last training batch has begun."""
-        return self.progress.last_batch or (self.active_run is not None and self.status.in_last_batch)
+        return self.run_progress.last_batch or (self.active_run is not None and self.run_status.in_last_batch)
+
+    # Lightning's inner objects.
+
+    fit_loop = _view(loops.FitLoopView)
+    validate_loop = _view(loops.EvaluationLoopView)
+    test_loop = _view(loops.TestLoopView)
+    predict_loop = _view(loops.PredictionLoopView)
+    _logger_connector = _view(connectors.LoggerConnector)
+    _data_connector = _view(connectors.DataConnector)
+    _accelerator_connector = _view(connectors.AcceleratorConnector)
+    _checkpoint_connector = _view(connectors.CheckpointConnector)
+    _evaluation_loop = property(lambda self: self.test_loop if self.state.fn == "test" else self.validate_loop)
+    _val_check_time_interval = property(Settings.validation_seconds)
 
     @property
-    def fit_loop(self) -> FitLoopView:
-        """Lightning's name for the limits of a fit."""
-        return FitLoopView(self, self.progress)
+    def _active_loop(self) -> Any:
+        loop = self.fit_loop if self.training else self.predict_loop if self.predicting else self._evaluation_loop
+        return None if self.state.stage is None else loop
 
     # Where it runs.
 
-    accelerator = _absent("accelerator", "`trainer.strategy.root_device`")
-    precision_plugin = _absent("precision_plugin", "`trainer.precision` and `trainer.scaler`")
-    profiler = _absent("profiler", "torch.profiler")
+    @property
+    def accelerator(self) -> Any:
+        """Lightning's object for the type of device."""
+        return hardware.accelerator_for(self.strategy.root_device, self.lightning_module or self)
+
+    @property
+    def precision_plugin(self) -> Any:
+        """Lightning's object for the precision."""
+        device, model = self.strategy.root_device, self.lightning_module or self
+        return hardware.precision_plugin_for(str(self.precision), device, self.scaler, model)
+
+    @contextmanager
+    def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
+        """A context in which modules are built in the Trainer's precision. `empty_init` changes nothing."""
+        with Precision(str(self.precision), self.strategy.root_device).default_dtype():
+            yield
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int] | None:
+        """The arguments of a DistributedSampler for this rank, if the strategy has ranks."""
+        return self.strategy.distributed_sampler_kwargs if self.strategy.multiprocess else None
 
     @property
     def global_rank(self) -> int:
         """This process's number in the job."""
-        return self.layout.cluster.rank if self.layout.cluster else self.strategy.world.rank
+        return self.rank_layout.cluster.rank if self.rank_layout.cluster else self.strategy.world.rank
 
     @property
     def local_rank(self) -> int:
         """This process's number on its machine."""
-        return self.layout.cluster.local_rank if self.layout.cluster else self.strategy.world.local_rank
+        return self.rank_layout.cluster.local_rank if self.rank_layout.cluster else self.strategy.world.local_rank
 
     @property
     def node_rank(self) -> int:
         """This machine's number in the job."""
-        return self.layout.cluster.node_rank if self.layout.cluster else 0
+        return self.rank_layout.cluster.node_rank if self.rank_layout.cluster else 0
 
     @property
     def is_global_zero(self) -> bool:
@@ -211,7 +243,7 @@ class Facade(Settings):
     def world_size(self) -> int:
         """The processes of the job."""
         self._note_world_size_read()
-        return self.layout.world_size
+        return self.rank_layout.world_size
 
     @property
     def num_devices(self) -> int:
@@ -222,8 +254,13 @@ class Facade(Settings):
     def device_ids(self) -> list[int]:
         """Their indices."""
         self._note_world_size_read()
-        devices = [device for own in self.layout.ranks for device in own]
+        devices = [device for own in self.rank_layout.ranks for device in own]
         return [position if device.index is None else device.index for position, device in enumerate(devices)]
+
+    def gather_stacked(self, data: Any, sync_grads: bool) -> Any:
+        """A collective: `data` from every replica, with or without (`sync_grads`) gradients, stacked."""
+        context = None if self.active_run is None else self.active_run.logs.context
+        return gather.all_gather(context, self.strategy.world, data, self.strategy.root_device, sync_grads, stacks=True)
 
     def _note_world_size_read(self) -> None:
         """Only for a warning: data hooks written for Lightning often divide their batch size by it."""
@@ -239,6 +276,21 @@ class Facade(Settings):
     num_val_batches = _batch_counts("val")
     num_test_batches = _batch_counts("test")
     num_predict_batches = _batch_counts("predict")
+
+    @property
+    def num_sanity_val_batches(self) -> list[int | float]:
+        """The batches that the sanity check takes of each validation loader."""
+        steps = math.inf if self.num_sanity_val_steps < 0 else self.num_sanity_val_steps
+        return [min(steps, count) for count in self.num_val_batches]
+
+    @property
+    def val_check_batch(self) -> int | float | None:
+        """The training batches between two validations. None if those go by time."""
+        interval = self.val_check_interval
+        if not isinstance(interval, float):
+            return interval if isinstance(interval, int) else None
+        batches = self.num_training_batches
+        return batches if batches == math.inf else max(1, int(batches * interval))
 
     @property
     def enable_validation(self) -> bool:
@@ -284,10 +336,29 @@ class Facade(Settings):
         """Those of the running fit, or else of the last one."""
         return [] if (built := self._optimizers()) is None else built.all
 
+    @optimizers.setter
+    def optimizers(self, optimizers: Sequence[Any]) -> None:
+        self.built_optimizers().replace([getattr(own, "_optimizer", own) for own in optimizers])
+
     @property
     def lr_scheduler_configs(self) -> list[Any]:
         """Their schedulers."""
         return [] if (built := self._optimizers()) is None else built.schedulers
+
+    @lr_scheduler_configs.setter
+    def lr_scheduler_configs(self, configs: list[Any]) -> None:
+        self.built_optimizers().schedulers = configs
+
+    def built_optimizers(self) -> Optimizers:
+        """The optimisers and schedulers, for a change to them."""
+        if (built := self._optimizers()) is None:
+            raise ConfigError("There are no optimisers yet. Return them from `configure_optimizers`.")
+        return built
+
+    def configure_optimizers_again(self) -> None:
+        """Go on with what the module's `configure_optimizers` returns now."""
+        model = self.lightning_module
+        self.optimizers, self.lr_scheduler_configs = parse(model.configure_optimizers(), model.automatic_optimization)
 
     def _optimizers(self) -> Optimizers | None:
         self._settle()
@@ -303,49 +374,75 @@ class Facade(Settings):
     @property
     def callback_metrics(self) -> dict[str, Tensor]:
         """The latest value of everything that was logged. See `Logs.callback_metrics` for reads during a batch."""
-        return self.results.callback if self.active_run is None else self.active_run.logs.callback_metrics()
+        return self.run_results.callback if self.active_run is None else self.active_run.logs.callback_metrics()
 
     @property
     def logged_metrics(self) -> dict[str, Tensor]:
-        """The latest values that the loggers got."""
-        return self.results.logged
+        """The latest values that are meant for the loggers."""
+        return self._caught_up().logged
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
         """The latest values that were logged with prog_bar=True."""
-        return self.results.bar
+        return self._caught_up().bar
+
+    def _caught_up(self) -> Results:
+        """With several ranks, values are as old as the last step that logged."""
+        if self.active_run is not None:
+            self.active_run.logs.catch_up()
+        return self.run_results
 
     @property
     def history(self) -> History:
         """All values that the loggers got, by name."""
-        return self.results.history
+        return self.run_results.history
+
+    @property
+    def loggers(self) -> list[Any]:
+        """Only those of rank 0 are used."""
+        return self._loggers
+
+    @loggers.setter
+    def loggers(self, loggers: list[Any] | None) -> None:
+        self._loggers = loggers or []
 
     @property
     def logger(self) -> Any:
         """The first logger, if there is one."""
         return next(iter(self.loggers), None)
 
+    @logger.setter
+    def logger(self, logger: Any) -> None:
+        self.loggers = [logger] if logger else []
+
     @property
     def log_dir(self) -> str:
         """The first logger's folder, or else the run folder."""
-        return getattr(self.logger, "log_dir", None) or getattr(self.logger, "save_dir", None) or self.default_root_dir
-
-    @property
-    def _logger_connector(self) -> LoggerConnectorView:
-        every = self.log_every_n_steps
-        return LoggerConnectorView(should_update_logs=bool(every) and (self.progress.log_step + 1) % every == 0)
-
-    def open_default_logger(self) -> None:
-        """Unless the user chose the loggers, log to `metrics.csv`, straight in the run folder."""
-        if self._uses_default_logger:
-            self.loggers = [CSVLogger(self.default_root_dir, name="", version="")]
+        folders = (getattr(self.logger, name, None) for name in ("log_dir", "save_dir"))
+        return next(
+            (os.fspath(own) for own in folders if own and isinstance(own, str | os.PathLike)), self.default_root_dir
+        )
 
     # Callbacks.
+
+    def stop_saver(self) -> Callable[[int], str] | None:
+        """What saves when a signal, whose number it gets, or the time since the last save asks for it."""
+        checkpoint = self.run_checkpoint
+        return None if checkpoint is None else lambda _: checkpoint.save(self)
+
+    def way_on(self, path: str) -> str:
+        """The argument of `fit` that goes on from the checkpoint `path`, which `stop_saver` has written."""
+        return "ckpt_path='last'"
 
     @property
     def run_checkpoint(self) -> RunCheckpoint | None:
         """The callback that saves by time and on signals. None if checkpointing is off."""
         return next((callback for callback in self.callbacks if isinstance(callback, RunCheckpoint)), None)
+
+    @property
+    def progress_bar_callback(self) -> Any:
+        """The first progress bar among the callbacks, if any."""
+        return next((callback for callback in self.callbacks if is_callback(callback, "ProgressBar")), None)
 
     @property
     def checkpoint_callbacks(self) -> list[Any]:

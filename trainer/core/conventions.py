@@ -1,0 +1,33 @@
+"""Where `instep.Trainer` and Lightning's Trainer mean different things. The loop reads this record, and no class."""
+
+from dataclasses import dataclass, fields
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """The defaults are instep's. Each field is true where Lightning's meaning holds."""
+
+    versioned_folders: bool = False
+    """A ModelCheckpoint with no `dirpath` saves under its logger's version, and not straight in the run folder."""
+    saves_objects: bool = False
+    """A checkpoint holds Python objects as they are, and not as plain values."""
+    stacks_gathers: bool = False
+    """`all_gather` adds a first dimension for the replicas, and does not concatenate."""
+    counts_optimizer_calls: bool = False
+    """`global_step` counts each call of an optimiser's `step`, even one that changes nothing, and not each update."""
+    counts_cut_epoch: bool = False
+    """After a stop in mid-epoch, `current_epoch` is the next. A resume still finishes the open one."""
+    shards_samplers: bool = False
+    """Every map-style loader is dealt out among the replicas, and an epoch's last samples are spread over all."""
+    resets_between_calls: bool = False
+    """Each call starts with empty `callback_metrics`, and each fit without a checkpoint with new optimisers."""
+    wraps_optimizers: bool = False
+    """`self.optimizers()` gives LightningOptimizers under automatic optimisation too."""
+    ignores_weight: bool = False
+    """The key "weight" in the output of `training_step` is the user's own, and does not weigh the loss."""
+    logs_default_dtype: bool = False
+    """Logged tensors have torch's default dtype, and not float64."""
+
+
+INSTEPS = Conventions()
+LIGHTNINGS = Conventions(*[True] * len(fields(Conventions)))

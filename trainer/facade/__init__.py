@@ -1,0 +1,1 @@
+"""All that code written for Lightning sees of a Trainer."""

@@ -1,0 +1,68 @@
+"""The Trainer's private connectors, as far as Lightning's own modules, callbacks and well-known libraries use them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from instep.core import lightning_compat
+from instep.folders.atomic import FilePath
+from instep.strategies.errors import ConfigError
+
+from .loops import View
+
+
+class LoggerConnector(View):
+    """`trainer._logger_connector`, through which the monitors of learning rate, devices and throughput log."""
+
+    __slots__ = ()
+    callback_metrics = property(lambda self: self.trainer.callback_metrics)
+    logged_metrics = property(lambda self: self.trainer.logged_metrics)
+    progress_bar_metrics = property(lambda self: self.trainer.progress_bar_metrics)
+
+    @property
+    def should_update_logs(self) -> bool:
+        """Whether the running batch is one at which values are logged."""
+        trainer, every = self.trainer, self.trainer.log_every_n_steps
+        count = trainer.run_progress.log_step + 1 if trainer.training else trainer.run_status.evaluation_batch
+        return bool(every) and (count % every == 0 or trainer.should_stop)
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Give the loggers this rank's `metrics`, under `step` or else the current one."""
+        trainer, values = self.trainer, {name: float(value) for name, value in metrics.items()}
+        place = (trainer.run_progress.log_step, trainer.current_epoch) if step is None else (step, None)
+        if trainer.active_run is None:
+            raise ConfigError("Between runs, log with `trainer.logger.log_metrics`.")
+        trainer.active_run.logs.writer.write_values(values, *place)
+
+
+class DataConnector(View):
+    """`trainer._data_connector`. `to_onnx`, model summaries and `log_graph` ask it who moves a batch."""
+
+    __slots__ = ()
+    _datahook_selector = property(lambda self: self)
+
+    def get_instance(self, hook: str) -> Any:
+        """The data module if it defines `hook`, and otherwise the model."""
+        datamodule = self.trainer.datamodule
+        return datamodule if lightning_compat.override(datamodule, hook) else self.trainer.lightning_module
+
+
+class AcceleratorConnector(View):
+    """`trainer._accelerator_connector`. Optuna's pruning asks it whether there are ranks."""
+
+    __slots__ = ()
+    strategy = property(lambda self: self.trainer.strategy)
+    is_distributed = property(lambda self: self.trainer.strategy.multiprocess)
+    use_distributed_sampler = property(lambda self: self.trainer.use_distributed_sampler)
+    _parallel_devices = property(lambda self: self.trainer.strategy.parallel_devices)
+
+
+class CheckpointConnector(View):
+    """`trainer._checkpoint_connector`, with which the Tuner takes back a trial."""
+
+    __slots__ = ()
+
+    def restore(self, checkpoint_path: FilePath, weights_only: bool | None = None) -> None:
+        """A collective: put the running call back to `checkpoint_path`, read as `weights_only` says."""
+        if self.trainer.active_run is None:
+            raise ConfigError("Between runs, pass the checkpoint as `ckpt_path`, or use `load_from_checkpoint`.")
+        self.trainer.active_run.restore(checkpoint_path, weights_only)
