@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 COPY := $(CURDIR)/build/gpu
 ON_GPU := PYTHONPATH="$(COPY)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: run test test-quick test-backend test-gpu test-oldest lint bench bench-gpu gpu-copy install clean
+.PHONY: run test test-quick test-backend test-gpu test-libraries test-oldest lint bench bench-gpu gpu-copy install clean
 
 run: install
 	$(BIN)/instep fit strategy=ddp trainer.accelerator=cpu trainer.devices=2
@@ -45,6 +45,16 @@ gpu-copy:
 test-oldest: install
 	test -d $(VENV)/oldest || $(BIN)/pip install -q --no-deps --target $(VENV)/oldest lightning==2.4.0 pytorch-lightning==2.4.0
 	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -m contract
+
+# Ten libraries that are built on Lightning. They take some gigabytes, in an environment of their own.
+test-libraries: install $(VENV)/libraries/.requirements
+	$(VENV)/libraries/bin/pip install -q -c tests/libraries/requirements.txt --config-settings editable_mode=strict -e .
+	$(PYTEST) -m libraries tests/libraries
+
+$(VENV)/libraries/.requirements: tests/libraries/requirements.txt
+	$(PYTHON) -m venv $(VENV)/libraries
+	$(VENV)/libraries/bin/pip install -q -r $<
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

@@ -116,8 +116,11 @@ class LightningCalls:
             raise ConfigError("`strategy.reduce` takes reduce_op 'mean', 'sum', 'max' or 'min', over all ranks.")
         return _REDUCTIONS[name](torch.stack(self._gather(tensor.detach().cpu()))).to(tensor.device)
 
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """A collective: every rank's `tensor`, stacked. `sync_grads` is for steps, and `group` must be all."""
+    def all_gather(self, *args: Any, **kwargs: Any) -> Tensor:
+        """A collective: every rank's tensor, stacked. `args` and `kwargs` are those of the module's `all_gather`."""
+        return self._stack(*args, **kwargs)
+
+    def _stack(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if not is_everyone(group):
             raise ConfigError("`all_gather` works over all ranks, and takes no other `group`.")
         if self._between_runs:
@@ -125,6 +128,18 @@ class LightningCalls:
         return self.trainer.gather_stacked(tensor, sync_grads)  # type: ignore[no-any-return]
 
     # The model and its optimisers.
+
+    def connect(self, model: Any) -> None:
+        """Give the Trainer `model` without a run, as for a `save_checkpoint` before any."""
+        self.trainer._connect(model)
+
+    def backward(self, closure_loss: Tensor, optimizer: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        """A collective: `manual_backward` of `closure_loss`, with `args` and `kwargs`. `optimizer` is not used."""
+        self.lightning_module.manual_backward(closure_loss, *args, **kwargs)
+        return closure_loss
+
+    def teardown(self) -> None:
+        """Every run has left nothing to tear down."""
 
     def batch_to_device(self, batch: T, device: torch.device | None = None, dataloader_idx: int = 0) -> T:
         """`batch` on `device`, by default this rank's, through the transfer hooks for `dataloader_idx`."""

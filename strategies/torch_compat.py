@@ -83,9 +83,13 @@ def mark_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+_TORCHS_BACKWARD = Tensor.backward
+
+
 def backward(loss: Tensor) -> None:
     """`loss.backward()`, without the Python that prepares other arguments."""
-    if type(loss) is not Tensor or loss.is_complex() or torch.overrides.has_torch_function((loss,)):
+    is_plain = type(loss) is Tensor and Tensor.backward is _TORCHS_BACKWARD and not loss.is_complex()
+    if not is_plain or torch.overrides.has_torch_function((loss,)):
         return loss.backward()  # type: ignore[no-any-return]
     run = torch.autograd.graph._engine_run_backward
     run((loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True)

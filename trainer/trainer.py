@@ -108,6 +108,10 @@ class Trainer(Facade):
         self.callbacks = []
         self._default_checkpoint = RunCheckpoint()
         self._add_callbacks(_listed(callbacks))
+        if "on_nonfinite" not in settings and any(
+            lightning_compat.is_callback(c, "SpikeDetection") for c in self.callbacks
+        ):
+            self.on_nonfinite = "skip"  # so that it sees a loss that is not finite, and decides
         wants_default = (logger is None or logger is True) and not self.barebones
         self.loggers = (
             [self._default_logger()] if wants_default else [] if isinstance(logger, bool) else _listed(logger)
@@ -282,6 +286,18 @@ class Trainer(Facade):
             barrier_on(self.rank_layout.ranks[self.rank_layout.cluster.local_rank][0])
         return None
 
+    def _connect(self, model: Any) -> None:
+        """Make `model` this Trainer's, as each call does. Another model than the last starts a new run."""
+        if model is not self.lightning_module:
+            self._last_fit = self.datamodule = None
+            self._trained = False
+            earlier = lightning_compat.trainer_of(model)  # its `setup` seed keeps a random split as it was in training
+            self._has_seed = isinstance(earlier, Trainer) and earlier._has_seed
+            self.run_seed = earlier.run_seed if self._has_seed else 0
+            self.lightning_module, model.trainer = model, self
+            self._add_callbacks(_listed(model.configure_callbacks()))
+        model.trainer = self
+
     def unwatched(self) -> AbstractContextManager[None]:
         """A context in which no time limit runs, for long scoring or downloads."""
         return self.strategy.world.heartbeat.unwatched()
@@ -379,15 +395,7 @@ class Trainer(Facade):
             got = "no model" if model is None else f"a {type(model).__name__}"
             raise ConfigError(f"`{command}` got {got}. Pass an instance of instep.Module or of LightningModule.")
         validation.check_model(model, command, self, self.strategy)
-        if model is not self.lightning_module:
-            self._last_fit = self.datamodule = None
-            self._trained = False
-            earlier = lightning_compat.trainer_of(model)  # its `setup` seed keeps a random split as it was in training
-            self._has_seed = isinstance(earlier, Trainer) and earlier._has_seed
-            self.run_seed = earlier.run_seed if self._has_seed else 0
-            self.lightning_module = model
-            self._add_callbacks(_listed(model.configure_callbacks()))
-        model.trainer = self
+        self._connect(model)
 
     def _choose_data(self, command: str, loaders: Sequence[Any], datamodule: Any) -> dict[str, Any]:
         stages = LOADER_STAGES[command]
@@ -464,7 +472,7 @@ class Trainer(Facade):
     def _launch(self, request: Request, stop: StopRequest) -> list[Outcome]:
         self.state = TrainerState(TrainerStatus.RUNNING, TrainerFn(request.command))
         self.run_status.enter("train" if request.command == "fit" else request.command)
-        self.run_status.in_last_batch, self.run_status.evaluation_batches = False, 0
+        self.run_status.in_last_batch = False
         if self.conventions.resets_between_calls:
             self.run_results.clear()
         if self.rank_layout.cluster is None:

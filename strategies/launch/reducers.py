@@ -75,7 +75,34 @@ def reducer(value: Any) -> Any:
         return make, (type(shared), shared.value) if kind is Synchronized else (shared._type_, list(shared))
     if kind.__new__ is object.__new__ and kind.__reduce_ex__ is object.__reduce_ex__:
         return _reduce_sentinel(value)
-    return None
+    return _reduce_checked(value) if _new_needs_arguments(kind) else None
+
+
+def _new_needs_arguments(kind: Any) -> bool:
+    """Whether `kind.__new__` checks the constructor's arguments, so that pickle's call of it with none would fail."""
+    if type(kind.__new__) is not types.FunctionType:
+        return False
+    plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    is_told = hasattr(kind, "__getnewargs__") or hasattr(kind, "__getnewargs_ex__")
+    if not plain or is_told:
+        return False
+    on_builtin = any(type(vars(base).get("__new__")) is types.BuiltinMethodType for base in kind.__mro__[:-1])
+    return not on_builtin and kind.__new__.__code__.co_argcount - len(kind.__new__.__defaults__ or ()) > 1
+
+
+def _reduce_checked(value: Any) -> Any:
+    return _bare, (type(value),), value.__getstate__()
+
+
+def concrete_class(make: Any, arguments: tuple[Any, ...]) -> type:
+    """`make(*arguments)` gives a class that is still empty, and so abstract. Its attributes may hold its instances."""
+    kind: Any = make(*arguments)
+    kind.__abstractmethods__ = frozenset()
+    return kind  # type: ignore[no-any-return]
+
+
+def _bare(kind: type) -> Any:
+    return object.__new__(kind)
 
 
 def _reduce_sentinel(value: Any) -> Any:

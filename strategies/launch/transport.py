@@ -7,6 +7,7 @@ import os
 import pickle
 import types
 import zlib
+from abc import ABCMeta
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +22,9 @@ from instep.strategies.object_graph import ATOMS, attributes_of
 from . import reducers
 
 MAPPED_BYTES = 1 << 20  # smaller storages are copied, which also leaves them resizable
-OR_TORCHRUN = "or start the script with torchrun, which runs all of it in each rank and sends nothing."
+OR_TORCHRUN = (
+    "or start the script with torchrun or `instep run --nproc N`, which run all of it in each rank and send nothing."
+)
 
 
 @dataclass
@@ -112,7 +115,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = reducers.reducer(value)
         if reduced is not None and reduced[0] is reducers.to_device:
             self.devices.add(value.device)
-        return super().reducer_override(value) if reduced is None else reduced
+        reduced = super().reducer_override(value) if reduced is None else reduced
+        is_concrete = issubclass(type(value), ABCMeta) and not value.__abstractmethods__
+        if is_concrete and reduced is not NotImplemented and len(reduced) > 2:
+            return reducers.concrete_class, reduced[:2], *reduced[2:]
+        return reduced
 
     def checksum(self, value: object) -> int:
         """Of `value` as it would be pickled. Call it only once, and on a Packer with no bulk file."""

@@ -70,7 +70,7 @@ def test_a_write_that_could_not_take_effect_raises():
     own = trainer()
     for owner, name in [
         (own, "global_step"),
-        (own.fit_loop, "min_steps"),
+        (own.fit_loop, "no_such_limit"),
         (own.fit_loop.epoch_loop, "_batches_that_stepped"),
         (own.fit_loop.epoch_loop.batch_progress, "is_last_batch"),
         (own.fit_loop.epoch_loop.val_loop, "_has_run"),

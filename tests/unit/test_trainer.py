@@ -196,11 +196,11 @@ def test_the_time_report_names_a_slow_rank_and_a_starved_loader(capsys):
     [
         ({"strategy": "dpp"}, "Unknown strategy 'dpp'. Did you mean `dp`"),
         ({"max_epoch": 1}, "no argument `max_epoch`. Did you mean `max_epochs`"),
-        ({"profiler": "simple"}, "does not support `profiler`"),
+        ({"profiler": "simpel"}, "Did you mean `simple`"),
         ({"devices": 4096}, "CPU cores"),
         ({"devices": 0}, "Give a count from 1"),
         ({"accelerator": "tpu"}, "Unknown accelerator"),
-        ({"precision": "bf16-true"}, "Did you mean"),
+        ({"precision": "bf16-mix"}, "Did you mean"),
         ({"accumulate_grad_batches": 0}, "whole number from 1"),
         ({"limit_val_batches": 1.5}, "fraction up to 1.0"),
         ({"max_time": "2h"}, "DD:HH:MM:SS"),

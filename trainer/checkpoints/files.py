@@ -18,6 +18,7 @@ from typing import IO, Any
 
 import torch
 
+from instep.core import lightning_compat
 from instep.folders import atomic
 from instep.folders.atomic import FilePath
 from instep.strategies.errors import ConfigError, suggest
@@ -28,6 +29,10 @@ from .schema import KEY, VERSION
 _SEAL = re.compile(rb"instep ([0-9a-f]{16}) ([0-9a-f]{8})")
 _SEAL_BYTES = 32
 _ZIP_END = b"PK\x05\x06"
+
+
+class Missing(ConfigError, FileNotFoundError):
+    """There is no such file. Scripts catch the second base to start afresh."""
 
 
 class Damaged(ConfigError):
@@ -66,7 +71,7 @@ def verify(path: FilePath) -> None:
             if beside
             else " Check the path, or pass ckpt_path='last' for the run folder's newest."
         )
-        raise ConfigError(f"There is no checkpoint at {path}.{hint}")
+        raise Missing(f"There is no checkpoint at {path}.{hint}")
     with open(path, "rb") as file:
         seal, size = _seal_of(file)
         if seal is not None:
@@ -106,7 +111,8 @@ def decoded(checkpoint: Any, path: FilePath) -> dict[str, Any]:
         raise ConfigError(
             f"{path} is not a checkpoint: it has no `state_dict`. Load bare weights with `load_state_dict`."
         )
-    ours = checkpoint.get(KEY, {})
+    if (ours := checkpoint.get(KEY)) is None:
+        return lightning_compat.migrated(checkpoint)
     if ours.get("version", VERSION) > VERSION:
         raise ConfigError(
             f"{path} has format version {ours['version']}, and this instep reads up to {VERSION}. Upgrade instep."

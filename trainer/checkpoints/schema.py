@@ -37,7 +37,6 @@ def _encode_progress(progress: Progress) -> dict[str, Any]:
     return {
         "epoch": progress.epoch,
         "step": progress.step,
-        "extra_steps": progress.extra_steps,
         "batch": progress.batch,
         "batches_in_all": progress.total_batches,
         "window": progress.window_size,
@@ -48,7 +47,7 @@ def _encode_progress(progress: Progress) -> dict[str, Any]:
         "val_steps": progress.logged_val_steps,
         "seconds": progress.seconds,
         "loaders_built": dict(progress.loaders_built),
-    }
+    } | ({"extra_steps": progress.extra_steps} if progress.extra_steps else {})
 
 
 def _decode_progress(saved: Mapping[str, Any]) -> Progress:
@@ -56,7 +55,7 @@ def _decode_progress(saved: Mapping[str, Any]) -> Progress:
     return Progress(
         epoch=saved["epoch"],
         step=saved["step"],
-        extra_steps=saved["extra_steps"],
+        extra_steps=saved.get("extra_steps", 0),
         batch=saved["batch"],
         total_batches=saved["batches_in_all"],
         window_size=saved["window"],

@@ -16,17 +16,20 @@ class Conventions:
     counts_optimizer_calls: bool = False
     """`global_step` counts each call of an optimiser's `step`, even one that changes nothing, and not each update."""
     counts_cut_epoch: bool = False
-    """After a stop in mid-epoch, `current_epoch` is the next. A resume still finishes the open one."""
+    """`current_epoch` is the next after a stop in mid-epoch, and as soon as a resume from an epoch's end starts."""
     shards_samplers: bool = False
     """Every map-style loader is dealt out among the replicas, and an epoch's last samples are spread over all."""
+    skips_empty_loaders: bool = False
+    """An evaluation's loader with no batches gets a warning, and no error."""
     resets_between_calls: bool = False
     """Each call starts with empty `callback_metrics`, and each fit without a checkpoint with new optimisers."""
     wraps_optimizers: bool = False
     """`self.optimizers()` gives LightningOptimizers under automatic optimisation too."""
     ignores_weight: bool = False
     """The key "weight" in the output of `training_step` is the user's own, and does not weigh the loss."""
-    logs_default_dtype: bool = False
-    """Logged tensors have torch's default dtype, and not float64."""
+    logs_as_lightning: bool = False
+    """Logged tensors have torch's default dtype, loggers get `metrics` by keyword, and `callback_metrics` holds no
+    step values of an evaluation."""
 
 
 INSTEPS = Conventions()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lightning.pytorch.utilities.migration import migrate_checkpoint
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -63,7 +64,11 @@ def is_stock_callback(value: object) -> bool:
 
 def is_lightnings(kind: type) -> bool:
     """Whether Lightning defines the class `kind`."""
-    return kind.__module__.partition(".")[0] in ("lightning", "pytorch_lightning")
+    return _is_lightnings(kind.__module__)
+
+
+def _is_lightnings(module: str) -> bool:
+    return module.partition(".")[0] in ("lightning", "pytorch_lightning")
 
 
 def is_logger(value: object, kind: str = "Logger") -> bool:
@@ -74,7 +79,11 @@ def is_logger(value: object, kind: str = "Logger") -> bool:
 def override(owner: object, name: str) -> Callable[..., Any] | None:
     """The hook `name` of `owner`, if it is anything but Lightning's default."""
     hook = getattr(owner, name, None)
-    return hook if callable(hook) and getattr(hook, "__module__", None) not in _BASES else None
+    if not callable(hook):
+        return None
+    # A wrapper takes on the `__module__` of what it wraps, but keeps its own globals.
+    wraps_it = hasattr(hook, "__wrapped__") and not _is_lightnings(getattr(hook, "__globals__", {}).get("__name__", ""))
+    return hook if wraps_it or getattr(hook, "__module__", None) not in _BASES else None
 
 
 def data_hook(datamodule: object, model: object, name: str) -> Callable[..., Any] | None:
@@ -145,6 +154,11 @@ def hooked_optimizer(optimizer: Any, stepper: Any, after_step: Callable[[], None
     if after_step is not None:
         wrapped._on_after_step = after_step
     return wrapped
+
+
+def migrated(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A `checkpoint` that an older Lightning wrote, in the layout of this one."""
+    return migrate_checkpoint(checkpoint)[0] if "pytorch-lightning_version" in checkpoint else checkpoint
 
 
 def tuner_exits() -> tuple[type[BaseException], ...]:

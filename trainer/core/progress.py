@@ -102,7 +102,7 @@ class Status:
     evaluation_batch: int = 0
     """How many batches of the running evaluation have begun."""
     evaluation_batches: int = 0
-    """The same for all of this call's evaluations, but for the sanity check."""
+    """The same for all evaluations since the latest fit began, but for its sanity check."""
     forward_only: bool = False
     """Training batches get no backward and no update. StochasticWeightAveraging renews BatchNorm's statistics so."""
     spare_batches: int = 0

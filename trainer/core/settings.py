@@ -76,6 +76,7 @@ class Settings:
         if self.fast_dev_run:
             self._count("fast_dev_run", 0, bools=True)
             count = self.max_steps = int(self.fast_dev_run)
+            self.fast_dev_run = count == 1 or count
             self.limit_train_batches = self.limit_val_batches = count
             self.limit_test_batches = self.limit_predict_batches = count
             self.max_epochs, self.num_sanity_val_steps, self.max_time = 1, 0, None

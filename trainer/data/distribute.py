@@ -72,8 +72,11 @@ def _is_loader(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, Mapping | Tensor | str) and not hasattr(value, "shape")
 
 
-def flatten(given: Any, stage: str) -> tuple[list[Any], Callable[[list[Any]], Any], str]:
-    """The loaders in `given`, checked; a function that puts their batches into the same structure; and their mode."""
+def flatten(given: Any, stage: str, skips_empty: bool) -> tuple[list[Any], Callable[[list[Any]], Any], str]:
+    """The loaders in `given`, checked; a function that puts their batches into the same structure; and their mode.
+
+    If it `skips_empty` loaders, one that is not for the `stage` "train" gets a warning, and no error.
+    """
     given, mode = lightning_compat.uncombined(given)
     if stage == "train" and mode == IN_TURN:
         raise ConfigError(
@@ -93,7 +96,9 @@ def flatten(given: Any, stage: str) -> tuple[list[Any], Callable[[list[Any]], An
     has_none = stage != "train" and isinstance(given, Mapping | list | tuple) and not given
     join = list if has_none else visit(given)
     for number, loader in enumerate(loaders):
-        _check(loader, f"The {stage} loader" + (f" {number}" if len(loaders) > 1 else ""), may_be_empty=stage == "val")
+        _check(
+            loader, f"The {stage} loader" + (f" {number}" if len(loaders) > 1 else ""), skips_empty and stage != "train"
+        )
     return loaders, join, mode or (CYCLE if stage == "train" else IN_TURN)
 
 
@@ -124,7 +129,7 @@ def _as_ranks_own(loader: Any, key: Key, sharing: Sharing) -> Any:
     """`loader`, for a source in which each rank reads a stream of its own."""
     if _is_per_rank(loader):
         return samplers.for_rank(loader, sharing.world.mesh)
-    deals = sharing.shards and not sharing.split and samplers.is_map_style(loader)
+    deals = sharing.conventions.shards_samplers and not sharing.split and samplers.is_map_style(loader)
     return samplers.dealt(loader, key, sharing.world.mesh) if deals else loader
 
 
@@ -137,7 +142,7 @@ def distribute(given: Any, stage: str, sharing: Sharing, limit: int | float) -> 
         sharing: How the batches are dealt out.
         limit: The stage's `limit_*_batches`.
     """
-    loaders, join, mode = flatten(given, stage)
+    loaders, join, mode = flatten(given, stage, sharing.conventions.skips_empty_loaders)
     loaders = list(map(samplers.unshuffled, loaders)) if sharing.unshuffled else loaders
     groups = [([loader], lambda own: own[0]) for loader in loaders] if mode == IN_TURN else [(loaders, join)]
     distributed = []

@@ -70,7 +70,8 @@ class IndexedSource:
         mesh = sharing.world.mesh
         self.data_rank, self.data_size = (0, 1) if sharing.whole else (mesh.data_rank, mesh.data_size)
         replicas = 1 if sharing.whole else sharing.replicas
-        self.orders = [Order(loader, not sharing.split, self.data_size, replicas, sharing.shards) for loader in loaders]
+        spreads = sharing.conventions.shards_samplers
+        self.orders = [Order(loader, not sharing.split, self.data_size, replicas, spreads) for loader in loaders]
         self.splits = self.orders[0].group == 1
         self.loaders = loaders
         self.collates = [CountingCollate(loader.collate_fn, self.data_size > 1) for loader in loaders]

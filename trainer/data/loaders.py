@@ -150,7 +150,7 @@ class Loaders:
             replicas=self.replicas,
             split=self.settings.split_batches,
             own_loaders=not self.settings.use_distributed_sampler,
-            shards=self.settings.conventions.shards_samplers,
+            conventions=self.settings.conventions,
             unshuffled=bool(self.settings.overfit_batches) and self.progress is not None,
             whole=stage == "predict",
             pin=self.seeder.devices[0].type != "cpu",

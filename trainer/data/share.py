@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from instep.core.conventions import INSTEPS, Conventions
 from instep.core.seeder import Seeder
 from instep.strategies.distributed.world import World
 
@@ -72,8 +73,7 @@ class Sharing:
     """`split_batches`: a loader's batch is the global batch, and not one replica's."""
     own_loaders: bool = False
     """`use_distributed_sampler=False`: each rank's loader is its own share already."""
-    shards: bool = False
-    """`Conventions.shards_samplers`."""
+    conventions: Conventions = INSTEPS
     unshuffled: bool = False
     """For `overfit_batches`."""
     whole: bool = False

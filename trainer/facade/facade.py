@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerState
 from torch import Tensor
 
@@ -20,7 +19,7 @@ from instep.checkpoints.storage import Storage
 from instep.core import gather
 from instep.core.lightning_compat import is_callback
 from instep.core.precision import LossScale, Precision
-from instep.core.progress import Progress, Status
+from instep.core.progress import Progress, SavePoint, Status
 from instep.core.settings import Settings
 from instep.folders.atomic import FilePath
 from instep.metrics.history import History
@@ -99,7 +98,7 @@ class Facade(Settings):
         self._assigned_ckpt_path: FilePath | None = None
 
     def _new_results(self) -> Results:
-        return Results(None if self.conventions.logs_default_dtype else torch.float64)
+        return Results(self.conventions.logs_as_lightning)
 
     # What the run is doing.
 
@@ -159,7 +158,9 @@ class Facade(Settings):
     @property
     def current_epoch(self) -> int:
         """Counted from 0."""
-        return self.run_progress.epoch + (self.run_status.epoch_left_open and self.conventions.counts_cut_epoch)
+        status, progress = self.run_status, self.run_progress
+        is_over = status.epoch_left_open or (status.restarting and progress.save_point is SavePoint.AFTER_EPOCH)
+        return progress.epoch + (is_over and self.conventions.counts_cut_epoch)
 
     def assign_progress(self, name: str, value: Any) -> None:
         """Set the count `name` of the fit's `Progress` to `value`. Between runs, the next fit starts from it."""
@@ -175,7 +176,7 @@ class Facade(Settings):
     @property
     def is_last_batch(self) -> bool:
         """Whether the epoch's last training batch has begun."""
-        return self.run_progress.last_batch or (self.active_run is not None and self.run_status.in_last_batch)
+        return self.run_progress.last_batch or self.run_status.in_last_batch
 
     # Lightning's inner objects.
 
@@ -281,7 +282,7 @@ class Facade(Settings):
     def num_sanity_val_batches(self) -> list[int | float]:
         """The batches that the sanity check takes of each validation loader."""
         steps = math.inf if self.num_sanity_val_steps < 0 else self.num_sanity_val_steps
-        return [min(steps, count) for count in self.num_val_batches]
+        return [min(steps, count) for count in self.num_val_batches] if self.state.fn == "fit" else []
 
     @property
     def val_check_batch(self) -> int | float | None:

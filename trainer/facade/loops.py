@@ -239,8 +239,8 @@ class EpochLoopView(View):
     @property
     def _batches_that_stepped(self) -> int:
         """The step under which values are logged."""
-        progress = self.trainer.run_progress
-        return int(progress.step if self.trainer.active_run is None else progress.log_step)
+        progress, idle = self.trainer.run_progress, self.trainer.active_run is None or self.restarting
+        return int(progress.step if idle else progress.log_step)
 
     @property
     def batch_progress(self) -> BatchProgress:

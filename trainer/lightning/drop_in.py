@@ -3,8 +3,10 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from typing import Any, ClassVar, TypeVar
 
@@ -21,6 +23,7 @@ from instep.runtime.arguments_compat import Arguments
 from instep.runtime.request import Request
 from instep.strategies.base import Strategy
 from instep.strategies.devices import device_type
+from instep.strategies.errors import ConfigError
 from instep.strategies.launch import cluster
 from instep.strategies.launch.job import Layout
 from instep.trainer import Trainer
@@ -28,6 +31,11 @@ from instep.trainer import Trainer
 from . import resuming, strategies
 
 T = TypeVar("T", bound=type)
+
+
+@cache
+def _misconfiguration(theirs: type) -> type[ConfigError]:
+    return type("ConfigError", (ConfigError, theirs), {"__module__": ConfigError.__module__})
 
 
 class DropIn(Trainer):
@@ -41,13 +49,24 @@ class DropIn(Trainer):
 
     def __init__(self, **arguments: Any) -> None:
         defaults: dict[str, Any] = {"split_batches": False, "inference_mode": True}
-        super().__init__(**defaults | self.installed_settings | arguments)
+        with self._raising_lightnings_type():
+            super().__init__(**defaults | self.installed_settings | arguments)
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
         if self.max_epochs is None and self._has_other_limit():
             self.max_epochs = -1
         with resuming.requeued_by_slurm(self):
             super().fit(*args, **kwargs)
+
+    @contextmanager
+    def _raising_lightnings_type(self) -> Iterator[None]:
+        """Scripts catch MisconfigurationException, as to fall back on the CPU."""
+        try:
+            yield
+        except ConfigError as error:
+            if type(error) is ConfigError:
+                error.__class__ = _misconfiguration(self._stock("utilities.exceptions.MisconfigurationException"))
+            raise
 
     def _stock(self, path: str) -> Any:
         return lightning_compat.stock(self, path)
@@ -74,6 +93,9 @@ class DropIn(Trainer):
                 added = [*added, OwnProgressBar()]
             if self.enable_model_summary and not any(is_callback(own, "ModelSummary") for own in added):
                 added = [*added, self._stock("callbacks.RichModelSummary")()]
+            factories = entry_points(group=f"{lightning_compat.package_of(self)}.callbacks_factory")
+            made = [factory.load()() for factory in factories]
+            added = [*added, *(own for some in made for own in (some if isinstance(some, list) else [some]))]
         elif not added:
             return self.callbacks
         brings_bar = any(is_callback(own, "ProgressBar") for own in added)

@@ -41,6 +41,8 @@ def find(trainer: Any, command: str, given: FilePath | None, model_given: bool) 
                     stacklevel=1,
                 )
             return None
+        if given is None:
+            warnings.warn(f"`fit` goes on from {found}, since it has an OnExceptionCheckpoint.", stacklevel=1)
     elif given == "best" and not getattr(trainer.checkpoint_callback, "best_model_path", None):
         raise ConfigError("ckpt_path='best', but no ModelCheckpoint of this Trainer has saved one. Give a path.")
     else:

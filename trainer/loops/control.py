@@ -112,6 +112,10 @@ class Control:
         everyone = self.world.gather(self.own_flags(), "the decision to stop or save")
         self.accept([any(column) for column in zip(*everyone, strict=True)])
 
+    def agree_on_stop(self) -> None:
+        """A collective, before the first step: stop if `should_stop` is set on any rank."""
+        self.stopping = self.world.any(self._wants_stop(), "the start of the fit")
+
     def vote_on_stop(self) -> None:
         """Stop at once if a hook has set `should_stop` on every rank. If only on some, the next flags carry it."""
         if not self.stopping and self._wants_stop():

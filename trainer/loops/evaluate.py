@@ -184,7 +184,7 @@ class EvaluationLoop:
         self.seeder.reseed(self._key)
         if self.in_fit:  # all ranks evaluate the model that a checkpoint would hold
             self.model.buffers.make_equal()
-        if hook := self.hooks.override(f"on_{self.stage}_model_zero_grad"):
+        if self.in_fit and not self._sanity and (hook := self.hooks.override("on_validation_model_zero_grad")):
             hook()
         modes = {own: own.training for own in module.modules()}
         try:
@@ -247,7 +247,7 @@ class EvaluationLoop:
         if self._logs_steps or (self.world.size == 1 and aggregator.steps):
             reduced = aggregator.reduce_step()
             aggregator.steps.clear()
-            self.logs.results.show(reduced)
+            self.logs.results.show(reduced, of_evaluation_step=True)
             step = self.progress.logged_val_steps if self.in_fit else self._logged_steps
             self.logs.writer.write(reduced, step, epoch=None)
         self._logged_steps += 1

@@ -58,7 +58,7 @@ class FitLoop:
 
     def run(self) -> None:
         """Train until a limit is reached. On a signal it saves, and raises `Stopped`."""
-        self.control.exchange_flags()  # `on_fit_start` may have asked for a stop, as a spent Timer does
+        self.control.agree_on_stop()  # `on_fit_start` may have asked for a stop, as a spent Timer does
         if not self._has_work() or not self.loaders.open("train"):
             return
         self._sanity_check()
@@ -112,8 +112,8 @@ class FitLoop:
         return self.progress.save_point is not None or not self.control.finished
 
     def _sanity_check(self) -> None:
+        self.status.enter("sanity_check")
         if self.settings.num_sanity_val_steps and self.fresh and self.loaders.open("val"):
-            self.status.enter("sanity_check")
             self.hooks.call("on_sanity_check_start")
             self.validation.run(sanity=True)
             self.hooks.call("on_sanity_check_end")
@@ -124,6 +124,7 @@ class FitLoop:
         self.status.enter("train")
         self.status.epoch_left_open = False
         self.hooks.call("on_train_start")
+        self.status.restarting &= bool(self.progress.batch) and self.progress.save_point is not SavePoint.AFTER_EPOCH
         self.control.note_validation()
         if not self.fresh:  # a seed that the hook sets belongs to the run's start, and not to this point
             self.seeder.load_state(seeds)
@@ -135,8 +136,7 @@ class FitLoop:
         self.loaders.epoch = progress.epoch
         self.loaders.open("train")
         self._updates_in_epoch = 0
-        self.status.earlier_batches = progress.total_batches - progress.batch
-        self.status.batch_index = progress.batch - 1
+        self.status.in_last_batch = False
         if progress.save_point is None:
             progress.log_step = progress.step
         self.seeder.begin_pass(progress.total_batches - progress.batch, progress.batch)
@@ -146,6 +146,10 @@ class FitLoop:
             self.resume.restore_again()
         self.resume.release()
         self.status.restarting = False
+        self.status.earlier_batches, self.status.batch_index = (
+            progress.total_batches - progress.batch,
+            progress.batch - 1,
+        )
         (self._loader,) = self.loaders.open("train")  # only now, since the hook may have changed or reloaded the data
         self._validate_every = self._validation_interval()
         self.reporter.begin_epoch(progress, self._loader.length, self.settings.max_epochs, self.settings.max_steps)
@@ -204,7 +208,7 @@ class FitLoop:
         if progress.last_batch:
             aggregator.end_epoch()
             progress.next_epoch()
-            self._skipped_rest = self.status.in_last_batch = False
+            self._skipped_rest = False
             if (every := self.settings.reload_dataloaders_every_n_epochs) and progress.epoch % every == 0:
                 self.loaders.place.stream = self.loaders.place.bookmark = None
             self.resume.release()
@@ -270,7 +274,7 @@ class FitLoop:
             self.loaders.place.stream, self.loaders.place.bookmark = share.stream_state, share.bookmark
         progress.last_batch = share.last or self._skipped_rest
         if self._skipped_rest:
-            self.logs.training.samples = None
+            self.logs.training.samples, self.status.in_last_batch = None, True
         if update.applied is None and self._may_count_late():
             self._applied, self._counted, batch = False, False, progress.batch
             self.step.late_count.pending = lambda: self._count_step(self.step.was_applied(), batch)

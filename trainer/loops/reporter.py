@@ -94,7 +94,7 @@ class Reporter:
             self.emit(None)
 
     def _fraction(self) -> float | None:
-        within = None if self.batches == math.inf else self.batch / self.batches
+        within = None if self.batches == math.inf else self.batch / (self.batches or 1)
         if self.progress is None:
             return within
         by_epochs = [(self.progress.epoch + (within or 0)) / self.epochs] if self.epochs else []

@@ -99,7 +99,7 @@ class Logs:
             current.collect()
             current.spill()
             if current.steps and current.samples is not None:
-                self.results.show(current.reduce_step())
+                self.results.show(current.reduce_step(), of_evaluation_step=current is not self.training)
             if current.unreduced:
                 self.results.show(current.reduce_epoch())
 

@@ -28,10 +28,10 @@ def only_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 class Results:
-    """The latest values. They are the same on every rank, and outlive a run. A `dtype` of None is torch's default."""
+    """The latest values. They are alike on all ranks, and outlive a run. See `Conventions` for `as_lightning`."""
 
-    def __init__(self, dtype: torch.dtype | None = torch.float64) -> None:
-        self.dtype = dtype
+    def __init__(self, as_lightning: bool = False) -> None:
+        self.as_lightning = as_lightning
         self.callback: dict[str, Tensor] = {}
         self.logged: dict[str, Tensor] = {}
         self.bar: dict[str, float] = {}
@@ -40,16 +40,16 @@ class Results:
     def as_tensor(self, value: float) -> Tensor:
         """A reduced `value` as `callback_metrics` holds it."""
         with torch.inference_mode(False):
-            return torch.tensor(float(value), dtype=self.dtype)
+            return torch.tensor(float(value), dtype=None if self.as_lightning else torch.float64)
 
-    def show(self, reduced: Mapping[str, Reduced]) -> None:
-        """Put `reduced` values into `callback_metrics`, `logged_metrics` and the progress bar."""
+    def show(self, reduced: Mapping[str, Reduced], of_evaluation_step: bool = False) -> None:
+        """Show `reduced` values, which may be `of_evaluation_step`, in the Trainer's metrics and the progress bar."""
         for name, (value, route) in reduced.items():
-            self.callback[name] = self.as_tensor(value)
-            if route.alias is not None:
-                self.callback[route.alias] = self.callback[name]
+            tensor = self.as_tensor(value)
+            if not (of_evaluation_step and self.as_lightning):
+                self.callback |= {name: tensor, route.alias or name: tensor}
             if route.logger:
-                self.logged[name] = self.callback[name]
+                self.logged[name] = tensor
             if route.prog_bar:
                 self.bar[name] = value
 
@@ -154,8 +154,12 @@ class Writer:
         step = int(values.pop("step", step))
         self.results.history.add(step, values)
         self.written += 1
+        row = values if epoch is None else {"epoch": epoch} | values
         for logger in self.loggers:
-            logger.log_metrics(values if epoch is None else {"epoch": epoch} | values, step=step)
+            if self.results.as_lightning:
+                logger.log_metrics(metrics=row, step=step)
+            else:
+                logger.log_metrics(row, step=step)
         if time.monotonic() - self.flushed > _FLUSH_SECONDS:
             self.flush()
 

@@ -240,12 +240,12 @@ def _check_count(kind: str, saved: int, built: int) -> None:
 
 def _state_of(scheduler: Any) -> dict[str, Any]:
     """A scheduler that holds another, as a warm-up does, has the object itself in its `state_dict`."""
-    state = scheduler.state_dict().items()
+    state = (scheduler.state_dict() or {}).items()
     return {key: _state_of(value) if hasattr(value, "load_state_dict") else value for key, value in state}
 
 
 def _load_into(scheduler: Any, state: Mapping[str, Any]) -> None:
-    live = scheduler.state_dict()
+    live = scheduler.state_dict() or {}
     inner = {
         key: own for key, own in live.items() if hasattr(own, "load_state_dict") and isinstance(state.get(key), dict)
     }

@@ -141,6 +141,7 @@ def build(
         if checkpoint is not None:
             saved = checkpointing.restore_objects(trainer, request, checkpoint, registry)
             resume = Resume(registry, saved, str(request.ckpt_path))
+            checkpointing.warn_of_missing_callbacks(trainer, saved.get("callbacks", {}) if fitting else {})
     copied = world.has_process_group or len(strategy.replica_devices) > 1
     if (copied or trainer.exact_noise) and lazy_layers.lazy_names(module):
         step, stage = STEPS[request.command], LOADER_STAGES[request.command][0]

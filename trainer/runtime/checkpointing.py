@@ -1,5 +1,6 @@
 """Between a run's state and a checkpoint file, with the user's hooks on the way."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from instep.checkpoints.registry import CHECKPOINT, WEIGHTS_ONLY, Kind, Resume, 
 from instep.facade.facade import Facade
 from instep.folders.atomic import FilePath
 from instep.loops.fit import FitLoop
-from instep.strategies.errors import ConfigError
+from instep.strategies.errors import ConfigError, listed
 from instep.strategies.watchdog.heartbeat import Phase
 
 from .request import Request
@@ -50,6 +51,18 @@ def restore_objects(trainer: Facade, request: Request, checkpoint: dict[str, Any
         selection.follow_move(trainer, state.get("callbacks", {}))
     registry.load(state, Kind.CALLBACKS)
     return {"hook_seeds": [{"hooks": {}, "epoch": {}}]} | state  # a file without them followed its own seed alone
+
+
+def warn_of_missing_callbacks(trainer: Facade, saved: State) -> None:
+    """Name the callbacks with a `saved` state that `trainer` lacks. Those that only save or time may come and go."""
+    present = {own.state_key for own in trainer.callbacks}
+    missing = [key for key in map(str, saved.keys() - present) if "Checkpoint" not in key and "Timer" not in key]
+    if missing:
+        warnings.warn(
+            f"The checkpoint holds the state of {listed(sorted(missing))}, and this Trainer has no such callback. "
+            "Add it to go on as before.",
+            stacklevel=1,
+        )
 
 
 def _require(checkpoint: dict[str, Any], request: Request, *names: str) -> None:

@@ -115,6 +115,7 @@ def run_trial(trainer: Facade, request: Request, parts: Parts, stage: str) -> An
     active, status, context = trainer.active_run, trainer.run_status, parts.logs.context
     assert active is not None
     kept = [(own, dict(vars(own))) for own in (active, parts.saver, status, status.state, context, parts.reporter)]
+    status.restarting = False
     on_nonfinite, trainer.on_nonfinite, parts.reporter.emit = trainer.on_nonfinite, "skip", None
     parts.hooks.follow_callbacks()
     try:
@@ -126,8 +127,10 @@ def run_trial(trainer: Facade, request: Request, parts: Parts, stage: str) -> An
         return evaluation_loop(trainer, parts, "test" if stage == "test" else "validation").run()
     finally:
         trainer.on_nonfinite = on_nonfinite
+        place = status.earlier_batches, status.batch_index  # the rate finder reads it afterwards
         for own, before in kept:
             vars(own).update(before)
+        status.earlier_batches, status.batch_index = place
         parts.logs.training.discard()
         if active.manual is not None:
             active.manual.take_optimizers()

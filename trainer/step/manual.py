@@ -201,9 +201,8 @@ class ManualStep(Step):
         passes_it_on = takes_closure(optimizer) and not (may_skip or lightning_compat.is_no_closure(closure))
         if not (passes_it_on or needs_closure(optimizer)):
             result = closure()
-            if self._check_finite(optimizer):
-                optimizer.step(**kwargs)
-            return result
+            stepped = optimizer.step(**kwargs) if self._check_finite(optimizer) else None
+            return stepped if result is None else result
 
         def evaluate() -> Any:
             loss = closure()

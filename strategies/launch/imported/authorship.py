@@ -56,8 +56,14 @@ def is_scripts_doing(module: ModuleType, owner: Any, name: str, in_container: bo
         if name in code.co_names and code.co_name not in ("__init__", "__post_init__")
         if _writes(code, name, in_container)
     ]
+    setters = [
+        own.fset for base in getattr(kind, "__mro__", ()) for own in vars(base).values() if type(own) is property
+    ]
+    by_property = not in_container and any(
+        name in _effects(own.__code__)[0] for own in setters if inspect.isfunction(own)
+    )
     by_user = (name if in_container else f"{name}=") in mentioned
-    return by_user or (any(map(_SETTER.match, writers)) if writers else not name.startswith("_"))
+    return by_user or by_property or (any(map(_SETTER.match, writers)) if writers else not name.startswith("_"))
 
 
 @cache

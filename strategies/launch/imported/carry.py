@@ -305,7 +305,10 @@ class Follower(MetaPathFinder):
             return
         if not all(_is_imported(step[0]) for step in path if isinstance(step, tuple)):
             return
-        fresh, is_entry = _find(module, path), isinstance(path[-1], tuple)
+        try:
+            fresh, is_entry = _find(module, path), isinstance(path[-1], tuple)
+        except AttributeError:
+            return  # a key that is not found under its name, such as the class of None
         if fresh is _ABSENT and not is_entry and mark[0] in (NAMED, OTHER):
             return  # a name that its package fills in on first use
         parts = list(fresh) if type(fresh) in (list, set) else [fresh]
