@@ -27,6 +27,8 @@ class Bundle(nn.Module):
         """`GraphMemory.run`, if the step uses CUDA graphs."""
         self.noise: Callable[[], AbstractContextManager[Any]] = nullcontext
         """Makes the context in which a step's noise is keyed, under `exact_noise`."""
+        self.skips_none = False
+        """Whether a training batch that is None gives None, without a call of the step."""
 
     def forward(self, step: str, calls: Sequence[Arguments], replica: nn.Module | None = None) -> list[Any]:
         """Returns an output for each call.
@@ -39,6 +41,9 @@ class Bundle(nn.Module):
         """
         outputs = []
         for arguments in calls:
+            if self.skips_none and arguments[0] is None and step == "training_step":
+                outputs.append(None)
+                continue
             if self.compiled is None:
                 call = partial(getattr(self.model if replica is None else replica, step), *arguments)
             else:

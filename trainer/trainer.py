@@ -34,6 +34,7 @@ from .checkpoints.registry import WEIGHTS_ONLY, Kind, State, StateRegistry
 from .checkpoints.storage import Storage, is_remote
 from .core import lightning_compat
 from .core.progress import Progress, Status
+from .core.rng import host_state
 from .core.seeder import draw_seed
 from .core.settings import Settings, check_names
 from .facade.facade import Facade
@@ -126,6 +127,7 @@ class Trainer(Facade):
         self._trained = False
         """Whether a fit of the current model has come to its end."""
         self._last_fit: LastFit | None = None
+        self._has_models_callbacks = False
         self._has_seed = False
         """Whether `run_seed` has been chosen for the current model."""
         self._compile: dict[str, Any] | None = None
@@ -275,12 +277,7 @@ class Trainer(Facade):
         """
         if self.active_run is not None:
             return self.active_run.save_checkpoint(filepath, bool(weights_only), storage_options)
-        if self.lightning_module is None:
-            raise ConfigError("There is nothing to save yet. Call `fit`, `validate`, `test` or `predict` first.")
-        state = self._state(*WEIGHTS_ONLY)
-        if self._last_fit is not None and not weights_only:
-            state |= self._last_fit.state | self._state(Kind.CALLBACKS)
-        checkpointing.write(self, state, filepath, storage_options)
+        checkpointing.write(self, self._dump_checkpoint(bool(weights_only)), filepath, storage_options)
         self.storage.finish()
         if self.rank_layout.cluster is not None:  # between runs there is no World, but the process group lives on
             barrier_on(self.rank_layout.ranks[self.rank_layout.cluster.local_rank][0])
@@ -294,8 +291,8 @@ class Trainer(Facade):
             earlier = lightning_compat.trainer_of(model)  # its `setup` seed keeps a random split as it was in training
             self._has_seed = isinstance(earlier, Trainer) and earlier._has_seed
             self.run_seed = earlier.run_seed if self._has_seed else 0
-            self.lightning_module, model.trainer = model, self
-            self._add_callbacks(_listed(model.configure_callbacks()))
+            self.setup_generators = earlier.setup_generators if self._has_seed else None
+            self.lightning_module, self._has_models_callbacks = model, False
         model.trainer = self
 
     def unwatched(self) -> AbstractContextManager[None]:
@@ -310,6 +307,16 @@ class Trainer(Facade):
     def _optimizers(self) -> Optimizers | None:
         between_runs = self.active_run is None
         return self._last_fit.optimizers() if between_runs and self._last_fit else super()._optimizers()
+
+    def _dump_checkpoint(self, weights_only: bool) -> dict[str, Any]:
+        if self.active_run is not None:
+            return self.active_run.dump_checkpoint(weights_only)
+        if self.lightning_module is None:
+            raise ConfigError("There is nothing to save yet. Call `fit`, `validate`, `test` or `predict` first.")
+        state = self._state(*WEIGHTS_ONLY)
+        if self._last_fit is not None and not weights_only:
+            state |= self._last_fit.state | self._state(Kind.CALLBACKS)
+        return checkpointing.assemble(self, state)
 
     def _state(self, *kinds: Kind) -> State:
         """The state of the caller's own objects, between runs."""
@@ -396,6 +403,9 @@ class Trainer(Facade):
             raise ConfigError(f"`{command}` got {got}. Pass an instance of instep.Module or of LightningModule.")
         validation.check_model(model, command, self, self.strategy)
         self._connect(model)
+        if not self._has_models_callbacks:
+            self._add_callbacks(_listed(model.configure_callbacks()))
+            self._has_models_callbacks = True
 
     def _choose_data(self, command: str, loaders: Sequence[Any], datamodule: Any) -> dict[str, Any]:
         stages = LOADER_STAGES[command]
@@ -450,6 +460,7 @@ class Trainer(Facade):
         if self.seed is not None:
             self.run_seed = self.seed if begins_run or not self._trained else self.run_seed
         elif begins_run or not self._has_seed:
+            self.setup_generators = host_state() if self.conventions.sets_up_from_caller else None
             self.run_seed = draw_seed()
         if self.seed is None and request.command != "fit" and request.seed is None:
             request.seed = draw_seed()

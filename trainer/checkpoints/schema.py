@@ -124,6 +124,7 @@ ENTRIES = {
     "run": Entry((KEY, "run")),
     "settings": Entry((KEY, "settings")),  # see `runtime/changed_settings.py`
     "seed": Entry((KEY, "seed")),
+    "setup_generators": Entry((KEY, "generators")),  # only from the drop-in; see `rng.host_state`
     "exact_noise": Entry((KEY, "exact_noise")),
     "progress": Entry((KEY, "progress"), _encode_progress, _decode_progress),
     "global_batch": Entry((KEY, "global_batch")),
@@ -147,6 +148,8 @@ def pack(state: State, progress: Progress, datamodule: object) -> dict[str, Any]
         if name == "datamodule":
             checkpoint |= {type(datamodule).__qualname__: value} if value else {}
             continue
+        if name == "setup_generators" and value is None:
+            continue
         (*parents, key), encode, _ = ENTRIES[name]
         home = checkpoint.setdefault(KEY, {}) if parents else checkpoint
         if _RANKS in parents:
@@ -167,6 +170,8 @@ def unpack(checkpoint: Mapping[str, Any], datamodule: object) -> State:
                 state[name] = [decode(share[key]) for share in home[_RANKS]]
         elif key in home:
             state[name] = decode(home[key])
+    if "seed" in state:
+        state.setdefault("setup_generators", None)
     if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         state["datamodule"] = checkpoint[type(datamodule).__qualname__]
     return state

@@ -19,10 +19,12 @@ class Conventions:
     """`current_epoch` is the next after a stop in mid-epoch, and as soon as a resume from an epoch's end starts."""
     shards_samplers: bool = False
     """Every map-style loader is dealt out among the replicas, and an epoch's last samples are spread over all."""
-    skips_empty_loaders: bool = False
-    """An evaluation's loader with no batches gets a warning, and no error."""
+    skips_empty: bool = False
+    """A training batch that is None is skipped. So is an evaluation's loader with no batches, with a warning."""
+    sets_up_from_caller: bool = False
+    """`setup` and the loader hooks draw on from the caller's generators, so a seeded script splits as in Lightning."""
     resets_between_calls: bool = False
-    """Each call starts with empty `callback_metrics`, and each fit without a checkpoint with new optimisers."""
+    """Each call starts with no gradients or `callback_metrics`, and a fit with no checkpoint with new optimisers."""
     wraps_optimizers: bool = False
     """`self.optimizers()` gives LightningOptimizers under automatic optimisation too."""
     ignores_weight: bool = False

@@ -93,7 +93,7 @@ def data_hook(datamodule: object, model: object, name: str) -> Callable[..., Any
 
 def trainer_of(module: Any) -> Any:
     """The module's trainer, or None where its `trainer` property would raise."""
-    return module._trainer
+    return getattr(module, "_trainer", None)
 
 
 @contextmanager

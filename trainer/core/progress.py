@@ -50,6 +50,10 @@ class Progress:
         """The step as the user's code sees it, and as `max_steps` limits it."""
         return self.step + self.extra_steps
 
+    def has_reached(self, max_epochs: int | None, max_steps: int) -> bool:
+        """Whether the fit is at `max_epochs` or `max_steps`. None and -1 are no limit."""
+        return 0 <= max_steps <= self.global_step or (max_epochs is not None and 0 <= max_epochs <= self.epoch)
+
     def next_epoch(self) -> None:
         """Go on to the start of the next epoch."""
         self.epoch += 1

@@ -65,6 +65,21 @@ def seed_host_with(seeds: tuple[int, ...]) -> None:
     random.seed(for_python)
 
 
+def host_state() -> dict[str, Any]:
+    """The state of those three generators, in plain values."""
+    _, words, *rest = np.random.get_state()
+    version, python_words, gauss = random.getstate()
+    for_numpy, for_python = (torch.tensor(list(map(int, own)), device="cpu") for own in (words, python_words))
+    return {"torch": torch.get_rng_state(), "numpy": (for_numpy, *rest), "python": (version, for_python, gauss)}
+
+
+def set_host_state(state: dict[str, Any]) -> None:
+    """Give them a `state` from `host_state`."""
+    torch.set_rng_state(state["torch"].cpu().clone())
+    np.random.set_state(("MT19937", state["numpy"][0].tolist(), *state["numpy"][1:]))
+    random.setstate((state["python"][0], tuple(state["python"][1].tolist()), state["python"][2]))
+
+
 def position_seeds(key: Key, first: int, count: int) -> list[tuple[int, ...]]:
     """The three seeds of `count` positions under `key`, from `first` on. Positions never share a seed."""
     for_torch, for_numpy, for_python, stride = _origin(key)

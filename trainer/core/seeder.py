@@ -53,6 +53,8 @@ class Seeder:
         self.seed = seed
         self.setup_seed = setup_seed
         self.devices = devices
+        self.after_setup: dict[str, Any] | None = None
+        """The host's generators as `setup` left them, if that drew on from the caller's."""
         self.origin = 0
         """The batches that were done before the one with index 0."""
         self._batch, self._in_batch = 0, False

@@ -142,7 +142,7 @@ def distribute(given: Any, stage: str, sharing: Sharing, limit: int | float) -> 
         sharing: How the batches are dealt out.
         limit: The stage's `limit_*_batches`.
     """
-    loaders, join, mode = flatten(given, stage, sharing.conventions.skips_empty_loaders)
+    loaders, join, mode = flatten(given, stage, sharing.conventions.skips_empty)
     loaders = list(map(samplers.unshuffled, loaders)) if sharing.unshuffled else loaders
     groups = [([loader], lambda own: own[0]) for loader in loaders] if mode == IN_TURN else [(loaders, join)]
     distributed = []

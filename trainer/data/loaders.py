@@ -8,7 +8,7 @@ from typing import Any
 
 from instep.core.lightning_compat import data_hook, override
 from instep.core.progress import Progress
-from instep.core.rng import generators_kept, seed_host
+from instep.core.rng import generators_kept, seed_host, set_host_state
 from instep.core.seeder import Seeder
 from instep.core.settings import Settings
 from instep.strategies.distributed.world import World
@@ -116,6 +116,9 @@ class Loaders:
         given = None
         with self.world.heartbeat.during(Phase.STARTUP), self._as_when_first_built(stage):
             seed_host((self.seeder.setup_seed, "loaders", stage, period))
+            comes_first = stage == "train" or (stage == "val" and self.settings.num_sanity_val_steps)  # in Lightning
+            if self.seeder.after_setup is not None and comes_first and not period:
+                set_host_state(self.seeder.after_setup)
             if limit and (stage != "val" or override(self.model, "validation_step")):
                 hook = data_hook(self.datamodule, self.model, f"{stage}_dataloader")
                 given = self.originals[stage] = self.passed[stage] if stage in self.passed else hook and hook()

@@ -31,6 +31,7 @@ class ActiveRun:
     precision: Precision
     stop: StopRequest
     save_checkpoint: Callable[[FilePath, bool, Any], None]
+    dump_checkpoint: Callable[[bool], dict[str, Any]]
     restore: Callable[[FilePath, bool | None], None]
     trial: Callable[[str], Any] = _too_early
     """Runs the loop of a stage from within a hook."""

@@ -38,12 +38,31 @@ class DataConnector(View):
     """`trainer._data_connector`. `to_onnx`, model summaries and `log_graph` ask it who moves a batch."""
 
     __slots__ = ()
-    _datahook_selector = property(lambda self: self)
 
-    def get_instance(self, hook: str) -> Any:
-        """The data module if it defines `hook`, and otherwise the model."""
-        datamodule = self.trainer.datamodule
-        return datamodule if lightning_compat.override(datamodule, hook) else self.trainer.lightning_module
+    @property
+    def _datahook_selector(self) -> Any:
+        model = self.trainer.lightning_module
+        selector = lightning_compat.stock(model, "trainer.connectors.data_connector._DataHookSelector")
+        return selector(model, self.trainer.datamodule)
+
+    def attach_data(self, model: Any, *loaders: Any, datamodule: Any = None, **named: Any) -> None:
+        """Give the Trainer `model`, and `loaders` or a `datamodule`, so that it can count batches before any run."""
+        self.attach_dataloaders(model, *loaders, **named)
+        self.attach_datamodule(model, datamodule)
+
+    def attach_dataloaders(self, model: Any, *loaders: Any, **named: Any) -> None:
+        """`attach_data` for `model` and `loaders`, which may be `named` as in `train_dataloaders`."""
+        self.trainer.strategy.connect(model)
+        given = dict(zip(("train", "val", "test", "predict"), loaders, strict=False))
+        given |= {name.removesuffix("_dataloaders"): own for name, own in named.items()}
+        self.trainer.attached_loaders = {stage: own for stage, own in given.items() if own is not None}
+
+    def attach_datamodule(self, model: Any, datamodule: Any = None) -> None:
+        """`attach_data` for `model` and a `datamodule`."""
+        self.trainer.strategy.connect(model)
+        self.trainer.datamodule = datamodule
+        if datamodule is not None:
+            datamodule.trainer = self.trainer
 
 
 class AcceleratorConnector(View):
@@ -60,6 +79,17 @@ class CheckpointConnector(View):
     """`trainer._checkpoint_connector`, with which the Tuner takes back a trial."""
 
     __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        """What only finds a file is Lightning's own code."""
+        if name not in ("_parse_ckpt_path", "_hpc_resume_path", "hpc_save_path"):
+            raise AttributeError(f"instep's `trainer._checkpoint_connector` has no `{name}`.")
+        theirs = lightning_compat.stock(self.trainer, "trainer.connectors.checkpoint_connector._CheckpointConnector")
+        return getattr(theirs(self.trainer), name)
+
+    def dump_checkpoint(self, weights_only: bool | None = None) -> dict[str, Any]:
+        """A collective during a run: what `save_checkpoint` would write with `weights_only`, as a dict."""
+        return dict(self.trainer._dump_checkpoint(bool(weights_only)))
 
     def restore(self, checkpoint_path: FilePath, weights_only: bool | None = None) -> None:
         """A collective: put the running call back to `checkpoint_path`, read as `weights_only` says."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerState
 from torch import Tensor
 
@@ -20,13 +21,17 @@ from instep.core import gather
 from instep.core.lightning_compat import is_callback
 from instep.core.precision import LossScale, Precision
 from instep.core.progress import Progress, SavePoint, Status
+from instep.core.seeder import Seeder
 from instep.core.settings import Settings
+from instep.data.loaders import Loaders
 from instep.folders.atomic import FilePath
 from instep.metrics.history import History
 from instep.metrics.writer import Results
 from instep.optim.forms import parse
 from instep.optim.optimizers import Optimizers
 from instep.strategies.base import Strategy
+from instep.strategies.distributed.mesh import Mesh
+from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 from instep.strategies.launch.job import Layout
 
@@ -85,6 +90,8 @@ class Facade(Settings):
         self.run_progress = Progress()
         self.run_results = self._new_results()
         self.run_seed = 0
+        self.setup_generators: dict[str, Any] | None = None
+        """The caller's, which `setup` starts from under Lightning's conventions. Otherwise it follows `run_seed`."""
         self.noise_was_chosen = settings.get("exact_noise") is not None
         """Otherwise a resumed fit takes `exact_noise` from its checkpoint."""
         self.run_id: str | None = None
@@ -278,6 +285,31 @@ class Facade(Settings):
     num_test_batches = _batch_counts("test")
     num_predict_batches = _batch_counts("predict")
 
+    def count_batches(self, stage: str) -> None:
+        """Fetch the loaders of `stage`. Between runs that calls their hook, without `setup`, and keeps the counts."""
+        if self.active_run is not None:
+            self.active_run.loaders.lengths(stage)
+            return
+        if self.lightning_module is None:
+            raise ConfigError("The Trainer has no data yet. Count its batches in `configure_optimizers`, or later.")
+        world, replicas = World(), len(self.rank_layout.ranks[0]) // self.strategy.devices_per_rank
+        world.mesh = Mesh(0, self.rank_layout.world_size)
+        loaders = Loaders(
+            passed=self.attached_loaders,
+            datamodule=self.datamodule,
+            model=self.lightning_module,
+            originals=self.attached_loaders,
+            settings=self,
+            progress=Progress() if stage in ("train", "val") else None,
+            world=world,
+            seeder=Seeder(self.run_seed, self.run_seed, [torch.device("cpu")]),
+            replicas=replicas,
+        )
+        counts = loaders.lengths(stage)
+        loaders.close()
+        name = "num_training_batches" if stage == "train" else f"num_{stage}_batches"
+        self.final_counts[name] = sum(counts) if stage == "train" else counts
+
     @property
     def num_sanity_val_batches(self) -> list[int | float]:
         """The batches that the sanity check takes of each validation loader."""
@@ -315,10 +347,8 @@ class Facade(Settings):
     @property
     def estimated_stepping_batches(self) -> int | float:
         """The updates of the whole fit, from `num_training_batches`. It is the same under every strategy."""
-        if self.active_run is None:
-            if "estimated_stepping_batches" not in self.final_counts:
-                raise ConfigError("`estimated_stepping_batches` needs the data: read it in `configure_optimizers`.")
-            return self.final_counts["estimated_stepping_batches"]  # type: ignore[no-any-return]
+        if self.active_run is None and "num_training_batches" not in self.final_counts:
+            self.count_batches("train")
         batches, epochs = self.num_training_batches, -1 if self.max_epochs is None else self.max_epochs
         limits: list[int | float] = [math.inf, *[self.max_steps] * (self.max_steps >= 0)]
         if batches < math.inf and epochs >= 0:

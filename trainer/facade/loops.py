@@ -5,7 +5,7 @@ They are views: a read gives the Trainer's current value, and a write either cha
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
@@ -112,14 +112,9 @@ class _LoopView(View):
         """The Tuner tells the loops apart by `isinstance`."""
         return lightning_compat.stock(self.trainer.lightning_module, f"loops.{self.stands_for}")
 
-    def _run(self, what: str) -> Any:
-        if self.trainer.active_run is None:
-            raise ConfigError(f"A loop's `{what}` works only in a hook, while the Trainer runs.")
-        return self.trainer.active_run
-
     def setup_data(self) -> None:
         """Fetch the loaders, unless that has been done."""
-        self._run("setup_data").loaders.lengths(self.stage)
+        self.trainer.count_batches(self.stage)
 
     @property
     def _data_source(self) -> DataSource:
@@ -156,8 +151,9 @@ class _LoopView(View):
 
     def run(self) -> Any:
         """A collective: run this loop now, with the Trainer's present limits, callbacks and loggers."""
-        trial: Callable[[str], Any] = self._run("run").trial
-        return trial(self.stage)
+        if self.trainer.active_run is None:
+            raise ConfigError("A loop's `run` works only in a hook, while the Trainer runs. Call `fit` or its kin.")
+        return self.trainer.active_run.trial(self.stage)
 
 
 class EvaluationLoopView(_LoopView):
@@ -272,6 +268,11 @@ class FitLoopView(_LoopView):
     epoch_progress = property(lambda self: Counter(self.trainer, "epoch"))
     batch_idx = property(lambda self: self.epoch_loop.batch_idx)
     total_batch_idx = property(lambda self: self.epoch_loop.total_batch_idx)
+
+    @property
+    def done(self) -> bool:
+        """Whether the fit has reached `max_epochs` or `max_steps`."""
+        return bool(self.trainer.run_progress.has_reached(self.max_epochs, self.max_steps))
 
     def _should_accumulate(self) -> bool:
         return bool(self.epoch_loop._should_accumulate())

@@ -3,9 +3,8 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, wraps
+from collections.abc import Callable
+from functools import wraps
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from typing import Any, ClassVar, TypeVar
@@ -26,16 +25,12 @@ from instep.strategies.devices import device_type
 from instep.strategies.errors import ConfigError
 from instep.strategies.launch import cluster
 from instep.strategies.launch.job import Layout
+from instep.strategies.names import CLASSES
 from instep.trainer import Trainer
 
 from . import resuming, strategies
 
 T = TypeVar("T", bound=type)
-
-
-@cache
-def _misconfiguration(theirs: type) -> type[ConfigError]:
-    return type("ConfigError", (ConfigError, theirs), {"__module__": ConfigError.__module__})
 
 
 class DropIn(Trainer):
@@ -49,8 +44,10 @@ class DropIn(Trainer):
 
     def __init__(self, **arguments: Any) -> None:
         defaults: dict[str, Any] = {"split_batches": False, "inference_mode": True}
-        with self._raising_lightnings_type():
+        try:
             super().__init__(**defaults | self.installed_settings | arguments)
+        except ConfigError as ours:
+            raise self._lightnings_error(arguments, ours) from None
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
         if self.max_epochs is None and self._has_other_limit():
@@ -58,15 +55,18 @@ class DropIn(Trainer):
         with resuming.requeued_by_slurm(self):
             super().fit(*args, **kwargs)
 
-    @contextmanager
-    def _raising_lightnings_type(self) -> Iterator[None]:
-        """Scripts catch MisconfigurationException, as to fall back on the CPU."""
+    def _lightnings_error(self, arguments: dict[str, Any], ours: ConfigError) -> Exception:
+        """If Lightning refuses the arguments too, its error, which scripts catch to fall back on the CPU. Else ours."""
+        theirs = next(kind for kind in type(self).__mro__ if lightning_compat.is_lightnings(kind))
+        taken, strategy = inspect.signature(theirs).parameters, arguments.get("strategy")
+        is_ours = isinstance(strategy, Strategy) or strategy in [name for name in CLASSES if name != "ddp"]
         try:
-            yield
-        except ConfigError as error:
-            if type(error) is ConfigError:
-                error.__class__ = _misconfiguration(self._stock("utilities.exceptions.MisconfigurationException"))
-            raise
+            if not is_ours:
+                theirs(**{name: own for name, own in arguments.items() if name in taken})
+        except Exception as error:
+            error.add_note(f"instep: {ours}")
+            return error
+        return ours
 
     def _stock(self, path: str) -> Any:
         return lightning_compat.stock(self, path)

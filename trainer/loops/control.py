@@ -81,10 +81,7 @@ class Control:
     @property
     def finished(self) -> bool:
         """Whether the fit has reached a limit, or has agreed to stop."""
-        settings, progress = self.settings, self.progress
-        epochs = -1 if settings.max_epochs is None else settings.max_epochs
-        out_of_steps = 0 <= settings.max_steps <= progress.global_step
-        return out_of_steps or 0 <= epochs <= progress.epoch or self.stopping
+        return self.stopping or self.progress.has_reached(self.settings.max_epochs, self.settings.max_steps)
 
     def own_flags(self) -> Flags:
         """Add the time since the last call to the fit's clock, and return this rank's wishes."""

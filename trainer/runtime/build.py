@@ -120,7 +120,7 @@ def build(
     saver = checkpointing.Saver(trainer, registry, resumable=fitting)
     profiling.wrap(saver, "save", "save_checkpoint")
     restore = partial(checkpointing.restore_now, trainer, request, registry)
-    trainer.active_run = active = ActiveRun(loaders, logs, precision, rank.stop, saver.save, restore)
+    trainer.active_run = active = ActiveRun(loaders, logs, precision, rank.stop, saver.save, saver.dump, restore)
     set_up.prepare_data(trainer)
     logs.writer.open()
     loaders.world_size_was_read = False  # `prepare_data` builds no loaders
@@ -161,6 +161,7 @@ def build(
     cleanup.callback(wrapping.undo, with_weights=False)
     placement = strategy.place(module)
     bundle = Bundle(module, precision.autocast)
+    bundle.skips_none = trainer.conventions.skips_empty
     if strategy.compile is not None:
         bundle.compiled = CompiledSteps(module, strategy.compile)
     if world.has_process_group:

@@ -29,7 +29,8 @@ def read(trainer: Facade, request: Request, registry: StateRegistry) -> dict[str
             state["progress"] = lightning_counters.progress_of(checkpoint)
         registry.load(state, Kind.POSITION)
     elif trainer.seed is None:  # so that `setup` splits the data as it did in training
-        trainer.run_seed = schema.unpack(checkpoint, None).get("seed", trainer.run_seed)
+        state = schema.unpack(checkpoint, None)
+        registry.load({name: state[name] for name in ("seed", "setup_generators") if name in state}, Kind.POSITION)
     return checkpoint
 
 
@@ -85,11 +86,8 @@ def restore_now(
     trainer.strategy.world.barrier()  # the file may be removed next
 
 
-def write(trainer: Facade, state: State, path: FilePath, options: Any) -> None:
-    """Make a checkpoint of `state`, and pass it through the hooks of `trainer`.
-
-    Rank 0 writes it to `path`, with the storage `options` of a plugin.
-    """
+def assemble(trainer: Facade, state: State) -> dict[str, Any]:
+    """Make a checkpoint of `state`, and pass it through the hooks of `trainer`."""
     model, datamodule = trainer.lightning_module, trainer.datamodule
     checkpoint = schema.pack(state, trainer.run_progress, datamodule) | {"epoch": trainer.current_epoch}
     for owner in (model, datamodule):
@@ -97,8 +95,13 @@ def write(trainer: Facade, state: State, path: FilePath, options: Any) -> None:
     for callback in trainer.callbacks if "callbacks" in state else ():
         callback.on_save_checkpoint(trainer, model, checkpoint)
     model.on_save_checkpoint(checkpoint)
+    return checkpoint
+
+
+def write(trainer: Facade, checkpoint: dict[str, Any], path: FilePath, options: Any) -> None:
+    """On rank 0 of `trainer`, write `checkpoint` to `path`, with the storage `options` of a plugin."""
     if trainer.is_global_zero:
-        trainer.storage.write(checkpoint, path, model, datamodule, options)
+        trainer.storage.write(checkpoint, path, trainer.lightning_module, trainer.datamodule, options)
 
 
 class Saver:
@@ -111,13 +114,19 @@ class Saver:
         self.loop: FitLoop | None = None
         """Set once a fit's loop exists, which must hear of every save."""
 
-    def save(self, path: FilePath, weights_only: bool, options: Any) -> None:
-        """A collective: write to `path` with `options`, with or without (`weights_only`) what a resume needs."""
-        world, whole = self.trainer.strategy.world, self.resumable and not weights_only
+    def dump(self, weights_only: bool) -> dict[str, Any]:
+        """A collective: a checkpoint as a dict, with or without (`weights_only`) what a resume needs."""
         if self.loop is not None:
             self.loop.prepare_to_save()
+        with self.trainer.strategy.world.heartbeat.during(Phase.CHECKPOINT):
+            kinds = CHECKPOINT if self.resumable and not weights_only else WEIGHTS_ONLY
+            return assemble(self.trainer, self.registry.save(*kinds))
+
+    def save(self, path: FilePath, weights_only: bool, options: Any) -> None:
+        """A collective: write `dump(weights_only)` to `path`, with the storage `options` of a plugin."""
+        world, checkpoint = self.trainer.strategy.world, self.dump(weights_only)
         with world.heartbeat.during(Phase.CHECKPOINT):
-            write(self.trainer, self.registry.save(*(CHECKPOINT if whole else WEIGHTS_ONLY)), path, options)
+            write(self.trainer, checkpoint, path, options)
             world.barrier()
-        if self.loop is not None and whole:
+        if self.loop is not None and not weights_only:
             self.loop.control.note_save()

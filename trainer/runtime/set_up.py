@@ -5,7 +5,7 @@ import torch
 from instep.core import lightning_compat
 from instep.core.hooks import Hooks, invoke
 from instep.core.precision import Precision
-from instep.core.rng import seed_all
+from instep.core.rng import host_state, seed_all, set_host_state
 from instep.core.seeder import Seeder
 from instep.facade.facade import Facade
 from instep.strategies.changes import Change, Contents
@@ -34,6 +34,8 @@ def run_hooks(trainer: Facade, hooks: Hooks, precision: Precision, seeder: Seede
     """
     module, datamodule, stage = trainer.lightning_module, trainer.datamodule, trainer.state.fn
     seed_all((seeder.setup_seed, "setup"), seeder.devices)  # the same on all ranks, so that a random split agrees
+    if trainer.setup_generators is not None:
+        set_host_state(trainer.setup_generators)
     torch_seed = torch.initial_seed()
     if datamodule is not None:
         for earlier in trainer.data_stages if replay_earlier_stages else ():
@@ -45,10 +47,11 @@ def run_hooks(trainer: Facade, hooks: Hooks, precision: Precision, seeder: Seede
         for hook in hooks.of("setup"):
             invoke(hook, stage=stage)
         with precision.default_dtype():
-            for name in ("configure_sharded_model", "configure_model"):
-                if own := hooks.override(name):
-                    own()
+            if lightning_compat.override(type(module), "configure_sharded_model"):
+                module.configure_sharded_model()
+            module.configure_model()
     hooks.follow_callbacks()
     module.trainer = trainer  # also for the modules that those hooks made
+    seeder.after_setup = None if trainer.setup_generators is None else host_state()
     if trainer.seed is None:  # the Trainer's own seed comes before one that is only meant to fix a split
-        seeder.note_seeding(torch_seed, all_generators=True)
+        seeder.note_seeding(torch_seed, all_generators=trainer.setup_generators is None)

@@ -50,6 +50,12 @@ def add_objects(
     if trainer.run_id is not None:
         add("run", Kind.IDENTITY, lambda: trainer.run_id, partial(setattr, trainer, "run_id"))
     add("seed", Kind.POSITION, lambda: trainer.run_seed, partial(setattr, trainer, "run_seed"))
+    add(
+        "setup_generators",
+        Kind.POSITION,
+        lambda: trainer.setup_generators,
+        partial(setattr, trainer, "setup_generators"),
+    )
     add("exact_noise", Kind.POSITION, lambda: trainer.exact_noise, partial(_load_exact_noise, trainer))
     add("progress", Kind.POSITION, lambda: copy.copy(progress), lambda saved: vars(progress).update(vars(saved)))
     add(

@@ -106,7 +106,7 @@ def check_data(command: str, passed: dict[str, Any], model: Any, datamodule: Any
     """Check the loaders that were `passed`, and that `command` gets data from them, `datamodule` or `model`."""
     for stage, loader in passed.items():
         if getattr(settings, f"limit_{stage}_batches"):
-            flatten(loader, stage, settings.conventions.skips_empty_loaders)
+            flatten(loader, stage, settings.conventions.skips_empty)
     needed = LOADER_STAGES[command][0]
     hook = f"{needed}_dataloader"
     wanted = getattr(settings, f"limit_{needed}_batches")

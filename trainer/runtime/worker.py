@@ -42,7 +42,7 @@ from .special_hooks import SpecialHooks
 from .wrapping import Wrapping
 
 _COUNTS = {
-    "fit": ("estimated_stepping_batches", "num_training_batches", "num_val_batches"),
+    "fit": ("num_training_batches", "num_val_batches"),
     "validate": ("num_val_batches",),
     "test": ("num_test_batches",),
     "predict": ("num_predict_batches",),
@@ -151,6 +151,8 @@ class Job:
         trainer, request = self.trainer, self.request
         assert trainer.active_run is not None
         trainer.active_run.trial = partial(make_loops.run_trial, trainer, request, parts)
+        if trainer.conventions.resets_between_calls:
+            self.model.zero_grad()
         self._announce(parts)
         if trainer.enable_autolog_hparams:
             parts.logs.writer.log_hyperparameters(self.model, trainer.datamodule)
@@ -266,6 +268,7 @@ class Job:
         if world.joined:
             chosen = world.broadcast((trainer.run_id, trainer.run_seed, request.seed), tag="start-up")
             trainer.run_id, trainer.run_seed, request.seed = chosen
+            trainer.setup_generators = world.broadcast(trainer.setup_generators, tag="start-up")
             run_folder.fix_versions(trainer, world)
         selection.give_default_folder(trainer)
         lightnings_rank = lightning_compat.set_rank(world.rank)
