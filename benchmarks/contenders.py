@@ -119,6 +119,12 @@ def with_instep(work, constrained=False, **options):
     trainer.fit(Classifier(work, instep.Constraint("<=", BOUND) if constrained else None), work.loader(shuffle=True))
 
 
+def with_drop_in(work):
+    """As under Lightning, the loader's batch is one rank's."""
+    trainer = instep.lightning.Trainer(max_epochs=1, default_root_dir=tempfile.gettempdir(), **OPTIONS, **QUIET)
+    trainer.fit(Classifier(work), work.loader(RANKS, shuffle=True))
+
+
 def with_instep_on_gloo(work, **options):
     os.environ["INSTEP_SHARED_MEMORY"] = "0"
     with_instep(work, **options)
@@ -170,6 +176,8 @@ def entrants(workload):
         race |= {"Accelerate": with_accelerate} if find_spec("accelerate") else {}
         race |= {"Lightning": with_lightning}
     race["instep"] = with_instep
+    if workload in ("mlp", "tensors"):
+        race["drop-in"] = with_drop_in
     if on_gloo and workload in ("mlp", "tensors"):
         race["instep, gloo alone"] = with_instep_on_gloo
     return race | ({"instep, CUDA graphs": with_instep_in_graphs} if KIND != "cpu" and workload == "mlp" else {})

@@ -39,7 +39,7 @@ class Bundle(nn.Module):
                 not run, but the wrappers around this module still do, which keeps a rank in step with the others.
             replica: A copy of the model, to run in its place.
         """
-        outputs = []
+        outputs: list[Any] = []
         for arguments in calls:
             if self.skips_none and arguments[0] is None and step == "training_step":
                 outputs.append(None)

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import lightning.pytorch as pl
 import psutil
 import torch
 from torch import nn
@@ -46,6 +48,19 @@ def trainer(strategy="single", replicas=None, **options):
     elif strategy == "fsdp_blocks":
         strategy = FSDP(blocks=["Linear"])
     return instep.Trainer(strategy=strategy, **(defaults | options))
+
+
+_QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+_PLAIN = _QUIET | {"num_sanity_val_steps": 0, "max_epochs": 1, "accelerator": "cpu", "precision": "64-true"}
+
+
+def theirs(**options):
+    """Lightning's own Trainer, which gives the right values for code that was written for it."""
+    return pl.Trainer(**(_PLAIN | options))
+
+
+def drop_in(ranks=1, **options):
+    return instep.lightning.Trainer(**(_PLAIN | {"devices": ranks} | options))
 
 
 def pairs(count, features=4):
@@ -90,6 +105,22 @@ class Regression(instep.Module):
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=0.03)
+
+
+class Plain(pl.LightningModule):
+    """`Regression`, as a module that knows nothing of instep."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1)).double()
+        self.lr = 0.05
+
+    forward, errors, loss = Regression.forward, Regression.errors, Regression.loss
+    training_step, validation_step = Regression.training_step, Regression.validation_step
+    test_step, predict_step = Regression.test_step, Regression.predict_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.lr, momentum=0.5)
 
 
 class BySGD(Regression):
@@ -199,6 +230,12 @@ def run(*command, status=0, seconds=200, **environment):
         out, err = process.communicate(timeout=seconds)
     assert process.returncode == status, out[-6000:] + err[-6000:]
     return out, err
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def alive(pid):

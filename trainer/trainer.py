@@ -485,7 +485,7 @@ class Trainer(Facade):
         self.run_status.enter("train" if request.command == "fit" else request.command)
         self.run_status.in_last_batch = False
         if self.conventions.resets_between_calls:
-            self.run_results.clear()
+            self.run_results.start_call()
         if self.rank_layout.cluster is None:
             run_folder.fix_versions(self, World())
         display, step = Display(self._inform), self.global_step

@@ -47,6 +47,8 @@ class RankSpec:
     stop_signals: list[int]
     """Those that the caller takes for a request to stop. The rank ignores the others."""
     job: Payload
+    on_terminal: bool
+    """Whether its output is passed on to a terminal, as it is. Progress bars ask."""
 
 
 class _SupervisorPipe:
@@ -124,6 +126,8 @@ def _flush() -> None:
 
 def _take_over(spec: RankSpec, line: _SupervisorPipe) -> None:
     os.environ.update(RANK=str(spec.rank), LOCAL_RANK=str(spec.rank), WORLD_SIZE=str(spec.size))
+    if spec.on_terminal:
+        vars(sys.stdout)["isatty"] = lambda: True
     random.seed()
     np.random.seed()
     warnings.showwarning = line.show_warning  # type: ignore[assignment]

@@ -53,7 +53,10 @@ def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Super
         stack.callback(supervisor.end_all)
         stop.on_first = _announce_stop
         for rank, own in enumerate(devices):
-            spec = RankSpec(rank, len(devices), own, backend, supervision.folder, stop.caught, shipment.payload)
+            on_terminal = rank == 0 and getattr(sys.stdout, "isatty", bool)()
+            spec = RankSpec(
+                rank, len(devices), own, backend, supervision.folder, stop.caught, shipment.payload, on_terminal
+            )
             supervisor.add(_Rank(settings, spec, bulk, store))
         return supervisor.run()
 
@@ -75,8 +78,10 @@ class _Relay:
 
     def read(self) -> bool:
         data = os.read(self.descriptor, 1 << 16)
-        whole, newline, self.partial = (self.partial + self.decoder.decode(data)).rpartition("\n")
-        self._write(whole + newline)
+        text = self.partial + self.decoder.decode(data)
+        end = max(text.rfind("\n"), text.rfind("\r")) + 1  # a progress bar ends no line
+        self.partial = text[end:]
+        self._write(text[:end])
         return bool(data)
 
     def flush(self) -> None:

@@ -11,7 +11,7 @@ import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
-from kit import Regression, assert_same, loader, note, notes, plain, trainer
+from kit import Regression, assert_same, loader, note, notes, plain, theirs, trainer
 from lightning.pytorch import callbacks, demos, loggers
 from lightning.pytorch.demos import boring_classes, transformer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -23,12 +23,6 @@ pytestmark = [
     pytest.mark.contract,
     pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
 ]
-
-
-def theirs(**options):
-    defaults = {"logger": False, "enable_checkpointing": False, "num_sanity_val_steps": 0, "max_epochs": 1}
-    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu", "precision": "64-true"}
-    return pl.Trainer(**(defaults | quiet | options))
 
 
 def numbers(metrics):
@@ -265,15 +259,23 @@ WORKING = {
     "BackboneFinetuning": lambda: callbacks.BackboneFinetuning(unfreeze_backbone_at_epoch=1),
     "WeightAveraging": lambda: callbacks.WeightAveraging(),
     "EMAWeightAveraging": lambda: callbacks.EMAWeightAveraging(decay=0.5),
+    "StochasticWeightAveraging": lambda: callbacks.StochasticWeightAveraging(0.02, swa_epoch_start=2),
+    "GradientAccumulationScheduler": lambda: callbacks.GradientAccumulationScheduler({1: 5}),
+    "ModelPruning": lambda: callbacks.ModelPruning("l1_unstructured", amount=0.2),
+    "DeviceStatsMonitor": lambda: callbacks.DeviceStatsMonitor(),
+    "ThroughputMonitor": lambda: callbacks.ThroughputMonitor(lambda batch: len(batch[0]), window_size=2),
+}
+TESTED_ELSEWHERE = {
+    *("ProgressBar", "TQDMProgressBar", "RichProgressBar", "ModelSummary", "RichModelSummary", "SpikeDetection"),
+    *("BatchSizeFinder", "LearningRateFinder", "BasePredictionWriter", "OnExceptionCheckpoint"),
 }
 
 
 @pytest.mark.parametrize("name", sorted(callbacks.__all__))
-def test_every_stock_callback_works_or_is_refused_by_name(name):
+def test_every_stock_callback_works(name):
     if name not in WORKING:
-        kind = type(name, (getattr(callbacks, name),), {})
-        with pytest.raises(instep.ConfigError, match=f"The callback {name} is not supported. \\w+"):
-            trainer(callbacks=[object.__new__(kind)])
+        assert name in TESTED_ELSEWHERE
+        assert f"callbacks.{name}" in Path(__file__).with_name("test_tools.py").read_text()
         return
 
     def effects(make, folder, *chosen):
@@ -281,7 +283,7 @@ def test_every_stock_callback_works_or_is_refused_by_name(name):
         saves = any(isinstance(own, callbacks.Checkpoint) for own in chosen)
         options = {"logger": loggers.CSVLogger(folder), "enable_checkpointing": saves, "default_root_dir": folder}
         own = make(max_epochs=3, log_every_n_steps=5, callbacks=list(chosen), **options)
-        own.fit(model := copy.deepcopy(start), loader(), loader())
+        own.fit(model := copy.deepcopy(start), loader(35), loader())
         saved = {path.name: torch.load(path)["global_step"] for path in Path(folder).rglob("*.ckpt")}
         (table,) = Path(folder).rglob("metrics.csv")
         return model.state_dict(), [own.global_step, saved, set(table.read_text().splitlines()[0].split(","))]
@@ -293,6 +295,8 @@ def test_every_stock_callback_works_or_is_refused_by_name(name):
     for ranks in (1, 2):
         our_weights, our_others = effects(partial(trainer, ranks), f"ours{ranks}", WORKING[name]())
         assert_same(our_weights, weights)
+        if name == "ThroughputMonitor" and ranks > 1:  # it adds the rates of all ranks together
+            others[2] |= {f"{stage}/{own}_per_sec" for stage in ("train", "validate") for own in ("batches", "samples")}
         assert our_others == others
 
 

@@ -2,21 +2,14 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
-from kit import assert_same, notes, run, started, write
+from kit import assert_same, free_port, notes, run, started, write
 from resumable import Resumable, fit
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextmanager

@@ -76,7 +76,8 @@ def host_state() -> dict[str, Any]:
 def set_host_state(state: dict[str, Any]) -> None:
     """Give them a `state` from `host_state`."""
     torch.set_rng_state(state["torch"].cpu().clone())
-    np.random.set_state(("MT19937", state["numpy"][0].tolist(), *state["numpy"][1:]))
+    words, position, has_gauss, gauss = state["numpy"]
+    np.random.set_state(("MT19937", words.tolist(), position, has_gauss, gauss))
     random.setstate((state["python"][0], tuple(state["python"][1].tolist()), state["python"][2]))
 
 

@@ -62,6 +62,13 @@ def _view(kind: type[loops.View]) -> Any:
     return property(kind, doc=kind.__doc__)
 
 
+class _History:
+    """All values that the loggers got, by name. It is no property, so that a subclass may take the name for its own."""
+
+    def __get__(self, trainer: "Facade", kind: object = None) -> History:
+        return self if trainer is None else trainer.run_results.history
+
+
 class Facade(Settings):
     """The Trainer's state, and its properties. `Trainer` adds the methods that start a run."""
 
@@ -105,7 +112,8 @@ class Facade(Settings):
         self._assigned_ckpt_path: FilePath | None = None
 
     def _new_results(self) -> Results:
-        return Results(self.conventions.logs_as_lightning)
+        as_lightning = self.conventions.logs_as_lightning
+        return Results(as_lightning, None if as_lightning and self.precision != "64-true" else torch.float64)
 
     # What the run is doing.
 
@@ -423,10 +431,7 @@ class Facade(Settings):
             self.active_run.logs.catch_up()
         return self.run_results
 
-    @property
-    def history(self) -> History:
-        """All values that the loggers got, by name."""
-        return self.run_results.history
+    history = _History()
 
     @property
     def loggers(self) -> list[Any]:

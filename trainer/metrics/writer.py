@@ -28,10 +28,16 @@ def only_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 class Results:
-    """The latest values. They are alike on all ranks, and outlive a run. See `Conventions` for `as_lightning`."""
+    """The latest values. They are alike on all ranks, and outlive a run.
 
-    def __init__(self, as_lightning: bool = False) -> None:
+    Args:
+        as_lightning: See `Conventions.logs_as_lightning`.
+        dtype: Of the values. None for torch's default.
+    """
+
+    def __init__(self, as_lightning: bool = False, dtype: torch.dtype | None = torch.float64) -> None:
         self.as_lightning = as_lightning
+        self._dtype = dtype
         self.callback: dict[str, Tensor] = {}
         self.logged: dict[str, Tensor] = {}
         self.bar: dict[str, float] = {}
@@ -40,7 +46,7 @@ class Results:
     def as_tensor(self, value: float) -> Tensor:
         """A reduced `value` as `callback_metrics` holds it."""
         with torch.inference_mode(False):
-            return torch.tensor(float(value), dtype=None if self.as_lightning else torch.float64)
+            return torch.tensor(float(value), dtype=self._dtype)
 
     def show(self, reduced: Mapping[str, Reduced], of_evaluation_step: bool = False) -> None:
         """Show `reduced` values, which may be `of_evaluation_step`, in the Trainer's metrics and the progress bar."""
@@ -52,6 +58,10 @@ class Results:
                 self.logged[name] = tensor
             if route.prog_bar:
                 self.bar[name] = value
+
+    def start_call(self) -> None:
+        """As `clear`, but with new dicts: a script may have kept a fit's `callback_metrics` while it tests."""
+        self.callback, self.logged, self.bar = {}, {}, {}
 
     def clear(self) -> None:
         """Forget the latest values. The history stays."""

@@ -195,10 +195,10 @@ class Job:
         if resume.state:
             resume.restore()
             say(f"going on from {resume.source}, at epoch {progress.epoch} and step {progress.step}")
-        trainer.history.bounds = parts.multipliers.bounds()
+        bounds = trainer.run_results.history.bounds = parts.multipliers.bounds()
         if request.start is not None and world.rank == 0:
             where = {"folder": trainer.default_root_dir, "checkpoint": request.ckpt_path, "step": progress.step}
-            what = {"settings": parts.settings.shown(), "bounds": trainer.history.bounds}
+            what = {"settings": parts.settings.shown(), "bounds": bounds}
             starts.record(replace(request.start, run=trainer.run_id, **where, **what), parts.settings.config)  # type: ignore[arg-type]
         first_step = progress.step
         loop = make_loops.fit_loop(trainer, request, parts)
