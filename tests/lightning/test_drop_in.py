@@ -56,6 +56,7 @@ def test_it_is_lightnings_trainer_with_its_signatures():
     assert isinstance(own.strategy, strategies.SingleDeviceStrategy)
     assert isinstance(drop_in(2).strategy, strategies.DDPStrategy)
     assert not isinstance(drop_in(2).strategy, strategies.SingleDeviceStrategy)
+    assert drop_in(ours := instep.strategies.DDP()).strategy is trainer(ours).strategy is ours
 
 
 def test_a_subclass_may_use_common_names_for_itself():

@@ -39,7 +39,8 @@ class Arguments:
 
 def translate(given: Arguments, plugins: list[Any]) -> Arguments:
     """Put the `plugins`, and Lightning's objects among the `given` arguments, into instep's terms."""
-    if isinstance(given.strategy, classes("strategies", "Strategy")):
+    is_ours = isinstance(given.strategy, strategies.Strategy)  # the drop-in has those pass for Lightning's too
+    if not is_ours and isinstance(given.strategy, classes("strategies", "Strategy")):
         held = [getattr(given.strategy, name, None) for name in ("_checkpoint_io", "_precision_plugin")]
         plugins = [*plugins, *filter(None, [*held, getattr(given.strategy, "cluster_environment", None)])]
         _take_strategy(given, given.strategy)
