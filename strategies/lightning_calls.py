@@ -1,6 +1,7 @@
 """What Lightning's callbacks and users' modules call on `trainer.strategy`, in terms of the world and the Trainer."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -114,7 +115,11 @@ class LightningCalls:
         name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower().replace("avg", "mean")
         if not is_everyone(group) or name not in _REDUCTIONS:
             raise ConfigError("`strategy.reduce` takes reduce_op 'mean', 'sum', 'max' or 'min', over all ranks.")
-        return _REDUCTIONS[name](torch.stack(self._gather(tensor.detach().cpu()))).to(tensor.device)
+        result = _REDUCTIONS[name](torch.stack(self._gather(tensor.detach().cpu()))).to(tensor.device)
+        if self.trainer is not None and self.trainer.conventions.reduces_in_place and self.world_size > 1:
+            with torch.inference_mode():  # behind autograd's back, as torch.distributed does it
+                tensor.data.copy_(result)
+        return result
 
     def all_gather(self, *args: Any, **kwargs: Any) -> Tensor:
         """A collective: every rank's tensor, stacked. `args` and `kwargs` are those of the module's `all_gather`."""
@@ -137,6 +142,10 @@ class LightningCalls:
         """A collective: `manual_backward` of `closure_loss`, with `args` and `kwargs`. `optimizer` is not used."""
         self.lightning_module.manual_backward(closure_loss, *args, **kwargs)
         return closure_loss
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        """It changes nothing: each `manual_backward` averages, which adds up to the same gradient."""
+        return nullcontext()
 
     def teardown(self) -> None:
         """Every run has left nothing to tear down."""

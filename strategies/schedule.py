@@ -48,6 +48,18 @@ class Schedule:
         return iter(())
 
 
+class WithDummies(Schedule):
+    """Every rank runs the same number of passes, because the user's step calls torch.distributed itself."""
+
+    ranks_run_alone = False
+
+    def pass_count(self, own: int, most: int) -> int:
+        return most
+
+    def agree_on_backward(self, loss: Tensor | None, counts: bool, unsafe_if_nan: bool) -> bool:
+        return counts or (loss is not None and loss.requires_grad and bool(loss.isfinite()))  # it may hold one too
+
+
 class Lockstep(Schedule):
     """Every rank runs the same number of passes, because each pass holds collectives."""
 

@@ -62,6 +62,7 @@ class Trainer(Caller):
         **settings: Any,
     ) -> None:
         check_names(settings, _OWN_ARGUMENTS)
+        of_subclass = set(vars(self))
         given = arguments_compat.translate(Arguments(strategy, accelerator, devices, settings), as_list(plugins))
         super().__init__(**given.settings)
         self.cluster_environment = given.environment
@@ -97,6 +98,7 @@ class Trainer(Caller):
                 )
         if self.fast_dev_run and self.loggers:
             self.loggers = [lightning_compat.stock(self, "loggers.logger.DummyLogger")()]
+        self._own_names = set(vars(self)) - of_subclass
 
     def fit(
         self,

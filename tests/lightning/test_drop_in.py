@@ -1,6 +1,7 @@
 """`instep.lightning.Trainer` against Lightning's own, and what `instep.Trainer` says where it differs."""
 
 import copy
+import csv
 import inspect
 import os
 import signal
@@ -14,9 +15,11 @@ import pytest
 import torch
 from kit import Plain, assert_same, drop_in, loader, note, notes, pairs, plain, theirs, trainer
 from lightning.pytorch import callbacks, loggers, strategies
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from omegaconf import OmegaConf
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, random_split
+from torch import nn
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, random_split
 
 import instep
 
@@ -56,7 +59,8 @@ def test_it_is_lightnings_trainer_with_its_signatures():
     assert isinstance(own.strategy, strategies.SingleDeviceStrategy)
     assert isinstance(drop_in(2).strategy, strategies.DDPStrategy)
     assert not isinstance(drop_in(2).strategy, strategies.SingleDeviceStrategy)
-    assert drop_in(ours := instep.strategies.DDP()).strategy is trainer(ours).strategy is ours
+    ours = instep.strategies.DDP()
+    assert drop_in(2, strategy=ours).strategy is trainer(ours).strategy is ours
 
 
 def test_a_subclass_may_use_common_names_for_itself():
@@ -246,7 +250,8 @@ class Gathering(Plain):
 
 def test_all_gather_stacks_and_uneven_shares_become_one_row():
     expected = plain(model := Gathering(), loader(11, 8))
-    drop_in(2).fit(model, loader(11, 4))
+    with pytest.warns(UserWarning, match="`all_gather` got shares of unequal length"):
+        drop_in(2).fit(model, loader(11, 4))
     assert_same(model, expected)
     assert sorted(notes("in step")) == [[1, 3, 1]] * 2 + [[2, 4, 1]] * 2
     assert notes("in hook") == [{"number": [0, 1], "pair": [[1, 10], [1, 10]], "uneven": [[0, 0, 1]]}] * 2
@@ -364,3 +369,121 @@ def test_a_trainer_counts_and_saves_before_any_run():
     own.save_checkpoint("first.ckpt")
     assert_same(Plain.load_from_checkpoint("first.ckpt"), model)
     assert own._checkpoint_connector.dump_checkpoint()["state_dict"].keys() == model.state_dict().keys()
+
+
+@pytest.mark.parametrize("make", [drop_in, partial(drop_in, 2), partial(trainer, 2)])
+def test_what_the_script_gives_a_csv_logger_stays_before_between_and_after_calls(make):
+    def job(make):
+        own, model = make(logger=(logger := loggers.CSVLogger("."))), Plain()
+        model.save_hyperparameters({"lr": 1})
+        logger.log_hyperparams({"before": 1})
+        logger.log_metrics({"saved": 1}, 0)
+        logger.save()
+        logger.log_metrics({"pending": 1}, 0)
+        own.fit(model, loader(), loader())
+        logger.log_metrics({"between": 1}, 9)
+        own.test(model, loader(), verbose=False)
+        logger.log_hyperparams({"after": 1})
+        logger.log_metrics({"after": 1}, 9)
+        logger.save()
+        (table,) = Path(logger.log_dir).glob("*.csv")
+        rows = [{name for name, value in row.items() if value} for row in csv.DictReader(table.read_text().split())]
+        return rows, (table.parent / "hparams.yaml").read_text()
+
+    assert job(make) == job(theirs)
+
+
+def test_a_rank_sees_the_samples_loaders_and_sums_that_it_would_under_lightning():
+    class Looking(Plain):
+        def on_train_start(self):
+            shown, number = self.trainer.train_dataloader, torch.tensor(self.global_rank + 1.0)
+            self.trainer.strategy.reduce(number, reduce_op="sum")
+            counts = [len(shown), len(shown.sampler), len(self.trainer.val_dataloaders), number.item()]
+            note("counts", [*counts, isinstance(shown.sampler, DistributedSampler), self.trainer.num_training_batches])
+            note("shown", [self.global_rank, torch.cat(list(shown)).tolist()])
+            shown.collate_fn = lambda samples: -torch.stack(samples)
+
+        def training_step(self, batch, batch_idx):
+            with self.trainer.strategy.block_backward_sync():
+                note("order", self.all_gather(batch).T.flatten().tolist())
+            return self.net[0].bias.sum()
+
+        def validation_step(self, batch, batch_idx):
+            pass
+
+    combined = CombinedLoader([DataLoader(range(12), 2), DataLoader(range(4), 2)], "max_size")
+    drop_in(2).fit(Looking(), DataLoader(torch.arange(8), 2), combined)
+    assert notes("counts") == [[2, 4, 3, 3, True, 2]] * 2
+    assert dict(notes("shown")) == {0: [0, 2, 4, 6], 1: [1, 3, 5, 7]}
+    assert sorted(notes("order")) == [[-4, -5, -6, -7]] * 2 + [[0, -1, -2, -3]] * 2
+
+
+def test_attributes_of_the_trainer_come_back_from_the_ranks():
+    class Mine(instep.lightning.Trainer):
+        def __init__(self, **options):
+            self.saved = []
+            super().__init__(**options)
+            self.epochs = 0
+
+        def save_checkpoint(self, filepath, *args, **kwargs):
+            self.saved.append(os.path.basename(filepath))
+            super().save_checkpoint(filepath, *args, **kwargs)
+
+    class Counting(Plain):
+        def on_train_epoch_end(self):
+            self.trainer.epochs += 1
+            self.trainer.flag = "new"
+
+    own = Mine(accelerator="cpu", devices=2, max_epochs=2, logger=False)
+    saved = own.saved
+    own.fit(Counting(), loader())
+    assert (saved, own.epochs, own.flag) == (["epoch=0-step=3.ckpt", "epoch=1-step=6.ckpt"], 2, "new")
+    assert own.saved is saved
+
+
+class Centring(nn.Module):
+    def forward(self, x):
+        torch.distributed.all_reduce(x.detach().sum())
+        return x
+
+
+@pytest.mark.parametrize("make", [partial(drop_in, 2), partial(trainer, 2, split_batches=False)])
+def test_a_rank_with_no_samples_takes_part_in_the_steps_own_collective(make):
+    expected = plain(model := Plain(), loader(9, 4))
+    model.net.append(Centring())
+    with pytest.warns(
+        UserWarning, match=r"`Centring.forward` calls torch.distributed itself, and the ranks have \[1, 0"
+    ):
+        (own := make(hang_timeout=20)).fit(model, loader(9, 2), loader(9, 2))
+    assert_same(model, expected)
+    assert own.callback_metrics["val/loss"].item() == pytest.approx(expected.loss(pairs(9).tensors).item())
+
+
+def test_an_error_in_an_uneven_last_batch_says_so():
+    model = Plain()
+    model.net.insert(1, nn.BatchNorm1d(6))
+    with pytest.raises(ValueError, match=r"(?s)more than 1 value.*the ranks have \[2, 1\] of its samples"):
+        drop_in(2).fit(model, loader(19, 4))
+
+
+@pytest.mark.parametrize("sanity", [0, 1])
+def test_a_hook_may_turn_validation_off_and_on_and_hooks_get_the_divided_loss(sanity):
+    class Late(Plain):
+        def on_train_epoch_start(self):
+            self.trainer.limit_val_batches = float(self.current_epoch == 1)
+
+        def on_validation_start(self):
+            self.seen.append(("validation", self.current_epoch))
+
+        def on_before_backward(self, loss):
+            self.seen.append(round(loss.item(), 8))
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.seen.append(round(outputs["loss"].item(), 8))
+
+    def job(make):
+        (model := Late()).seen = []
+        make(max_epochs=3, num_sanity_val_steps=sanity, accumulate_grad_batches=2).fit(model, loader(28), loader())
+        return model.seen
+
+    assert ("validation", 1) in as_under_lightning(job)

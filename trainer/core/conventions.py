@@ -18,7 +18,12 @@ class Conventions:
     counts_cut_epoch: bool = False
     """`current_epoch` is the next after a stop in mid-epoch, and as soon as a resume from an epoch's end starts."""
     shards_samplers: bool = False
-    """Every map-style loader is dealt out among the replicas, and an epoch's last samples are spread over all."""
+    """Every map-style loader is dealt out among the replicas, a sample to each in turn, as by a DistributedSampler.
+    `trainer.train_dataloader` and its kin show a rank's part."""
+    reduces_in_place: bool = False
+    """`strategy.reduce` also writes its result into the tensor that it was given."""
+    divides_hook_loss: bool = False
+    """Hooks get a batch's loss divided by `accumulate_grad_batches`."""
     skips_empty: bool = False
     """A training batch that is None is skipped. So is an evaluation's loader with no batches, with a warning."""
     sets_up_from_caller: bool = False

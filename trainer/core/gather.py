@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -72,7 +73,7 @@ def all_gather(
         if not (stacks and replicated and value.ndim):
             return rows
         lengths = gather(torch.tensor([len(value)], device="cpu")).tolist()
-        return rows.unflatten(0, (len(lengths), len(value))) if len(set(lengths)) == 1 else rows[None]
+        return rows.unflatten(0, (len(lengths), len(value))) if len(set(lengths)) == 1 else _as_one_row(rows)
 
     data = tree.map_where(_is_column, as_rows, data)
     alone = context is None or (context.statistics is None if context.in_step else stacks)
@@ -83,6 +84,16 @@ def all_gather(
         return tree.map_where(_is_column, in_step, data)
     own = tree.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), data)
     return join(world.gather_shares(own, "`self.all_gather`"), data, device, stacks)
+
+
+def _as_one_row(rows: Tensor) -> Tensor:
+    warnings.warn(
+        "`all_gather` got shares of unequal length, since instep pads no data. So the first dimension of its result "
+        "has one entry with all the rows, and not one for each rank. Flattening it is right; indexing it by rank or "
+        "transposing it is not.",
+        stacklevel=1,
+    )
+    return rows[None]
 
 
 def _is_numeric(value: Any) -> bool:
@@ -115,7 +126,7 @@ def join(parts: Sequence[Any], own: Any, device: torch.device, stacks: bool, pat
                 "Pad them to one size, or use `self.gather_objects`."
             )
         rows = torch.cat(filled).to(own.device)
-        return rows[None] if stacks else rows
+        return _as_one_row(rows) if stacks else rows
     lists = all(isinstance(part, list | tuple | np.ndarray) for part in parts)
     if lists and (len(set(map(len, parts))) > 1 or all(map(_is_column, parts))):  # such as an entry for each batch
         items = tree.to_device([item for part in parts for item in part], device)

@@ -123,6 +123,12 @@ def uncombined(given: Any) -> tuple[Any, str | None]:
     )
 
 
+def give_length(combined: Any) -> None:
+    """Let `len` work on the CombinedLoader `combined`, which otherwise wants `iter` first. No worker is started."""
+    kind = stock(combined, "utilities.combined_loader._SUPPORTED_MODES")[combined._mode]["iterator"]
+    combined._iterator = kind(combined.flattened)
+
+
 def logs_hyperparameters(owner: Any) -> bool:
     """Whether `owner` called `save_hyperparameters` and wants them logged."""
     return bool(getattr(owner, "_log_hyperparams", False))

@@ -17,6 +17,7 @@ from instep.strategies.watchdog.heartbeat import Phase
 from .bookmark import Place
 from .distribute import DistributedLoader, distribute
 from .held import HeldGenerators
+from .rank_view import rank_views
 from .share import Sharing, Source
 
 
@@ -26,6 +27,8 @@ class _Stage:
 
     loaders: list[DistributedLoader]
     period: int
+    turned_off: bool
+    """Whether its `limit_*_batches` was 0."""
     opened: bool = False
 
 
@@ -56,6 +59,7 @@ class Loaders:
     """Told of each new source."""
     _held: HeldGenerators = field(default_factory=HeldGenerators)
     _stages: dict[str, _Stage] = field(default_factory=dict)
+    _in_hook: bool = False
 
     def open(self, stage: str) -> list[DistributedLoader]:
         """A collective, when they are new: the loaders of `stage`, ready to be read. Training has at most one."""
@@ -90,6 +94,14 @@ class Loaders:
                 name: at for name, at in self.progress.loaders_built.items() if name != stage
             }
 
+    def shown(self, stage: str) -> Any:
+        """The user's loaders of `stage`, as `trainer.train_dataloader` and its kin give them."""
+        if stage == "val" and "train" in self._stages and not self._in_hook:
+            self.lengths(stage)  # as in Lightning, they are there before the first validation
+        given, settings, mesh = self.originals.get(stage), self.settings, self.world.mesh
+        deals = settings.conventions.shards_samplers and settings.use_distributed_sampler and not settings.split_batches
+        return rank_views(given, mesh) if deals and mesh.data_size > 1 else given
+
     def global_batch(self) -> int | None:
         """The size of a full training batch over all ranks, if it is known."""
         return next((loader.source.batch_size for loader in self.open("train")), None)
@@ -109,6 +121,9 @@ class Loaders:
 
     def _current(self, stage: str) -> _Stage | None:
         known = self._stages.get(stage)
+        if stage == "val" and known is not None and known.turned_off == bool(self.settings.limit_val_batches):
+            self.reload(stage)  # a hook has turned validation on or off
+            return None
         return known if known is not None and known.period == self._period() else None
 
     def _fetch(self, stage: str) -> _Stage:
@@ -121,11 +136,13 @@ class Loaders:
                 set_host_state(self.seeder.after_setup)
             if limit and (stage != "val" or override(self.model, "validation_step")):
                 hook = data_hook(self.datamodule, self.model, f"{stage}_dataloader")
+                self._in_hook = True
                 given = self.originals[stage] = self.passed[stage] if stage in self.passed else hook and hook()
+                self._in_hook = False
             loaders = [] if given is None else distribute(given, stage, self._sharing(stage), limit)
         for loader in loaders:
             self.on_fetch(stage, loader.source)
-        self._stages[stage] = _Stage(loaders, period)
+        self._stages[stage] = _Stage(loaders, period, not limit)
         return self._stages[stage]
 
     @contextmanager

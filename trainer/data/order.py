@@ -70,7 +70,7 @@ def set_epoch(sampler: Any, epoch: int) -> None:
 class Order:
     """Runs a `loader`'s sampler. With `per_replica`, `ranks × replicas` of its batches make one global batch.
 
-    If it `spreads`, an epoch's last samples go to all replicas alike. A custom batch sampler's batches stay whole.
+    If it `spreads`, the replicas take the samples in turn. A custom batch sampler's batches stay whole.
     """
 
     def __init__(
@@ -107,9 +107,13 @@ class Order:
                 return
             if self.group == 1:
                 draw = Draw(group[0], key, position, number)
+            elif self.spreads:
+                drawn = [index for batch in group for index in batch]
+                in_turn = [index for replica in range(self.group) for index in drawn[replica :: self.group]]
+                draw = Draw(in_turn, key, position, number)
             else:
                 sizes = [len(batch) for batch in group] + [0] * (self.group - len(group))
-                borders = None if self.spreads else list(accumulate(sizes, initial=0))[:: self.replicas]
+                borders = list(accumulate(sizes, initial=0))[:: self.replicas]
                 draw = Draw([index for batch in group for index in batch], key, position, number, borders)
             position += len(draw.indices)
             yield draw

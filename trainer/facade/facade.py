@@ -9,6 +9,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -47,7 +48,10 @@ def _in_stage(stage: RunningStage) -> Any:
 
 
 def _loaders(stage: str) -> Any:
-    return property(lambda self: self.attached_loaders.get(stage), doc=f"The {stage} loaders, as they were given.")
+    def read(self: "Facade") -> Any:
+        return self.attached_loaders.get(stage) if self.active_run is None else self.active_run.loaders.shown(stage)
+
+    return property(read, doc=f"The {stage} loaders, as they were given, or as Lightning shows them to a rank.")
 
 
 def _batch_counts(stage: str) -> Any:
@@ -106,10 +110,18 @@ class Facade(Settings):
         self.active_run: ActiveRun | None = None
         self.final_counts: dict[str, Any] = {}
         """What only a run can work out, such as `num_val_batches`, kept for reading after it."""
+        self.added_attributes = SimpleNamespace()
+        """Those that a subclass or a hook has given the Trainer. They come back from ranks, as a callback's do."""
+        self._own_names: set[str] = set()
         self._loggers: list[Any] = []
         self._assigned_progress: dict[str, Any] = {}
         self._ckpt_path: FilePath | None = None
         self._assigned_ckpt_path: FilePath | None = None
+
+    def note_added_attributes(self) -> None:
+        """Bring `added_attributes` up to date."""
+        vars(self.added_attributes).clear()
+        vars(self.added_attributes).update({key: own for key, own in vars(self).items() if key not in self._own_names})
 
     def _new_results(self) -> Results:
         as_lightning = self.conventions.logs_as_lightning

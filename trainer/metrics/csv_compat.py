@@ -7,6 +7,8 @@ from typing import Any
 
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 
+from instep.core import lightning_compat
+
 
 class AppendingWriter(ExperimentWriter):
     """Lightning's writer deletes the `metrics.csv` that it finds. This one goes on with it."""
@@ -15,7 +17,16 @@ class AppendingWriter(ExperimentWriter):
     """The bytes and the lines that `count` has seen, so that a checkpoint reads only what is new."""
 
     def _check_log_dir_exists(self) -> None:
-        self.metrics_keys, self._counted = [], (0, 0)
+        self._counted = (0, 0)
+        self._read_header()
+
+    def save(self) -> None:
+        if self.metrics:
+            self._read_header()  # the caller's writer and rank 0's take turns at one file
+        super().save()
+
+    def _read_header(self) -> None:
+        self.metrics_keys = []
         if self._fs.isfile(self.metrics_file_path):
             with self._fs.open(self.metrics_file_path, "r", newline="") as file:
                 self.metrics_keys = next(csv.reader(file), [])
@@ -69,6 +80,14 @@ class AppendingWriter(ExperimentWriter):
 
 
 def open_csv(logger: Any) -> AppendingWriter:
-    """Give a CSVLogger a writer that appends."""
+    """Give a CSVLogger a writer that appends, and that has all that its earlier one had been given."""
+    earlier = writer_of(logger)
     logger._experiment = writer = AppendingWriter(logger.log_dir)
+    if earlier is not None:
+        writer.metrics, writer.hparams = earlier.metrics, earlier.hparams
     return writer
+
+
+def writer_of(logger: Any) -> Any:
+    """The writer of `logger`, if it is a CSVLogger that has been used."""
+    return logger._experiment if lightning_compat.is_logger(logger, "CSVLogger") else None

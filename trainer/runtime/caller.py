@@ -190,7 +190,7 @@ class Caller(Facade):
                 self.print(
                     f"instep: there is no checkpoint in {selection.described(self)} yet, so this fit starts afresh."
                 )
-            request.keeps_tables = self.conventions.versioned_folders and bool(self.run_results.history)
+            request.keeps_tables = run_folder.goes_on_in_tables(self)
             self.run_progress, self.run_results = Progress(**assigned), self._new_results()
             if self.run_checkpoint is not None:
                 self.run_checkpoint.forget()
@@ -247,6 +247,8 @@ class Caller(Facade):
             self.run_results.start_call()
         if self.rank_layout.cluster is None:
             run_folder.fix_versions(self, World())
+            run_folder.open_tables(self, request)
+        self.note_added_attributes()
         display, step = Display(self._inform), self.global_step
         folder = os.getcwd() if is_remote(self.default_root_dir) else self.default_root_dir
         limits = self.watchdog_limits(self.rank_layout.world_size + bool(self.max_restarts))

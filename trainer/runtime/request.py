@@ -33,7 +33,7 @@ class Request:
     fresh: bool = True
     """Whether a fit starts from step 0."""
     keeps_tables: bool = False
-    """Whether a fit from step 0 goes on in the loggers' files, which this Trainer has written to before."""
+    """Whether a fit from step 0 goes on in the loggers' files, which they have written to before."""
     return_predictions: bool = True
     output_dir: str | None = None
     overwrite: bool = False

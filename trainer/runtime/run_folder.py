@@ -11,6 +11,7 @@ from instep.checkpoints import files, selection
 from instep.core import lightning_compat
 from instep.facade.facade import Facade
 from instep.folders import claims, locks, starts
+from instep.metrics.csv_compat import AppendingWriter, open_csv, writer_of
 from instep.strategies.distributed.world import World
 from instep.strategies.own_code import is_own
 
@@ -84,6 +85,26 @@ def fix_versions(trainer: Facade, world: World) -> None:
     versions = world.broadcast([own.version for own in loggers] if world.rank == 0 else [], tag="start-up")
     for logger, version in zip(loggers, versions, strict=False):
         lightning_compat.fix_version(logger, version)
+
+
+def goes_on_in_tables(trainer: Facade) -> bool:
+    """Whether a new fit of `trainer` adds to the CSV files: the script has begun them, or they belong to a version."""
+    writers = [own for own in map(writer_of, trainer.loggers) if own is not None]
+    return any(trainer.conventions.versioned_folders or not isinstance(own, AppendingWriter) for own in writers)
+
+
+def leaves_table(request: Request, logger: Any, root: str) -> bool:
+    """Whether `request` must not write with `logger`, whose file in the run folder `root` is another run's."""
+    return request.foreign_table and request.command != "fit" and logs_into(logger, root)
+
+
+def open_tables(trainer: Facade, request: Request) -> None:
+    """Before `request`: let the caller's CSV loggers append. Lightning's writer would delete what ranks wrote."""
+    for logger in trainer.loggers:
+        if lightning_compat.is_logger(logger, "CSVLogger") and not leaves_table(
+            request, logger, trainer.default_root_dir
+        ):
+            open_csv(logger).save()
 
 
 def _working_folder() -> str:

@@ -18,10 +18,12 @@ from instep.core.lightning_compat import is_display, is_stock_callback
 from instep.core.precision import Precision
 from instep.core.settings import Settings
 from instep.facade.facade import Facade
+from instep.metrics.csv_compat import writer_of
 from instep.metrics.torchmetrics_compat import Metric, is_metric
 from instep.strategies import torch_compat, tree
 from instep.strategies.distributed.world import World
 from instep.strategies.launch.job import Belongings
+from instep.strategies.launch.transport import checksum_of
 from instep.strategies.object_graph import ObjectGraph
 
 from .request import Request
@@ -44,7 +46,7 @@ def belongings(trainer: Facade, request: Request) -> Belongings:
     metrics = [metric for metric in metrics_of(trainer).values() if metric.sync_on_compute]
     merged = {id(own) for metric in metrics for own in (metric, *metric.metric_state.values())}
     return Belongings(
-        roots | loaders,
+        roots | loaders | {"trainer": trainer.added_attributes},
         data=[DATAMODULE, *loaders],
         apart=[trainer, trainer.strategy, trainer.profiler, *trainer.loggers],
         foreign=(Facade,),
@@ -73,6 +75,7 @@ def save(trainer: Facade, callbacks: list[Any], incomplete: set[str]) -> State:
 
 def apply(trainer: Facade, state: State) -> None:
     """In the caller: load the `state` that rank 0 sent into `trainer` and its objects."""
+    vars(trainer).update(vars(trainer.added_attributes))
     if "weights" in state:
         _give_same_structure(trainer, state["weights"])
     _registry(trainer).load(state, Kind.POSITION, Kind.RESULTS, Kind.WEIGHTS, Kind.DATAMODULE)
@@ -118,10 +121,15 @@ def _logger_states(trainer: Facade) -> list[dict[str, Any]]:
             return {name: own for name, own in logger.__getstate__().items() if is_plain(own)}
         return {}
 
-    return [state_of(logger) | {"__class__": type(logger).__name__} for logger in trainer.loggers]
+    def told(logger: Any) -> dict[str, Any]:
+        given = getattr(writer_of(logger), "hparams", {})
+        return {name: own for name, own in given.items() if checksum_of(own) is not None}
+
+    return [state_of(own) | {"__class__": type(own).__name__, "__hparams__": told(own)} for own in trainer.loggers]
 
 
 def _load_loggers(trainer: Facade, states: list[dict[str, Any]]) -> None:
     for logger, state in zip(trainer.loggers, states, strict=False):
         if state.pop("__class__") == type(logger).__name__:  # a hook may have assigned other loggers
+            getattr(writer_of(logger), "hparams", {}).update(state.pop("__hparams__"))
             vars(logger).update(state)

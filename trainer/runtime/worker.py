@@ -96,10 +96,12 @@ class Job:
                 wrapping.make_whole({"model": self.model, "callbacks": trainer.callbacks})
         if outcome.optimizers is not None:
             outcome.optimizers.follow_parameters()
+            outcome.optimizers.on_replace.clear()  # or they would keep the step alive, and its last batch
         if outcome.end_of_fit is not None and rank.in_caller and rank.devices[0].type != "cpu":
             outcome.end_of_fit = tree.map_tensors(Tensor.cpu, outcome.end_of_fit)
         if not rank.in_caller:
             torchmetrics_compat.merge_states(sync_back.metrics_of(trainer), rank.world)
+            trainer.note_added_attributes()
             outcome.for_caller = sync_back.save(trainer, callbacks, rank.send_changes(wrapping.stand_ins))
         if not rank.in_caller and rank.world.rank:  # rank 0 speaks for all, but for their predictions
             return Outcome(outcome.value if request.command == "predict" else None)
@@ -108,10 +110,9 @@ class Job:
     def _run(self, rank: RankContext, registry: StateRegistry, wrapping: Wrapping, cleanup: ExitStack) -> Outcome:
         trainer, request, world = self.trainer, self.request, rank.world
         module = trainer.lightning_module
-        leaves_table = request.foreign_table and request.command != "fit"
 
         def loggers() -> list[Any]:
-            return [own for own in trainer.loggers if not (leaves_table and run_folder.logs_into(own, rank.folder))]
+            return [own for own in trainer.loggers if not run_folder.leaves_table(request, own, rank.folder)]
 
         logs = Logs(StepContext(len(trainer.strategy.replica_devices)), world, module, trainer.run_results, loggers)
         hooks, profiling = Hooks(trainer, module, world.heartbeat, after=logs.collect), Profiling(trainer)

@@ -76,6 +76,8 @@ class GradientAccumulator:
         self.zero_grad = zero_grad
         self.local_only = False
         """Leave out the average, to see this rank's own gradient."""
+        self.as_hooks_get: Callable[[Tensor], Tensor] = lambda loss: loss
+        """A batch's loss, for hooks."""
         self._run_backward = hooks.override("backward") or torch_compat.backward
         self._parameter_hooks = ParameterHooks(self.model.module)
         self._noise = nullcontext if window.noise is None else window.noise.exact.in_backward
@@ -101,7 +103,8 @@ class GradientAccumulator:
         self._zero_once()
         if result.weight and result.loss is not None:
             self.losses.append((result.loss.detach(), result.weight))
-            self.hooks.call("on_before_backward", result.loss)
+            if hooks := self.hooks.of("on_before_backward"):
+                self.hooks.run(hooks, self.as_hooks_get(result.loss))
         final = micro_batch.last and micro_batch.number == len(window.shares) - 1
 
         def run() -> None:

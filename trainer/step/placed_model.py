@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from instep.strategies.bundle import Arguments
 from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Phase
 
+from . import own_collectives
 from .replicas import Buffers
 
 
@@ -47,6 +49,11 @@ class PlacedModel:
         """The RNG key of the latest forward pass. `verify` uses it to tell whether the pass drew any noise."""
         self._homes = [(name, p, p.device) for name, p in module.named_parameters() if self.device.type != "cpu"]
         self._takes_index: dict[str, bool] = {}
+
+    @cached_property
+    def own_collective(self) -> str | None:
+        """The name of a function that a step may reach, and that calls a collective of torch's."""
+        return own_collectives.find(self.module)
 
     def arguments(self, step: str, batch: Any, index: int, loader_index: int | None) -> Arguments:
         """The arguments of the method `step`: `batch`, its `index` if the method takes one, and any `loader_index`."""

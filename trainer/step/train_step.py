@@ -84,6 +84,8 @@ class TrainStep(Step):
             model.strategy.require("closure optimisers")
             self._check_no_loss_scale()
         self.accumulator = GradientAccumulator(self.window, self.optimizers, hooks, self.own_flags, self._zero_grad)
+        if self.settings.conventions.divides_hook_loss:
+            self.accumulator.as_hooks_get = lambda loss: loss / self.settings.accumulate_grad_batches
         self.retry = MemoryRetry(self.window, self._replay)
         skips = self.settings.on_nonfinite == "skip"
         needs_result_now = skips or needs_closures or self._own_step
@@ -107,7 +109,7 @@ class TrainStep(Step):
             return None
         output = self.window.take_output()
         outputs = {"loss": output} if isinstance(output, Tensor) else dict(output or {})
-        return outputs | {"loss": outputs["loss"].detach()} if outputs else outputs
+        return outputs | {"loss": self.accumulator.as_hooks_get(outputs["loss"].detach())} if outputs else outputs
 
     def _zero_grad(self) -> None:
         for optimizer in self.optimizers.all:

@@ -14,7 +14,7 @@ from instep.data.share import Share
 from instep.metrics.aggregator import Aggregator
 from instep.strategies.distributed.host_channel import Message
 from instep.strategies.errors import ConfigError
-from instep.strategies.schedule import Schedule
+from instep.strategies.schedule import Schedule, WithDummies
 
 from .micro_batches import MicroBatch, MicroBatcher
 from .noise.places import WindowNoise
@@ -111,6 +111,8 @@ class Window:
         if number == 0 and statistics.several_passes and statistics.expects_means:
             self._first_pass(0)
         uneven = 0 in self.shares[number].sizes
+        if self.shares[number].last or uneven:
+            self._allow_for_own_collectives(self.shares[number].sizes)
         self.collectives.begin(expected=self._first_batch or self.always_meets or self.batcher.automatic or uneven)
         self._first_batch = False
         for micro_batch in self._cut(number):
@@ -158,8 +160,16 @@ class Window:
             self.noise.exact.before(noisy)
         if statistics.gathers_again and parts:
             self.writes.watch_buffers()
-        with model.in_step(key):
-            result.outputs = model.strategy.run_forward(model.wrapped, self.step, calls)
+        try:
+            with model.in_step(key):
+                result.outputs = model.strategy.run_forward(model.wrapped, self.step, calls)
+        except Exception as error:
+            if share.last and min(share.sizes) < max(share.sizes):
+                error.add_note(
+                    f"This is the loader's last batch, and the ranks have {list(share.sizes)} of its samples: instep "
+                    "pads nothing. If the step needs equal or larger shares, give the loader drop_last=True."
+                )
+            raise
 
         if self.writes.watching and parts:
             self.writes.note(self.step, self._in_micro_batches)
@@ -235,6 +245,17 @@ class Window:
         finally:
             self._muted = was_muted
             snapshot.restore()
+
+    def _allow_for_own_collectives(self, sizes: Sequence[int]) -> None:
+        """A rank that skipped a step with a collective of the user's own would leave the others waiting in it."""
+        if min(sizes) < max(sizes) and (function := self.model.own_collective):
+            self.schedule = WithDummies() if self.schedule.ranks_run_alone else self.schedule
+            warnings.warn(
+                f"`{function}` calls torch.distributed itself, and the ranks have {list(sizes)} samples of a batch. A "
+                "rank with none repeats another's, which count in such a call but not in the loss or the logs. "
+                "`self.all_gather` and `self.global_mean` are exact for any shares.",
+                stacklevel=1,
+            )
 
     def _cut(self, number: int) -> list[MicroBatch]:
         share = self.shares[number]

@@ -1,0 +1,36 @@
+"""Finds code in a model that calls torch.distributed itself, by the names that it uses."""
+
+from collections.abc import Iterator
+from types import FunctionType
+
+from torch import Tensor, nn
+
+from instep.core.settings import Settings
+from instep.strategies.object_graph import ObjectGraph
+from instep.strategies.own_code import names_in
+
+_COLLECTIVES = {"all_reduce", "all_gather_into_tensor", "all_gather_object", "all_to_all", "reduce_scatter"}
+_ALSO_METHODS = {"all_gather", "broadcast", "barrier"}
+"""Collectives with the names of the module's or the strategy's methods."""
+_OUTSIDE_STEPS = ("on_", "setup", "prepare_data", "teardown")
+_HANDLED = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "instep")
+
+
+def find(model: nn.Module) -> str | None:
+    """The name of such a function in `model`, if there is one."""
+    graph = ObjectGraph({"model": model}, lambda own: issubclass(type(own), Tensor | Settings), code=True, longest=256)
+    for own in (*graph.objects, *_near_forwards(model)):
+        if type(own) is FunctionType and str(own.__module__).partition(".")[0] not in _HANDLED:
+            names = set() if own.__name__.startswith(_OUTSIDE_STEPS) else set(names_in(own.__code__))
+            if names & _COLLECTIVES or (names & {"dist", "distributed"} and names & _ALSO_METHODS):
+                return own.__qualname__
+    return None
+
+
+def _near_forwards(model: nn.Module) -> Iterator[object]:
+    """The graph follows only the user's code. Of a library's layers, this gives `forward` and what that names."""
+    for kind in dict.fromkeys(type(own) for own in model.modules()):
+        if type(forward := kind.forward) is FunctionType:
+            yield forward
+            for name in names_in(forward.__code__):
+                yield from (vars(kind).get(name), forward.__globals__.get(name))
