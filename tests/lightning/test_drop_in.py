@@ -487,3 +487,17 @@ def test_a_hook_may_turn_validation_off_and_on_and_hooks_get_the_divided_loss(sa
         return model.seen
 
     assert ("validation", 1) in as_under_lightning(job)
+
+
+def test_a_gathered_total_that_is_summed_again_and_a_gather_with_an_empty_share_are_named():
+    class Totalling(Plain):
+        def test_step(self, batch, batch_idx):
+            self.all_gather(batch[0])
+
+        def on_test_epoch_end(self):
+            self.log("own", self.global_rank + 1.0, reduce_fx="sum")
+            self.log("total", self.all_gather(1.0).sum(), reduce_fx="sum")
+
+    with pytest.warns(UserWarning) as told:
+        drop_in(2).test(Totalling(), loader(5, 2))
+    assert [str(own.message).split("`")[1] for own in told] == ["all_gather", "total"]

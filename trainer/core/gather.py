@@ -73,7 +73,8 @@ def all_gather(
         if not (stacks and replicated and value.ndim):
             return rows
         lengths = gather(torch.tensor([len(value)], device="cpu")).tolist()
-        return rows.unflatten(0, (len(lengths), len(value))) if len(set(lengths)) == 1 else _as_one_row(rows)
+        even = len(set(lengths)) == 1 and len(lengths) >= world.mesh.data_size
+        return rows.unflatten(0, (len(lengths), len(value))) if even else _as_one_row(rows)
 
     data = tree.map_where(_is_column, as_rows, data)
     alone = context is None or (context.statistics is None if context.in_step else stacks)

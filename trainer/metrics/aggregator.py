@@ -111,6 +111,13 @@ def _differing_means(names: Iterable[str], exports: Sequence[dict[str, Any]]) ->
     return differing
 
 
+def _equal_sums(names: Iterable[str], exports: Sequence[dict[str, Any]]) -> set[str]:
+    """Those `names` for which several shares have all logged the same sum, other than 0."""
+    found = {name: [export.get(name) for export in exports] for name in names if len(exports) > 1}
+    sums = {name: {own[3] if own and own[0] == "sum" else 0 for own in found[name]} for name in found}
+    return {name for name, values in sums.items() if len(values) == 1 and 0 not in values}
+
+
 class Aggregator:
     """Adds up the logged values of training, or of one evaluation.
 
@@ -138,6 +145,8 @@ class Aggregator:
         """The names that have been logged between batches since the latest `reduce_epoch`."""
         self.by_share: dict[str, list[float | None]] = {}
         """Of those that it then took a mean of: each share's own value, if they were not all the same."""
+        self.summed_alike: set[str] = set()
+        """Of those that it then added up: the ones that were the same in all shares."""
         self.loaders_of: dict[str, set[int | None]] = {}
         """The loaders in whose batches each name was logged. None stands for a hook outside them."""
         self._plans: dict[tuple[Any, ...], list[tuple[bool, str, str, Route]]] = {}
@@ -279,6 +288,7 @@ class Aggregator:
         for _, objects, names in exports:
             self.objects = objects | self.objects
             self.by_share |= _differing_means(names, [tallies for tallies, _, _ in exports])
+            self.summed_alike |= _equal_sums(names, [tallies for tallies, _, _ in exports])
         self.unreduced = set()
         for name in sorted(self.objects.keys() - self.computed.keys()):
             path, route = self.objects[name]

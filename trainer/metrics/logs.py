@@ -69,6 +69,7 @@ class Logs:
             hooks.run(group)
             self.results.show(reduced := self._current.reduce_epoch())
         self._warn_of_shares()
+        self._warn_of_totals()
         return reduced
 
     def _warn_of_shares(self) -> None:
@@ -91,6 +92,16 @@ class Logs:
                     "or use torchmetrics.",
                     stacklevel=1,
                 )
+
+    def _warn_of_totals(self) -> None:
+        alike, self._current.summed_alike = self._current.summed_alike, set()
+        for name in sorted(alike - self._named) if self.context.gathers and self._world.rank == 0 else ():
+            self._named.add(name)
+            warnings.warn(
+                f"`{name}` is logged with reduce_fx='sum' after a gather, and is the same on all ranks. `self.log` "
+                "always adds up the ranks' values, so if this is the total already, leave out `reduce_fx`.",
+                stacklevel=1,
+            )
 
     def catch_up(self) -> None:
         """In one process, where reducing needs no other rank: show in `results` all that has been logged."""
