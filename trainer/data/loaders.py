@@ -11,9 +11,11 @@ from instep.core.progress import Progress
 from instep.core.rng import generators_kept, seed_host, set_host_state
 from instep.core.seeder import Seeder
 from instep.core.settings import Settings
+from instep.strategies import tree
 from instep.strategies.distributed.world import World
 from instep.strategies.watchdog.heartbeat import Phase
 
+from . import samplers
 from .bookmark import Place
 from .distribute import DistributedLoader, distribute
 from .held import HeldGenerators
@@ -99,6 +101,8 @@ class Loaders:
         if stage == "val" and "train" in self._stages and not self._in_hook:
             self.lengths(stage)  # as in Lightning, they are there before the first validation
         given, settings, mesh = self.originals.get(stage), self.settings, self.world.mesh
+        if settings.overfit_batches and self.progress is not None:
+            given = tree.map_where(samplers.is_map_style, samplers.unshuffled, given)
         deals = settings.conventions.shards_samplers and settings.use_distributed_sampler and not settings.split_batches
         return rank_views(given, mesh) if deals and mesh.data_size > 1 else given
 
