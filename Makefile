@@ -41,10 +41,11 @@ gpu-copy:
 	cp -r strategies conf examples "$(COPY)/instep"
 	$(ON_GPU) tests/devices/environment.py
 
-# The oldest Lightning that pyproject.toml admits, in a folder that comes first on the path.
+# The oldest Lightning that pyproject.toml admits, and a rich that its bar works with, in a folder first on the path.
 test-oldest: install
-	test -d $(VENV)/oldest || $(BIN)/pip install -q --no-deps --target $(VENV)/oldest lightning==2.4.0 pytorch-lightning==2.4.0
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest -m contract
+	test -d $(VENV)/oldest/rich || $(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/oldest \
+		lightning==2.4.0 pytorch-lightning==2.4.0 rich==13.9.4
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) -m contract
 
 # Ten libraries that are built on Lightning. They take some gigabytes, in an environment of their own.
 test-libraries: install $(VENV)/libraries/.requirements

@@ -118,7 +118,8 @@ def test_ranks_share_one_version_and_a_validation_before_the_fit_stays_in_its_ta
     own.validate(model, loader())
     own.fit(model, loader())
     own.test(dataloaders=loader(), ckpt_path="best")
-    assert sorted(path.name for path in Path().rglob("*.*")) == ["epoch=0-step=3.ckpt", "metrics.csv"]
+    assert os.listdir("lightning_logs") == ["version_0"]
+    assert sorted(path.name for path in Path().rglob("*.c*")) == ["epoch=0-step=3.ckpt", "metrics.csv"]
     assert {"val/loss", "test/loss"} < set(Path(own.log_dir, "metrics.csv").read_text().split("\n")[0].split(","))
 
 

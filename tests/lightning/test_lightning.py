@@ -283,7 +283,7 @@ def test_every_stock_callback_works(name):
         saves = any(isinstance(own, callbacks.Checkpoint) for own in chosen)
         options = {"logger": loggers.CSVLogger(folder), "enable_checkpointing": saves, "default_root_dir": folder}
         own = make(max_epochs=3, log_every_n_steps=5, callbacks=list(chosen), **options)
-        own.fit(model := copy.deepcopy(start), loader(35), loader())
+        own.fit(model := copy.deepcopy(start), loader(35), loader(35))
         saved = {path.name: torch.load(path)["global_step"] for path in Path(folder).rglob("*.ckpt")}
         (table,) = Path(folder).rglob("metrics.csv")
         return model.state_dict(), [own.global_step, saved, set(table.read_text().splitlines()[0].split(","))]

@@ -380,7 +380,10 @@ class Growing(Plain):
     def train_dataloader(self):
         return loader(200, self.batch_size)
 
-    val_dataloader = test_dataloader = train_dataloader
+    test_dataloader = train_dataloader
+
+    def val_dataloader(self):
+        return loader()
 
     def forward(self, x):
         if len(x) > 21:
