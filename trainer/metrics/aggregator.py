@@ -285,10 +285,11 @@ class Aggregator:
         exports = self.world.gather_shares(
             (self._read(self.epoch), self.objects, self.unreduced), "the logging of an epoch"
         )
+        tallies = [own for own, _, _ in exports]
         for _, objects, names in exports:
             self.objects = objects | self.objects
-            self.by_share |= _differing_means(names, [tallies for tallies, _, _ in exports])
-            self.summed_alike |= _equal_sums(names, [tallies for tallies, _, _ in exports])
+            self.by_share |= _differing_means(names, tallies)
+            self.summed_alike |= _equal_sums(names, tallies)
         self.unreduced = set()
         for name in sorted(self.objects.keys() - self.computed.keys()):
             path, route = self.objects[name]

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from types import FunctionType
 
-from torch import Tensor, nn
+from torch import nn
 
-from instep.core.settings import Settings
-from instep.strategies.object_graph import ObjectGraph
+from instep.core.model_code import functions_of
 from instep.strategies.own_code import names_in
 
 _COLLECTIVES = {"all_reduce", "all_gather_into_tensor", "all_gather_object", "all_to_all", "reduce_scatter"}
@@ -18,8 +17,7 @@ _HANDLED = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "instep")
 
 def find(model: nn.Module) -> str | None:
     """The name of such a function in `model`, if there is one."""
-    graph = ObjectGraph({"model": model}, lambda own: issubclass(type(own), Tensor | Settings), code=True, longest=256)
-    for own in (*graph.objects, *_near_forwards(model)):
+    for own in (*functions_of(model), *_near_forwards(model)):
         if type(own) is FunctionType and str(own.__module__).partition(".")[0] not in _HANDLED:
             names = set() if own.__name__.startswith(_OUTSIDE_STEPS) else set(names_in(own.__code__))
             if names & _COLLECTIVES or (names & {"dist", "distributed"} and names & _ALSO_METHODS):

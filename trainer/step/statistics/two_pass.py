@@ -9,17 +9,15 @@ else is refused. The same two passes serve `all_gather` in micro-batches: see `g
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from instep.constraints import multipliers
-from instep.core.settings import Settings
+from instep.core.model_code import functions_of
 from instep.strategies.distributed.host_channel import Message
 from instep.strategies.errors import ConfigError
-from instep.strategies.object_graph import ObjectGraph
 from instep.strategies.own_code import mentions
 
 from .calls import SAME_CALLS, PassCalls, PassKey
@@ -35,8 +33,7 @@ _WAY_OUT = (
 
 def names_means(model: nn.Module) -> bool:
     """Whether `model` holds a constraint, or leads to code of the user's that names a call that needs two passes."""
-    graph = ObjectGraph({"model": model}, lambda own: issubclass(type(own), Tensor | Settings), code=True, longest=256)
-    functions = [own for own in graph.objects if type(own) is FunctionType]
+    functions = functions_of(model)
     return bool(multipliers.find(model)) or any(mentions(own, call) for own in functions for call in _CALLS)
 
 

@@ -1,0 +1,15 @@
+"""The user's code that a model leads to, for checks that go by the names which it uses."""
+
+from types import FunctionType
+
+from torch import Tensor, nn
+
+from instep.strategies.object_graph import ObjectGraph
+
+from .settings import Settings
+
+
+def functions_of(model: nn.Module) -> list[FunctionType]:
+    """The functions that can be reached from `model`, without going through its Trainer."""
+    graph = ObjectGraph({"model": model}, lambda own: issubclass(type(own), Tensor | Settings), code=True, longest=256)
+    return [own for own in graph.objects if type(own) is FunctionType]
