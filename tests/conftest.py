@@ -1,3 +1,4 @@
+import gc
 import importlib
 import logging
 import os
@@ -62,6 +63,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(server, "stop_if_unused", lambda: None)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    gc.collect()
+    gc.freeze()  # some code collects often, as the Tuner does, and would walk all imported modules each time
     yield
     deadline = time.monotonic() + 5
     while (strays := _strays()) and time.monotonic() < deadline:
