@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import gradients
+from . import gradients, regions, submodules, torch_compat
 from .bundle import Arguments, Bundle
 from .distributed.mesh import Mesh
 from .distributed.world import World
@@ -18,6 +18,7 @@ from .launch.job import Job, Layout, Supervision
 from .launch.start import run
 from .lightning_calls import LightningCalls
 from .schedule import Lockstep, Schedule
+from .submodules import Names
 
 T = TypeVar("T")
 
@@ -41,6 +42,8 @@ class Strategy(LightningCalls):
 
     Args:
         compile: True, or options of `torch.compile`, to compile each step.
+        activation_checkpointing: Submodules, by name, class or class name, that keep only their inputs for the
+            backward, and run again in it.
     """
 
     name = "single"
@@ -52,9 +55,18 @@ class Strategy(LightningCalls):
     """True if every forward holds collectives, so that a rank with no samples must run a dummy batch."""
     alters_model: ClassVar[bool] = False
     """True if `place` or `wrap` puts other parts into the model. The user's own are put back after the run."""
+    shards_weights: ClassVar[bool] = False
+    """True if a rank holds only a part of each parameter."""
     backend: str | None = None
+    activation_checkpointing: Sequence[str] = ()
+    may_round_weights = False
+    """Set in a rank, before `place`: whether weights that autocast rounds to bf16 may be kept so during a step."""
 
-    def __init__(self, *, compile: bool | Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, *, compile: bool | Mapping[str, Any] | None = None, activation_checkpointing: Names | None = None
+    ) -> None:
+        if activation_checkpointing is not None:
+            self.activation_checkpointing = submodules.as_names(activation_checkpointing, "activation_checkpointing")
         self.compile = dict(compile) if isinstance(compile, Mapping) else {} if compile else None
         options = list(inspect.signature(torch.compile).parameters)[1:]
         for option in self.compile or ():
@@ -92,6 +104,9 @@ class Strategy(LightningCalls):
         ranks = [devices[start : start + each] for start in range(0, len(devices), each)]
         return ranks if self.multiprocess else ranks[:1]
 
+    def check_ranks(self, count: int) -> None:
+        """Raise ConfigError if it cannot work with this `count` of ranks, on all machines."""
+
     def launch(self, job: Job[T], layout: Layout, supervision: Supervision) -> list[T]:
         """Run a job on every rank. Returns the results of the ranks that this process started, or its own.
 
@@ -112,6 +127,12 @@ class Strategy(LightningCalls):
     def replica_devices(self) -> list[torch.device]:
         """Where each of this rank's replicas takes its input."""
         return self.devices[:1]
+
+    def materialise(self, sources: Mapping[Tensor, Tensor]) -> None:
+        """Give each empty tensor the values of its entry in `sources`, which reads only the slices that are taken."""
+        for tensor, source in sources.items():
+            self.world.heartbeat.count_collective()  # a large model takes long, and this is progress
+            torch_compat.give_data(tensor, source[regions.everything(source)].contiguous())
 
     def place(self, model: nn.Module) -> str | None:
         """Move `model` to this rank's `devices`. May return a plan to show the user."""
@@ -184,12 +205,35 @@ class Strategy(LightningCalls):
             recompute()
         return not self.alters_model
 
+    # In a step under manual optimisation.
+
+    def weigh_in_backward(self, weigh: Callable[[Tensor], Tensor]) -> bool:
+        """Whether gradients are reduced as a backward runs. Each must then pass through `weigh` first."""
+        return False
+
+    def before_manual_backward(self) -> None:
+        """A collective: make the weights ready for a backward."""
+
+    def average_manual(self, model: nn.Module, control: Tensor, others: Sequence[Tensor]) -> Tensor:
+        """A collective, after a backward: average the gradients of `model` and `others`. Returns `control`, averaged."""
+        return gradients.average(self.world, model, control, others)
+
+    # In evaluations and hooks.
+
     def evaluating(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
         """The context around a whole evaluation of `wrapped`, hooks included."""
         return nullcontext()
 
     def refresh(self, wrapped: nn.Module) -> None:
-        """A collective, within `evaluating`: hooks have run, and may have changed the weights in `wrapped`."""
+        """A collective, within `evaluating` or a manual step: the weights in `wrapped` may have changed."""
+
+    def whole_model(self) -> AbstractContextManager[Any]:
+        """A collective: a context in which the model has its whole weights."""
+        return nullcontext()
+
+    def local_weights(self) -> AbstractContextManager[Any]:
+        """A collective: a context in which each parameter is a plain tensor of just the values that this rank holds."""
+        return nullcontext()
 
     def explain(self, error: BaseException) -> str | None:
         """If `error` is torch's answer to something that this strategy cannot do, a message that says so."""
@@ -202,6 +246,10 @@ class Strategy(LightningCalls):
         return []
 
     # For checkpoints.
+
+    def keeping_shards(self) -> AbstractContextManager[Any]:
+        """A context in which `state_dict` gives any shards as they are, as DTensors."""
+        return nullcontext()
 
     def state_dict(self, owner: nn.Module | Optimizer) -> dict[str, Any]:
         """A collective: the whole state of `owner`, the model or an optimiser, as one process would have it."""

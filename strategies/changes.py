@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import torch_compat
 from .object_graph import Step, attributes_of, container_type, items_of
 
 # The steps to the parts of an object that are neither attributes nor entries of a dict.
@@ -131,7 +132,9 @@ def _set_items(target: Any, items: list[Any]) -> None:
 def _set_values(target: Any, values: Any) -> None:
     if not isinstance(target, Tensor):
         target[...] = values
-    elif target.is_meta or target.layout != torch.strided:
+    elif target.is_meta:
+        torch_compat.give_data(target, values)
+    elif target.layout != torch.strided:
         torch.utils.swap_tensors(target, values.as_subclass(type(target)).requires_grad_(target.requires_grad))
     elif (target.shape, target.dtype) != (values.shape, values.dtype) or 0 in target.stride():
         target.data = values.to(target.device)

@@ -4,7 +4,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from . import regions
+
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MIXED = 0x2545F4914F6CDD1D
+_CHUNK = 1 << 20
+FINGERPRINTS = 1 << 64
 
 
 def checksum(tensor: Tensor) -> Tensor:
@@ -16,3 +21,21 @@ def checksum(tensor: Tensor) -> Tensor:
     values = values.dequantize() if values.is_quantized else values.to_dense()
     real = torch.view_as_real(values) if values.is_complex() else values
     return real.view(_INTEGERS[real.element_size()]).sum(dtype=torch.int64)
+
+
+def fingerprint(tensor: Tensor) -> int:
+    """A number that depends on each value of `tensor` and on its place. Those of its shards add up to the whole's.
+
+    Values count as float32, so a change of precision that loses nothing does not show.
+    """
+    values, region = regions.local(tensor), regions.region_of(tensor)
+    values = (values.real if values.is_complex() else values).reshape(regions.sizes_of(region) or (1,))
+    places = [torch.arange(axis.start, axis.stop, device=values.device) for axis in region or (slice(0, 1),)]
+    odd = [(own + 1 + number) * (own + _MIXED) * _MIXED | 1 for number, own in enumerate(places)]
+    total, rows = 0, max(1, _CHUNK * len(values) // max(1, values.numel()))
+    for part, factors in zip(values.split(rows), odd[0].split(rows), strict=True):
+        bits = part.float().contiguous().view(torch.int32).long()
+        for own in reversed([factors, *odd[1:]]):
+            bits = (bits * own).sum(-1)
+        total += int(bits)
+    return total % FINGERPRINTS

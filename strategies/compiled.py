@@ -11,6 +11,7 @@ from torch import nn
 from . import torch_compat
 from .bundle import Arguments
 from .ddp import DDP
+from .submodules import Names
 
 _TOO_MANY_RECOMPILES = 6  # short batches, one-sample shares, two-pass updates and a changing float account for fewer
 
@@ -20,8 +21,15 @@ class CompiledDDP(DDP):
 
     name = "compiled_ddp"
 
-    def __init__(self, *, compile: Mapping[str, Any] | None = None, **torch_compile_options: Any) -> None:
-        super().__init__(compile={**(compile or {}), **torch_compile_options})
+    def __init__(
+        self,
+        *,
+        compile: Mapping[str, Any] | None = None,
+        activation_checkpointing: Names | None = None,
+        **torch_compile_options: Any,
+    ) -> None:
+        options = {**(compile or {}), **torch_compile_options}
+        super().__init__(compile=options, activation_checkpointing=activation_checkpointing)
 
 
 class CompiledSteps:

@@ -15,6 +15,7 @@ from .base import Strategy
 from .bundle import Arguments, Bundle
 from .distributed.world import World
 from .errors import ConfigError, suggest
+from .submodules import Names
 
 _ONE_BUCKET_BYTES = 1 << 20
 
@@ -26,6 +27,7 @@ class DDP(Strategy):
         backend: Of the process group. By default gloo on the CPU, and NCCL on CUDA.
         bucket_cap_mb: The size of the buckets in which gradients are averaged, as in torch.
         compile: True, or options of `torch.compile`, to compile each step.
+        activation_checkpointing: As for `Strategy`.
     """
 
     name = "ddp"
@@ -38,8 +40,9 @@ class DDP(Strategy):
         backend: str | None = None,
         bucket_cap_mb: int | None = None,
         compile: bool | Mapping[str, Any] | None = None,
+        activation_checkpointing: Names | None = None,
     ) -> None:
-        super().__init__(compile=compile)
+        super().__init__(compile=compile, activation_checkpointing=activation_checkpointing)
         if backend is not None and not dist.is_backend_available(backend):
             available = [name for name in ("gloo", "nccl", "xccl") if dist.is_backend_available(name)]
             raise ConfigError(f"This build of torch has no backend {backend!r}.{suggest(backend, available)}")

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from .ddp import DDP
 from .devices import move_between_devices
 from .errors import ConfigError, suggest
+from .submodules import CONTAINERS
 from .torch_compat import own_children
-
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # never called themselves, so their children carry the hooks
 
 
 class ModelParallelDDP(DDP):
@@ -62,7 +61,7 @@ class ModelParallelDDP(DDP):
         homes = _homes(model, plan)
         self._move(model, homes)
         for name, module in model.named_modules():
-            if name and not isinstance(module, _CONTAINERS):
+            if name and not isinstance(module, CONTAINERS):
                 self._connect(model, name, homes, returns=not placed_itself)
         sizes = [0] * len(self.devices)
         for name, parameter in model.named_parameters():
@@ -102,7 +101,7 @@ class ModelParallelDDP(DDP):
 
     def _connect(self, model: nn.Module, name: str, homes: dict[str, int], returns: bool) -> None:
         module, parent = model.get_submodule(name), name.rpartition(".")[0]
-        while isinstance(model.get_submodule(parent), _CONTAINERS):
+        while isinstance(model.get_submodule(parent), CONTAINERS):
             parent = parent.rpartition(".")[0]
         if homes[name] == homes[parent]:
             return

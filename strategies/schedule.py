@@ -75,8 +75,9 @@ class Lockstep(Schedule):
 
     def agree_on_backward(self, loss: Tensor | None, counts: bool, unsafe_if_nan: bool) -> bool:
         spreads_nan = unsafe_if_nan and loss is not None and not counts and not loss.isfinite()
-        lacking, spreading = zip(*self.world.gather((loss is None, spreads_nan), "the backward"), strict=True)
-        if len(set(lacking)) > 1 or any(spreading):
+        if loss is not None and not spreads_nan:  # as usual, which costs no message
+            self.world.advance()
+        elif self.world.rendezvous("the backward") or self.world.any(spreads_nan, "the backward"):
             raise ConfigError(
                 "Under FSDP with blocks every rank must run the backward, but some returned None, or a loss of 0/0 "
                 "that is part of a batch statistic. Return a finite loss with {'weight': 0}, set `FSDP(blocks=[])`, "

@@ -6,6 +6,7 @@ A run in the caller's own process needs none of them. This module imports only t
 import ctypes
 import errno
 import faulthandler
+import mmap
 import os
 import select
 import signal
@@ -33,6 +34,7 @@ END_SIGNAL: int = DUMP_SIGNAL + 1 if hasattr(signal, "SIGRTMIN") else getattr(si
 """Tells a watched process that it hangs."""
 
 _PR_SET_PDEATHSIG = 1
+_M_MMAP_THRESHOLD = -3
 
 
 def core_count() -> int:
@@ -51,8 +53,21 @@ def scratch_file() -> IO[bytes]:
 
 
 def path_of(descriptor: int) -> str:
-    """A path that opens the file of `descriptor` again, even one that has no name."""
-    return f"/proc/self/fd/{descriptor}"
+    """A path that opens the file of `descriptor` again, even one that has no name, and even in another process."""
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def temporary_file() -> tuple[IO[bytes], str]:
+    """A file on disk that goes when it is closed, and its path. On Linux it has no name, so no kill leaves it."""
+    file = tempfile.TemporaryFile() if IS_LINUX else tempfile.NamedTemporaryFile()  # noqa: SIM115
+    return file, path_of(file.fileno()) if IS_LINUX else file.name
+
+
+def drop_pages(address: int, length: int) -> None:
+    """Give back the `length` bytes at `address`. They must be mapped from a file, which has what they hold."""
+    start, end = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE, (address + length) // mmap.PAGESIZE * mmap.PAGESIZE
+    if IS_LINUX and start < end:
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def reserve(descriptor: int, size: int) -> None:
@@ -84,6 +99,12 @@ def resource_limits() -> dict[str, tuple[Callable[[], Any], Callable[[Any], obje
 def same_memory(first: int, second: int, length: int) -> bool:
     """Whether `length` bytes are equal at the addresses `first` and `second`."""
     return not _libc().memcmp(ctypes.c_void_p(first), ctypes.c_void_p(second), ctypes.c_size_t(length))
+
+
+def return_freed_memory() -> None:
+    """Have glibc give large blocks back when they are freed. It would keep them, in holes that later ones don't fit."""
+    if IS_LINUX and hasattr(_libc(), "mallopt"):
+        _libc().mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 @cache

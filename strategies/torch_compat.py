@@ -302,12 +302,19 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [table for name, table in vars(module).items() if "_hooks" in name and type(table) is OrderedDict]
 
 
-def replace_resharding_hooks(model: nn.Module, hook: Callable[..., None]) -> None:
-    """Have `hook` called where FSDP would free the whole parameters of `model`, before it saves or loads them."""
-    for module in model.modules():
-        for table in (module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
-            ours = {key: hook for key, own in table.items() if getattr(own, "__name__", None) == "to_sharded_hook"}
-            table.update(ours)
+def give_data(tensor: Tensor, values: Tensor) -> None:
+    """`tensor.data = values`, also to or from `meta`. It stays the same object, with its attributes and hooks."""
+    with torch._C.DisableTorchFunction():
+        if tensor.is_meta == values.is_meta:
+            tensor.data = values
+            return
+        hooks = {name: getattr(tensor, name) for name in HOOK_TABLES}
+        if tensor.is_meta and hasattr(type(tensor), "is_empty"):
+            tensor.__class__ = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
+        torch._C._swap_tensor_impl(tensor, values.detach().requires_grad_(tensor.requires_grad and tensor.is_leaf))
+        for name, table in hooks.items():
+            if table:
+                setattr(tensor, name, table)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

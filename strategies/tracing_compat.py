@@ -1,6 +1,6 @@
 """The private names of torch with which instep catches calls, and follows `torch.compile` as it traces them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.torch import get_overridable_functions
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch.utils import _python_dispatch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,6 +23,21 @@ TRACED_CHECKPOINT = tag_activation_checkpoint
 """What `torch.compile` calls for `torch.utils.checkpoint.checkpoint`."""
 
 without_torch_function = torch._C.DisableTorchFunction
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+
+
+def wrapper_tensor(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    """A tensor of the class `kind` that has this `shape` and `dtype`, seems to be on the host, and has no memory."""
+    return Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=dtype, device=torch.device("cpu"))
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors among `args` and `kwargs` that `operator` changes."""
+    given = dict(zip((own.name for own in operator._schema.arguments), args, strict=False)) | dict(kwargs)
+    values = [given.get(own.name) for own in operator._schema.arguments if own.alias_info and own.alias_info.is_write]
+    return [own for value in values for own in (value if isinstance(value, list) else [value]) if own is not None]
 
 
 def safe_softmax(scores: Tensor) -> Tensor:

@@ -103,3 +103,29 @@ def to_device(node: Any, device: torch.device) -> Any:
         return value if moved is None else moved
 
     return map_where(can_move, move, node)
+
+
+Place = tuple[Any, ...]
+"""The keys and indices that lead to a value."""
+
+
+def _is_plain(node: Any) -> bool:
+    return isinstance(node, dict) or type(node) in (list, tuple)
+
+
+def places(state: Any, at: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """The values in saved `state`, which lies `at` a place, with theirs. Only dicts, lists and tuples are opened."""
+    if not _is_plain(state):
+        yield at, state
+        return
+    for key, part in (children(state) or {}).items():
+        yield from places(part, (*at, key))
+
+
+def replaced(state: Any, function: Callable[[Place, Any], Any], at: Place = ()) -> Any:
+    """`state`, with `function(place, value)` for each of its `places` below `at`. What does not change is not copied."""
+    if not _is_plain(state):
+        return function(at, state)
+    old = children(state) or {}
+    new = {key: replaced(part, function, (*at, key)) for key, part in old.items()}
+    return state if all(new[key] is old[key] for key in old) else rebuild(state, new)

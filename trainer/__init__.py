@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .cli.config import compose, run
     from .constrained import Constrained
     from .constraints.constraint import Constraint
+    from .empty.recording import empty_weights
     from .metrics.history import load_history
     from .module import Module
     from .trainer import Trainer
@@ -31,6 +32,7 @@ __all__ = [
     "RunCheckpoint",
     "Trainer",
     "compose",
+    "empty_weights",
     "load_history",
     "load_predictions",
     "run",
@@ -56,6 +58,7 @@ __getattr__ = _lazy_exports(
         "Trainer": ".trainer",
         "compose": ".cli.config",
         "constraints": ".constraints",
+        "empty_weights": ".empty.recording",
         "lightning": ".lightning",
         "load_history": ".metrics.history",
         "load_predictions": ".checkpoints.predictions",

@@ -1,7 +1,7 @@
 """The base class of users' models."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import MethodType
 from typing import Any, Self
 
@@ -15,12 +15,13 @@ from instep.strategies.errors import ConfigError
 from instep.strategies.lightning_calls import is_everyone
 
 from .checkpoints import files, hyperparameters
-from .checkpoints.storage import is_remote
 from .core import gather, lightning_compat
 from .core import global_mean as means
 from .core.context import CONTEXT, StepContext
+from .empty import loading
 from .facade.active_run import ActiveRun
 from .facade.facade import Facade
+from .folders.atomic import FilePath
 from .metrics import torchmetrics_compat
 from .optim.gradients import Gradients
 
@@ -111,6 +112,13 @@ class Module(LightningModule):
         elif isinstance(value, torchmetrics_compat.Metric):
             value = (value, torchmetrics_compat.batch_value(value))
         context.log((name, value, batch_size, (prog_bar, logger, on_step, on_epoch, reduce_fx, add_dataloader_idx)))
+
+    def initial_weights(self) -> Mapping[str, FilePath]:
+        """Override it to say where the weights of submodules that were built in `empty_weights` come from.
+
+        For each submodule's path, give a safetensors file, a folder of them, or a name on the Hugging Face Hub.
+        """
+        return {}
 
     def global_mean(self, values: Tensor, weights: Tensor | None = None) -> Tensor:
         """The differentiable mean over all samples of the update, on every rank, replica and accumulated batch.
@@ -223,8 +231,11 @@ class Module(LightningModule):
             strict: Whether the weights' keys must match the model's.
             kwargs: Constructor arguments that replace saved ones, or that could not be saved.
         """
-        if hparams_file is None and not (hasattr(checkpoint_path, "read") or is_remote(checkpoint_path)):
+        if hparams_file is None and not hasattr(checkpoint_path, "read"):
             saved = files.read(checkpoint_path, weights_only=kwargs.get("weights_only") is not False)
             kwargs = hyperparameters.constructor_arguments(saved, cls, kwargs)
+            if loading.is_needed(saved, checkpoint_path):
+                model: Self = loading.model_from(cls, saved, str(checkpoint_path), strict, kwargs)
+                return model.to(map_location) if isinstance(map_location, str | torch.device) else model
             del saved
         return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, **kwargs)

@@ -15,9 +15,10 @@ from instep.strategies.launch.fork_server import server
 from instep.strategies.launch.job import Layout
 
 from .checkpoints import predictions
-from .checkpoints.storage import Storage, is_remote
+from .checkpoints.storage import Storage
 from .core import lightning_compat
 from .core.settings import Settings, check_names
+from .folders import locations
 from .folders.atomic import FilePath, absolute
 from .runtime import arguments_compat, checkpointing, placement, run_folder
 from .runtime.arguments_compat import Arguments
@@ -40,7 +41,7 @@ class Trainer(Caller):
             FSDPStrategy.
         callbacks: One of Lightning's callbacks, or a list or dict of them.
         logger: One or several of Lightning's loggers, or False. By default a `metrics.csv` in the run folder.
-        default_root_dir: The run folder.
+        default_root_dir: The run folder, or a URL for fsspec.
         profiler: "simple", "advanced", "pytorch", or one of Lightning's profilers.
         plugins: Lightning's CheckpointIO, ClusterEnvironment or stock precision plugins.
         model_registry: Not used.
@@ -68,7 +69,9 @@ class Trainer(Caller):
         self.cluster_environment = given.environment
         self.strategy, self.rank_layout = self._place(given)
         self.strategy.trainer = self
-        self.storage = Storage(given.checkpoint_io, self.conventions.saves_objects)
+        self.storage = Storage(
+            given.checkpoint_io, self.conventions.saves_objects, self.rank_layout.cluster is not None
+        )
         self.profiler = profiler_of(profiler)
         if model_registry is not None:
             warnings.warn(
@@ -81,7 +84,7 @@ class Trainer(Caller):
             server.stop_if_unused()
         if self.max_restarts and (self.rank_layout.cluster is not None or not self.enable_checkpointing):
             raise ConfigError("max_restarts needs checkpoints and instep's own launcher. torchrun has --max-restarts.")
-        self.default_root_dir = self._root_folder(default_root_dir or ".")
+        self.default_root_dir = locations.full(default_root_dir or ".")
         self._add_callbacks(as_list(callbacks))
         if "on_nonfinite" not in settings and any(
             lightning_compat.is_callback(c, "SpikeDetection") for c in self.callbacks
@@ -256,14 +259,6 @@ class Trainer(Caller):
 
     def _place(self, given: Arguments) -> tuple[Strategy, Layout]:
         return placement.choose(given.strategy, given.accelerator, given.devices, self.num_nodes, given.environment)
-
-    def _root_folder(self, given: FilePath) -> str:
-        if is_remote(given):
-            raise ConfigError(
-                f"default_root_dir={given!r}: a run folder is locked and written atomically, so it must be local or "
-                "mounted. A ModelCheckpoint's `dirpath` may be a URL."
-            )
-        return absolute(given)
 
     def _default_logger(self) -> Any:
         return CSVLogger(self.default_root_dir, name="", version="")

@@ -4,3 +4,7 @@ checkpoint:
   mode: min
   keep: 2
   every_minutes: 15
+  format: auto
+  asynchronous: auto
+  trainable_only: false
+  dirpath: null

@@ -4,3 +4,4 @@ compile:
   mode: null
   fullgraph: false
   dynamic: null
+activation_checkpointing: null

@@ -1,1 +1,2 @@
 _target_: instep.strategies.DataParallel
+activation_checkpointing: null

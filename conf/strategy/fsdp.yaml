@@ -1,4 +1,9 @@
 _target_: instep.strategies.FSDP
 blocks: auto
+replicas: 1
+tensor_parallel: 1
+tensor_plan: auto
+cpu_offload: false
 backend: null
 compile: null
+activation_checkpointing: null

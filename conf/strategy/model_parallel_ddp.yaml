@@ -3,3 +3,4 @@ devices_per_replica: 2
 device_map: auto
 backend: null
 compile: null
+activation_checkpointing: null

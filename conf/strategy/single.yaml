@@ -1,2 +1,3 @@
 _target_: instep.strategies.Strategy
 compile: null
+activation_checkpointing: null

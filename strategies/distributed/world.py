@@ -42,6 +42,8 @@ class World:
 
     device = torch.device("cpu")
     """Where this rank's tensors meet those of the others."""
+    folder = "."
+    """The run folder, on whose disk large tensors may be kept."""
     link = ""
     """What they go over, for the user."""
     exchanges = 0

@@ -104,8 +104,12 @@ def main(
         world = _connect(spec, heartbeat, store)
         emit, send_changes = partial(line.send, "event"), partial(sender.finish, world, result_bulk)
         result = job(RankContext(world, spec.devices, spec.folder, emit, stop, False, send_changes))
-        line.send("changes", sender.payload)
-        line.send("result", Packer(result_bulk, classes).pack(result))
+        payloads = {"changes": sender.payload, "result": Packer(result_bulk, classes).pack(result)}
+        if paths := [path for own in payloads.values() if own is not None for path in own.files]:
+            line.send("files", paths)
+            line.connection.recv()  # the caller has opened them, so they outlive this process
+        for kind, payload in payloads.items():
+            line.send(kind, payload)
         world.barrier()  # a rank that left early would reset the others' connections
     except BaseException as error:
         trace = "".join(traceback.format_exception(error))

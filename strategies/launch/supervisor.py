@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import torch
 
 from instep.strategies.errors import OUT_OF_MEMORY, HangError, RankDiedError
-from instep.strategies.system import scratch_file
+from instep.strategies.system import path_of, scratch_file
 from instep.strategies.watchdog import report
 from instep.strategies.watchdog.clock import StallClock
 from instep.strategies.watchdog.heartbeat import STOP
@@ -114,6 +114,8 @@ class _Rank:
         self.sender = threading.Thread(target=self._send, args=[settings, spec], daemon=True)
         self.sender.start()
         self.received = bytearray()
+        self.opened: dict[str, str] = {}
+        """For each file of the rank's that its results refer to, our own path to it."""
         self.result: Payload | None = None
         self.changes: Payload | None = None
         self.error: tuple[Payload, str] | None = None
@@ -124,6 +126,13 @@ class _Rank:
         with suppress(OSError):
             for message in messages:
                 self.messages.send(message)
+
+    def hold(self, paths: list[str]) -> None:
+        """Open the rank's files at `paths`, and tell it so."""
+        for path in set(paths):
+            self.files.append(open(path, "rb"))  # noqa: SIM115
+            self.opened[path] = path_of(self.files[-1].fileno())
+        self._send(None)
 
     def read_messages(self) -> list[tuple[str, Any]] | None:
         """Those that are whole by now, or None at the end. It waits for no part of one: the rank may be stuck."""
@@ -235,7 +244,11 @@ class _Supervisor:
                 if content not in self.warned:
                     self.warned.add(content)
                     warnings.warn_explicit(*content)
+            elif kind == "files":
+                rank.hold(content)
             else:
+                if isinstance(content, Payload):
+                    content.files = [rank.opened[path] for path in content.files]
                 setattr(rank, kind, content)
         return messages is not None
 

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from instep.strategies import torch_compat, tree
+from instep.strategies import mapped, torch_compat, tree
 from instep.strategies.errors import ConfigError
 from instep.strategies.object_graph import ATOMS, attributes_of
 
@@ -35,6 +35,8 @@ class Payload:
     buffers: list[tuple[int, int]]
     devices: list[torch.device] = field(default_factory=list)
     """The accelerator devices that tensors came from."""
+    files: list[str] = field(default_factory=list)
+    """The paths of further files, in which tensors lay already."""
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -58,19 +60,23 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.classes: list[type] = []
         self.buffers: list[tuple[int, int]] = []
         self.storages: dict[tuple[int, int], tuple[object, tuple[int, int]]] = {}
+        self.files: list[mapped.MappedFile] = []
+        """They must live until the payload has been loaded."""
         self.devices: set[torch.device] = set()
         super().__init__(self.stream, protocol=5, buffer_callback=self._store_buffer)
 
     def pack(self, value: object) -> Payload:
         """Pickle `value`, after any that `dump` has pickled. Objects that they have in common stay one object."""
         self.dump(value)
-        return Payload(self.stream.getvalue(), self.buffers, sorted(self.devices, key=str))
+        return Payload(
+            self.stream.getvalue(), self.buffers, sorted(self.devices, key=str), [own.path for own in self.files]
+        )
 
     def branch(self) -> "Packer":
         """A Packer for a value that can be loaded, or fail to, by itself. It has the same `shared` objects and data."""
         other = Packer(self.bulk)
         other.shared, other.storages, other.classes = self.shared, self.storages, self.classes
-        other.globals_ref, other.watched = self.globals_ref, self.watched
+        other.globals_ref, other.watched, other.files = self.globals_ref, self.watched, self.files
         return other
 
     @property
@@ -103,6 +109,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         storage, dtype = found
         place = (storage.data_ptr(), storage.nbytes())
+        if self.bulk is not None and (file := mapped.file_at(place[0])) is not None:
+            self.files += [file] * (file not in self.files)
+            return "mapped", (place[0] - file.address, place[1]), dtype, self.files.index(file)
         if place not in self.storages:
             self.storages[place] = storage, self.store(bytes_at(*place))
         return "storage", self.storages[place][1], dtype, storage.is_shared()
@@ -169,13 +178,18 @@ class Unpacker(pickle.Unpickler):
         self.unwritten: memoryview
         self.memory, self.unwritten = maps if parent is None else (parent.memory, parent.unwritten)
         self.bulk, self.devices = bulk, devices
-        self.shared = shared
-        self.storages: dict[tuple[int, int], torch.UntypedStorage] = {} if parent is None else parent.storages
+        self.shared, self.paths = shared, payload.files
+        self.files: dict[str, list[mapped.MappedFile]] = {} if parent is None else parent.files
+        """By path. A rank's writes stay its own, so it maps each a second time, to see what was sent."""
+        self.storages: dict[tuple[Any, ...], torch.UntypedStorage] = {} if parent is None else parent.storages
         self.moves = {old: devices[index % len(devices)] for index, old in enumerate(payload.devices) if devices}
         super().__init__(io.BytesIO(payload.data), buffers=[self._view(*span) for span in payload.buffers])
 
     def original_of(self, address: int, length: int) -> int | None:
         """If the `length` bytes at `address` are mapped from the file, where to find them as they were sent."""
+        for written, sent in (own for own in self.files.values() if len(own) > 1):
+            if written.address <= address <= written.address + len(written) - length:
+                return sent.address + address - written.address
         start, unwritten = (ctypes.addressof(ctypes.c_char.from_buffer(own)) for own in (self.memory, self.unwritten))
         return unwritten + address - start if start <= address <= start + len(self.memory) - length else None
 
@@ -188,6 +202,8 @@ class Unpacker(pickle.Unpickler):
             if self.shared[key[1]] is None:
                 raise pickle.UnpicklingError("it holds an object that could not be loaded")
             return self.shared[key[1]]
+        if key[0] == "mapped":
+            return torch_compat.typed_storage(self._in_file(self.paths[key[3]], *key[1]), key[2])
         _, span, dtype, in_shared_memory = key
         if span not in self.storages or not span[1]:
             data = torch.frombuffer(self._view(*span), dtype=torch.uint8) if span[1] else torch.empty(0)
@@ -195,6 +211,14 @@ class Unpacker(pickle.Unpickler):
             if in_shared_memory and self.devices:  # each has a copy, which it shares with its loader workers
                 self.storages[span] = self.storages[span].clone().share_memory_()
         return torch_compat.typed_storage(self.storages[span], dtype)
+
+    def _in_file(self, path: str, start: int, size: int) -> torch.UntypedStorage:
+        if path not in self.files:
+            in_rank = bool(self.devices)
+            self.files[path] = [mapped.MappedFile(path, private=in_rank) for _ in range(1 + in_rank)]
+        if (path, start) not in self.storages:
+            self.storages[path, start] = self.files[path][0].bytes_at(start, size).untyped_storage()
+        return self.storages[path, start]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (reducers.__name__, "to_device"):  # the sender's devices become the receiver's, in order

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from instep.strategies import regions
 from instep.strategies.changes import CLASS, ITEMS, STATE, VALUES, Change
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import listed
@@ -195,7 +196,7 @@ def _gather_shards(pieces: Sequence[_Piece], world: World) -> dict[int, Tensor]:
             continue
         for shard in piece.shards:
             with torch.no_grad():
-                whole = shard.full_tensor().cpu()
+                whole = regions.whole_of(shard).cpu()
             if world.rank == 0:
                 is_parameter = isinstance(shard, nn.Parameter)
                 wholes[id(shard)] = nn.Parameter(whole, shard.requires_grad) if is_parameter else whole

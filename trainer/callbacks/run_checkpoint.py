@@ -2,10 +2,9 @@
 
 import math
 import os
-import shutil
 import warnings
+from functools import partial
 from itertools import chain, count
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.callbacks import Checkpoint
@@ -13,9 +12,12 @@ from torch import nn
 
 from instep.checkpoints import files, schema
 from instep.constraints import multipliers, standing
-from instep.folders import atomic
+from instep.folders import locations
+from instep.folders.atomic import FilePath
 from instep.strategies.errors import ConfigError, suggest
 from instep.strategies.watchdog.heartbeat import Phase
+
+_FORMATS = ("auto", "file", "sharded")
 
 
 class RunCheckpoint(Checkpoint):
@@ -30,7 +32,19 @@ class RunCheckpoint(Checkpoint):
         keep: How many of the newest checkpoints stay.
         every_minutes: The longest time without a save. None for no limit.
         every_epoch: With False it saves by time and on signals only, and writes no `last.ckpt`.
+        format: "file", or "sharded" for a folder in which each rank writes its part. "auto" shards a model that was
+            built empty and runs under `fsdp`. It holds for the Trainer's other saves too.
+        asynchronous: Whether to write while training goes on, from a copy on the host. "auto" does so for sharded
+            checkpoints on accelerators.
+        trainable_only: Leave out the frozen weights. A model that has other values for them cannot load the result.
+        dirpath: Another folder, or a URL for fsspec.
     """
+
+    format = "auto"
+    asynchronous: bool | str = "auto"
+    trainable_only = False
+    folder: str | None = None
+    """The `dirpath` that was asked for, if any."""
 
     branches = False
     """Set for a fit that goes on from a named checkpoint. The files before that one still belong to the earlier run."""
@@ -47,13 +61,25 @@ class RunCheckpoint(Checkpoint):
         keep: int = 2,
         every_minutes: float | None = 15.0,
         every_epoch: bool = True,
+        format: str = "auto",
+        asynchronous: bool | str = "auto",
+        trainable_only: bool = False,
+        dirpath: FilePath | None = None,
     ) -> None:
+        if format not in _FORMATS:
+            raise ConfigError(f"RunCheckpoint(format={format!r}) is no format.{suggest(format, _FORMATS)}")
+        if not isinstance(asynchronous, bool) and asynchronous != "auto":
+            raise ConfigError(f"RunCheckpoint(asynchronous={asynchronous!r}) must be True, False or 'auto'.")
+        if not isinstance(trainable_only, bool):
+            raise ConfigError(f"RunCheckpoint(trainable_only={trainable_only!r}) must be True or False.")
         if mode not in ("min", "max"):
             raise ConfigError(f"RunCheckpoint(mode={mode!r}) must be 'min' or 'max'.")
         if not isinstance(keep, int) or keep < 1:
             raise ConfigError(f"RunCheckpoint(keep={keep!r}) must be a count from 1.")
         self.monitor, self.mode, self.keep = monitor, mode, keep
         self.every_minutes, self.every_epoch = every_minutes, every_epoch
+        self.format, self.asynchronous, self.trainable_only = format, asynchronous, trainable_only
+        self.folder = None if dirpath is None else locations.full(dirpath)
         self.dirpath = ""
         self._has_constraints = False
         self.forget()
@@ -82,7 +108,7 @@ class RunCheckpoint(Checkpoint):
         return os.path.join(self.dirpath, name) if self._own else ""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.dirpath = self.refuge or os.path.join(trainer.default_root_dir, "checkpoints")
+        self.dirpath = self.refuge or self.folder or os.path.join(trainer.default_root_dir, "checkpoints")
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.branches:
@@ -167,30 +193,44 @@ class RunCheckpoint(Checkpoint):
     def _save(self, trainer: Any, score: float | None, values: dict[str, float] | None) -> str:
         """With constraint `values` of None, the checkpoint cannot become the best."""
         world, step = trainer.strategy.world, trainer.global_step
+        storage = trainer.storage
+        with world.heartbeat.during(Phase.CHECKPOINT):
+            storage.wait(world)
         stem = f"epoch{trainer.current_epoch:03d}-step{step:06d}"
         names = chain([f"{stem}.ckpt"], (f"{stem}-v{number}.ckpt" for number in count(1)))
         again = self._saved_step == step and self._own and self._own[-1].startswith(stem)
-        name = self._own[-1] if again else world.broadcast(next(n for n in names if not Path(self.dirpath, n).exists()))
+        name = self._own[-1] if again else world.broadcast(world.rank or next(filter(self._is_free, names)))
         if values is not None and self._beats_best(trainer.lightning_module, score, values):
             self.best_model_score, self._best, self._best_values = score, name, values
         ordered = [*(own for own in self._own if own != name), name]
         self._own = [own for own in ordered if own in ordered[-self.keep :] or own == self._best]
         self._saved_step, path = step, os.path.join(self.dirpath, name)
-        trainer.save_checkpoint(path)
-        with world.heartbeat.during(Phase.CHECKPOINT):
-            if self.every_epoch and trainer.storage.plugin is not None:
+        automatic = trainer.saves_sharded() and trainer.strategy.root_device.type != "cpu"
+        in_background = trainer.active_run is not None and (
+            automatic if self.asynchronous == "auto" else self.asynchronous
+        )
+        with storage.saving(in_background, self.trainable_only):
+            trainer.save_checkpoint(path)
+            if self.every_epoch and storage.plugin is not None:
                 trainer.save_checkpoint(self.last_model_path)
-            elif self.every_epoch and world.rank == 0:  # a copy, not a link, so that damage to one leaves the other
-                with open(path, "rb") as source, atomic.writing(self.last_model_path) as copy:
-                    shutil.copyfileobj(source, copy)
+        with world.heartbeat.during(Phase.CHECKPOINT):
             if world.rank == 0:
-                for old in set(ordered) - set(self._own):
-                    trainer.storage.remove(os.path.join(self.dirpath, old))
-                self.current_score = score
-                for logger in trainer.loggers:
-                    logger.after_save_checkpoint(self)
+                storage.after_save(partial(self._tidy, trainer, path, set(ordered) - set(self._own), score))
             world.barrier()
         return path
+
+    def _is_free(self, name: str) -> bool:
+        return not locations.exists(os.path.join(self.dirpath, name))
+
+    def _tidy(self, trainer: Any, path: str, outdated: set[str], score: float | None) -> None:
+        """On rank 0, once `path` is whole."""
+        if self.every_epoch and trainer.storage.plugin is None:
+            files.link(path, self.last_model_path)
+        for name in outdated:
+            trainer.storage.remove(os.path.join(self.dirpath, name))
+        self.current_score = score
+        for logger in trainer.loggers:
+            logger.after_save_checkpoint(self)
 
     def state_dict(self) -> dict[str, Any]:
         state = {"dirpath": self.dirpath, "own": self._own, "best": self._best, "score": self.best_model_score}
@@ -199,7 +239,7 @@ class RunCheckpoint(Checkpoint):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take over the files that `state_dict` names. It names them without their folder, which may have moved."""
-        here = [name for name in state_dict["own"] if Path(self.dirpath, name).exists()]
+        here = [name for name in state_dict["own"] if not self._is_free(name)]
         self.forget()
         self._validated_step = state_dict.get("validated_step", -1)
         if state_dict["own"][-1:] == here[-1:]:

@@ -1,108 +1,106 @@
-"""Checkpoint files: written whole or not at all, and checked before they are trusted.
-
-A file is what `torch.save` writes, a zip archive. Its comment field holds a seal: the time of saving
-and a CRC-32 of every byte before that number. Readers that know nothing of the seal ignore it.
-"""
+"""Finding, checking and reading checkpoints: sealed files (`seals.py`), and folders of parts (`sharded.py`)."""
 
 import os
 import pickle
 import re
-import time
 import warnings
-import zipfile
-import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
 from instep.core import lightning_compat
-from instep.folders import atomic
+from instep.folders import atomic, locations
 from instep.folders.atomic import FilePath
 from instep.strategies.errors import ConfigError, suggest
 
-from . import objects, schema, serialization
+from . import objects, schema, seals, serialization, sharded
 from .schema import KEY, VERSION
+from .seals import Damaged
 
-_SEAL = re.compile(rb"instep ([0-9a-f]{16}) ([0-9a-f]{8})")
-_SEAL_BYTES = 32
-_ZIP_END = b"PK\x05\x06"
+Check = Callable[[str], None]
+
+_COPIED_BYTES = 1 << 18
 
 
 class Missing(ConfigError, FileNotFoundError):
     """There is no such file. Scripts catch the second base to start afresh."""
 
 
-class Damaged(ConfigError):
-    """A file is cut short, or its checksum is wrong."""
+def _sealed_file(path: FilePath) -> str:
+    return f"{path}/{sharded.INDEX}" if sharded.is_sharded(str(path)) else str(path)
 
 
-def _checksum(file: IO[bytes], length: int) -> int:
-    file.seek(0)
-    checksum = 0
-    while length > 0 and (block := file.read(min(length, 1 << 22))):
-        checksum, length = zlib.crc32(block, checksum), length - len(block)
-    return checksum
+def is_checkpoint(path: FilePath) -> bool:
+    """Whether `path` is a file, or the folder of a sharded checkpoint."""
+    return locations.is_file(_sealed_file(path))
 
 
-def save_sealed(content: Any, path: FilePath) -> None:
-    """`torch.save` `content` to `path`, atomically and with a seal."""
-    with atomic.writing(path) as file:
-        torch.save(content, file, pickle_module=objects.PICKLE)
-        file.seek(-2, os.SEEK_END)  # the length of the archive's comment
-        file.write(_SEAL_BYTES.to_bytes(2, "little") + b"instep %016x " % time.time_ns())
-        file.write(b"%08x" % _checksum(file, file.tell()))
-
-
-def _seal_of(file: IO[bytes]) -> tuple[re.Match[bytes] | None, int]:
-    size = file.seek(0, os.SEEK_END)
-    file.seek(max(size - _SEAL_BYTES, 0))
-    return _SEAL.fullmatch(file.read()), size
-
-
-def verify(path: FilePath) -> None:
-    """Raise unless `path` is a whole file."""
-    if not os.path.isfile(path):
-        beside = [str(other) for other in Path(path).parent.glob("*.ckpt")]
+def verify(path: FilePath, parts: slice = slice(None)) -> None:
+    """Raise unless `path` is whole. Of a sharded checkpoint, it checks the index and these `parts`."""
+    if not is_checkpoint(path):
+        if any(name.endswith(".part") for name in locations.names_in(path)):
+            raise Damaged.at(path, f"it has no `{sharded.INDEX}`")
+        beside = _named_in(os.path.dirname(path))
         hint = (
             suggest(path, beside)
             if beside
             else " Check the path, or pass ckpt_path='last' for the run folder's newest."
         )
         raise Missing(f"There is no checkpoint at {path}.{hint}")
-    with open(path, "rb") as file:
-        seal, size = _seal_of(file)
-        if seal is not None:
-            whole = _checksum(file, size - 8) == int(seal[2], 16)
-        else:  # Lightning's, which ends without a comment, and has only the archive's own checksums
-            file.seek(max(size - 22, 0))
-            try:
-                whole = file.read(4) == _ZIP_END and file.read()[-2:] == b"\0\0" and not zipfile.ZipFile(file).testzip()
-            except Exception:
-                whole = False
-    if not whole:
-        raise Damaged(f"{path} is damaged: it is cut short, or its checksum is wrong. Use an earlier file.")
+    with open(local := locations.local_copy(_sealed_file(path)), "rb") as file:
+        if not seals.is_whole(file):
+            raise Damaged.at(path)
+    if sharded.is_sharded(str(path)):
+        sharded.verify_parts(str(path), _shards_in(objects.load_with_placeholders(local), path), parts)
 
 
-def read(path: FilePath, weights_only: bool | None = True, needs_hyperparameters: bool = True) -> dict[str, Any]:
-    """The checkpoint at `path`, checked and with its types back. `weights_only` is that of `torch.load`.
+def _shards_in(index: Any, path: FilePath) -> dict[str, Any]:
+    ours = index.get(KEY, {}) if isinstance(index, dict) else {}
+    _check_version(ours, sharded.VERSION, path)
+    if sharded.SHARDS not in ours:
+        raise Damaged.at(path, f"its `{sharded.INDEX}` is another file")
+    return ours[sharded.SHARDS]  # type: ignore[no-any-return]
 
-    Unless the caller `needs_hyperparameters`, those that are Python objects are left out, and no reason to refuse it.
-    """
-    verify(path := os.path.expanduser(path))
+
+def _check_version(ours: dict[str, Any], newest: int, path: FilePath) -> None:
+    if ours.get("version", VERSION) > newest:
+        raise ConfigError(
+            f"{path} has format version {ours['version']}, and this instep reads up to {newest}. Upgrade instep."
+        )
+
+
+def read_as_saved(
+    path: FilePath, weights_only: bool | None = True, needs_hyperparameters: bool = True, check: Check = verify
+) -> Any:
+    """What `read` gives for `path`, `weights_only`, `needs_hyperparameters` and `check`, but still as plain values."""
+    check(path := locations.full(path) if locations.is_remote(path) else os.path.expanduser(path).rstrip("/"))
+    local = locations.local_copy(_sealed_file(path))
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
+        checkpoint = torch.load(local, map_location="cpu", weights_only=weights_only, mmap=True)
     except pickle.UnpicklingError as error:
-        checkpoint = None if needs_hyperparameters else objects.load_without_hyperparameters(path)
+        checkpoint = None if needs_hyperparameters else objects.load_without_hyperparameters(local)
         if checkpoint is None:
             found = re.search(r"GLOBAL (\S+)", str(error))
             raise ConfigError(
                 f"{path} holds a Python object{f' ({found[1]})' if found else ''}, and loading it could run code. "
                 "If you trust the file, pass weights_only=False."
             ) from None
-    return decoded(checkpoint, path)
+    if not sharded.is_sharded(path):
+        return checkpoint
+    checkpoint[KEY]["version"] = VERSION  # with its tensors in place, it is laid out as a file is
+    return sharded.with_tensors(checkpoint, path)
+
+
+def read(
+    path: FilePath, weights_only: bool | None = True, needs_hyperparameters: bool = True, check: Check = verify
+) -> dict[str, Any]:
+    """The checkpoint at `path`, after a `check` and with its types back. `weights_only` is that of `torch.load`.
+
+    Unless the caller `needs_hyperparameters`, those that are Python objects are left out, and no reason to refuse it.
+    """
+    return decoded(read_as_saved(path, weights_only, needs_hyperparameters, check), path)
 
 
 def decoded(checkpoint: Any, path: FilePath) -> dict[str, Any]:
@@ -113,37 +111,57 @@ def decoded(checkpoint: Any, path: FilePath) -> dict[str, Any]:
         )
     if (ours := checkpoint.get(KEY)) is None:
         return lightning_compat.migrated(checkpoint)
-    if ours.get("version", VERSION) > VERSION:
-        raise ConfigError(
-            f"{path} has format version {ours['version']}, and this instep reads up to {VERSION}. Upgrade instep."
-        )
+    if sharded.SHARDS in ours:
+        raise ConfigError(f"{path} is only the index of a sharded checkpoint. Name its folder.")
+    _check_version(ours, VERSION, path)
     return dict(serialization.decode(checkpoint, ours.get("types", [])))
 
 
-def saved_at(path: Path) -> int:
+def link(source: str, target: str) -> None:
+    """Make `target` the same checkpoint as its neighbour `source`, at no cost in space.
+
+    A small file is copied, so that damage to one leaves the other. So is a file where there are no hard links.
+    """
+    if sharded.is_sharded(source):
+        index = torch.load(locations.local_copy(_sealed_file(source)), weights_only=False)  # this process wrote it
+        return sharded.link(source, target, index)
+    with suppress(OSError):
+        if not locations.is_remote(source) and os.path.getsize(source) > _COPIED_BYTES:
+            return atomic.link(source, target)
+    return locations.copy(source, target)
+
+
+def saved_at(path: FilePath) -> int:
     """When `path` was saved, in ns: from the seal if there is one, since copying changes a file's time."""
-    with open(path, "rb") as file:
-        seal, _ = _seal_of(file)
-    return path.stat().st_mtime_ns if seal is None else int(seal[1], 16)
+    with locations.reading(_sealed_file(path)) as file:
+        stamp = seals.stamp_of(file)
+    return stamp or (0 if locations.is_remote(path) else os.stat(path).st_mtime_ns)
 
 
 def run_of(path: FilePath) -> str | None:
     """The id of the run that wrote `path`, if it has one. The file is neither checked nor read whole."""
     with suppress(Exception):
-        return str(torch.load(path, map_location="cpu", weights_only=True, mmap=True)[KEY]["run"])
+        local = locations.local_copy(_sealed_file(path))
+        return str(torch.load(local, map_location="cpu", weights_only=True, mmap=True)[KEY]["run"])
     return None
 
 
-def newest_first(folders: Iterable[FilePath]) -> list[tuple[int, Path]]:
+def _named_in(folder: FilePath) -> list[str]:
+    return [os.path.join(folder, name) for name in locations.names_in(folder or ".") if name.endswith(".ckpt")]
+
+
+def newest_first(folders: Iterable[FilePath]) -> list[tuple[int, str]]:
     """The checkpoints in `folders`, each with `saved_at`."""
     found = []
-    for path in {path for folder in folders for path in Path(folder).glob("*.ckpt") if path.is_file()}:
+    for path in filter(is_checkpoint, {path for folder in folders for path in _named_in(folder)}):
         with suppress(FileNotFoundError):  # a live run has pruned it
             found.append((saved_at(path), path))
-    return sorted(found, key=lambda own: (own[0], own[1].name == "last.ckpt", own[1]), reverse=True)
+    return sorted(found, key=lambda own: (own[0], os.path.basename(own[1]) == "last.ckpt", own[1]), reverse=True)
 
 
-def newest_whole(folders: Iterable[FilePath], for_training: bool, run: str | None = None, since: int = 0) -> str | None:
+def newest_whole(
+    folders: Iterable[FilePath], for_training: bool, run: str | None = None, since: int = 0, check: Check = verify
+) -> str | None:
     """The newest checkpoint that is not damaged. None only if none was saved at all.
 
     Args:
@@ -151,13 +169,14 @@ def newest_whole(folders: Iterable[FilePath], for_training: bool, run: str | Non
         for_training: Pass over those that hold only weights.
         run: Pass over those that this run did not write.
         since: Pass over those saved before this time, in ns.
+        check: Raises for one that is damaged.
     """
     problems = []
     for saved, path in newest_first(folders):
         if saved < since:
             break
         try:
-            checkpoint = read(path, needs_hyperparameters=False)
+            checkpoint = read(path, needs_hyperparameters=False, check=check)
             resumable = schema.holds(checkpoint, "optimizers") or not for_training
             writer = checkpoint.get(KEY, {}).get("run")
         except Damaged:

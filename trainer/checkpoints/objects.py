@@ -77,17 +77,19 @@ def _has_placeholder(value: Any) -> bool:
     return issubclass(value if isinstance(value, type) else type(value), _Placeholder)
 
 
-def load_without_hyperparameters(path: str) -> dict[str, Any] | None:
-    """The checkpoint at `path`, without the hyperparameters that are objects. None if anything else is one.
-
-    torch's safe reader does the work, and builds a placeholder for each object.
-    """
+def load_with_placeholders(path: str) -> Any:
+    """The file `path`, from torch's safe reader, which builds a placeholder for each object. None if it cannot."""
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     try:
         with torch.serialization.safe_globals([(_placeholder_for(name), name) for name in names]):
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, TypeError, AttributeError):
         return None
+
+
+def load_without_hyperparameters(path: str) -> dict[str, Any] | None:
+    """The checkpoint at `path`, without the hyperparameters that are objects. None if anything else is one."""
+    checkpoint = load_with_placeholders(path)
     if not isinstance(checkpoint, dict):
         return None
     for key in _THEIR_TYPES:

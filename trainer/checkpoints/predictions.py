@@ -25,7 +25,7 @@ from instep.strategies import tree
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 
-from . import files, serialization
+from . import files, seals, serialization
 
 VERSION = 2
 SHARD_BYTES, SHARD_BATCHES, SHARD_SECONDS = 16 << 20, 1024, 30.0
@@ -114,7 +114,7 @@ class Contents:
         """The shard with the number `home`, checked."""
         try:
             files.verify(self.shards[home])
-        except files.Damaged:
+        except seals.Damaged:
             raise ConfigError(f"{self.shards[home]} is damaged. Delete it, and run the same `predict` again.") from None
         return torch.load(self.shards[home], weights_only=True, mmap=True)  # type: ignore[no-any-return]
 
@@ -259,7 +259,7 @@ class ShardWriter:
         if self.batches:
             shard = self.folder / f"{min(self.batches):010d}.pt"
             shard.with_suffix(".json").unlink(missing_ok=True)  # of a shard that the user has deleted
-            files.save_sealed(self.batches, shard)
+            seals.save_sealed(self.batches, shard)
             atomic.write_json(shard.with_suffix(".inputs"), {"job": self.job, "inputs": self.inputs})
             atomic.write_json(shard.with_suffix(".json"), list(self.batches))
             self.written += len(self.batches)

@@ -6,6 +6,10 @@
     hyper_parameters, hparams_name, and the data module's   as in Lightning; see `hyperparameters.py`
     <the data module's class name>                          its `state_dict`
     instep.version, instep.types                            see `files.py` and `serialization.py`
+    instep.base                                             only with `trainable_only`; see `base_model.py`
+    instep.built_empty, instep.configs                      only for such a model, or one with transformers models in it
+
+Format 2 is the same, with its large tensors in other files: see `sharded.py`.
 
 Files of a released version must open in every later release. So a key may be added, if a file without it still
 loads. Any other change needs a new `VERSION` and a migration.
@@ -23,6 +27,9 @@ from .weights import with_plain_names
 
 KEY = "instep"
 VERSION = 1
+BUILT_EMPTY = "built_empty"
+CONFIGS = "configs"
+"""For `instep export`: the `config.json` of each transformers model, by its path."""
 
 _RANKS = "ranks"
 _SAVE_POINTS = {

@@ -4,11 +4,10 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from instep.core import lightning_compat
-from instep.folders import atomic, starts
+from instep.folders import atomic, locations, starts
 from instep.strategies.errors import ConfigError
 
 from . import files, schema
@@ -18,7 +17,9 @@ def folders(trainer: Any) -> list[str]:
     """Where this Trainer's callbacks save."""
     found = [os.path.join(trainer.default_root_dir, "checkpoints")]
     for callback in trainer.checkpoint_callbacks:
-        if getattr(callback, "dirpath", None) and callback is not trainer.run_checkpoint:
+        if callback is trainer.run_checkpoint and callback.folder is not None:
+            found[0] = callback.folder
+        elif getattr(callback, "dirpath", None) and callback is not trainer.run_checkpoint:
             found.append(str(callback.dirpath))
         elif trainer.conventions.versioned_folders and lightning_compat.is_callback(callback, "ModelCheckpoint"):
             found.append(os.path.join(trainer.log_dir, "checkpoints"))
@@ -43,20 +44,25 @@ def follow_move(trainer: Any, states: Mapping[str, Any]) -> None:
         state = states.get(callback.state_key)
         if lightning_compat.is_callback(callback, "ModelCheckpoint") and state and state.get("dirpath"):
             move = partial(starts.moved, old=str(state["dirpath"]), new=str(callback.dirpath))
-            if all(os.path.exists(move(path)) for path in state.get("best_k_models", ())):
+            if all(locations.exists(move(path)) for path in state.get("best_k_models", ())):
                 state.update({key: move(value) for key, value in state.items()})
                 state["best_k_models"] = {move(path): own for path, own in state.get("best_k_models", {}).items()}
 
 
-def find(places: Sequence[str], which: str, for_training: bool, run: str | None) -> str | None:
+def find(
+    places: Sequence[str], which: str, for_training: bool, run: str | None, check: files.Check = files.verify
+) -> str | None:
     """The checkpoint in the folders `places` that is `which`: "last", or "best" as the newest one remembers it.
 
-    It must be one to train on from if it is `for_training`, and must be of `run` unless that is None.
+    It must be one to train on from if it is `for_training`, and must be of `run` unless that is None. `check`
+    raises for one that is damaged.
     """
-    newest = files.newest_whole(places, for_training and which == "last", run)
+    newest = files.newest_whole(places, for_training and which == "last", run, check=check)
     if newest is None or which == "last":
         return newest
-    saved = schema.unpack(files.read(newest, needs_hyperparameters=False), None).get("callbacks", {}).values()
+    saved = (
+        schema.unpack(files.read(newest, needs_hyperparameters=False, check=check), None).get("callbacks", {}).values()
+    )
     states = [own for own in saved if isinstance(own, dict)]
     states.sort(
         key=lambda own: not own.get("monitor")
@@ -64,8 +70,8 @@ def find(places: Sequence[str], which: str, for_training: bool, run: str | None)
     names = [state.get("best_model_path") or state.get("best") for state in states]
     if (name := next(filter(None, names), None)) is None:
         return newest
-    candidates = [Path(folder, Path(str(name)).name) for folder in (os.path.dirname(newest), *places)]
-    return str(next(filter(Path.exists, candidates), candidates[0]))
+    candidates = [os.path.join(folder, os.path.basename(str(name))) for folder in (os.path.dirname(newest), *places)]
+    return next(filter(locations.exists, candidates), candidates[0])
 
 
 def resolve(
@@ -90,7 +96,7 @@ def resolve(
     if str(given) not in ("last", "best"):
         return str(trainer.storage.checked(given))
     known = given == "best" and getattr(trainer.checkpoint_callback, "best_model_path", None)
-    found = str(known) if known else find(folders(trainer), str(given), command == "fit", run)
+    found = str(known) if known else find(folders(trainer), str(given), command == "fit", run, trainer.storage.verify)
     if found is None and (command, given) != ("fit", "last"):
         raise ConfigError(
             f"ckpt_path={given!r}, but there is no checkpoint in {described(trainer)}. Train first, or give a path."

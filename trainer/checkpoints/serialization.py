@@ -20,6 +20,8 @@ from torch import Tensor
 
 from instep.strategies import tree
 
+from .stored import loaded
+
 Location = tuple[Any, ...]
 Note = tuple[Location, str, str]
 """Where a value is, which kind it was, and its dtype or class."""
@@ -37,7 +39,7 @@ def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
     if kind in _AS_IS or kind in torch.serialization.get_safe_globals():
         return value
     if isinstance(value, Tensor):
-        value = value.detach()
+        value = loaded(value).detach()
         return value if value.is_meta else value.cpu()
 
     def parts(container: Any) -> dict[Any, Any]:

@@ -1,38 +1,45 @@
-"""Where a Trainer's checkpoints go, and in which form: to sealed files, or through a CheckpointIO plugin."""
+"""Where a Trainer's checkpoints go, and in which form: sealed files, sharded folders, or a CheckpointIO plugin."""
 
+import copy
 import inspect
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
+from torch import Tensor
 
 from instep.core import lightning_compat
-from instep.folders import atomic
+from instep.folders import locations
 from instep.folders.atomic import FilePath
-from instep.strategies import tree
+from instep.strategies import gathering, tree
+from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 
-from . import files, objects, schema, serialization
+from . import files, objects, schema, seals, serialization, sharded
+from .background import Saving
 from .schema import KEY, VERSION
 
 _READ_BY_THE_TRAINER = {own.path[0] for own in schema.ENTRIES.values()} - {"state_dict"}
-
-
-def is_remote(path: FilePath) -> bool:
-    """Whether `path` is a URL for fsspec, such as one of S3's."""
-    return "://" in str(path)
 
 
 class Storage:
     """Writes, reads and removes checkpoints.
 
     Args:
-        plugin: One of Lightning's CheckpointIO plugins, to do that in place of instep. URLs get Lightning's default.
+        plugin: One of Lightning's CheckpointIO plugins, to do that in place of instep.
         saves_objects: Whether Python objects are saved as they are. Otherwise a file holds plain values.
+        on_a_cluster: Whether every rank is its own caller. They then share the work of checking a checkpoint's parts.
     """
 
-    def __init__(self, plugin: Any, saves_objects: bool) -> None:
+    def __init__(self, plugin: Any, saves_objects: bool, on_a_cluster: bool = False) -> None:
+        self.in_background = self.trainable_only = False
+        """How to save now. `RunCheckpoint` sets them for its own saves."""
+        self._on_a_cluster = on_a_cluster
+        self._checked: set[tuple[str, int]] = set()
+        self._saving: Saving | None = None
         self.plugin = plugin
         self._saves_objects = saves_objects
         self._named: set[str] = set()
@@ -41,57 +48,125 @@ class Storage:
         """The user's, or else Lightning's default."""
         return self.plugin or TorchCheckpointIO()
 
-    def plugin_for(self, path: FilePath) -> Any:
-        """The plugin that serves `path`. None if instep does."""
-        return self.any_plugin() if is_remote(path) else self.plugin
+    # Reading.
+
+    def begin_call(self) -> None:
+        """A call checks each checkpoint once, however often it opens it."""
+        self._checked = set()
+
+    def verify(self, path: str) -> None:
+        """`files.verify` of `path`, unless this call has done so. On a cluster, `verify_together` must follow."""
+        if not files.is_checkpoint(path) or (key := (path, files.saved_at(path))) not in self._checked:
+            files.verify(path, slice(0) if self._on_a_cluster else slice(None))
+            self._checked.add(key)
+
+    def verify_together(self, path: str, world: World) -> None:
+        """A collective of `world`: `verify` `path`, with each rank of a cluster reading some of its parts."""
+        self.verify(path)
+        if self._on_a_cluster and sharded.is_sharded(path):
+            problem = None
+            try:
+                files.verify(path, slice(world.rank, None, world.size))
+            except seals.Damaged as error:
+                problem = str(error)
+            if problem := next(filter(None, world.gather(problem, "the check of a checkpoint")), None):
+                raise seals.Damaged(problem)
 
     def checked(self, path: FilePath) -> str:
-        """`path` in full. Raises unless it is a whole file, where that can be told without a plugin."""
-        if self.plugin_for(path) is not None:
-            return str(path) if is_remote(path) else atomic.absolute(path)
-        files.verify(path := atomic.absolute(path))
-        return path
+        """`path` in full. Raises unless it is a whole checkpoint, where that can be told without a plugin."""
+        if self.plugin is None:
+            self.verify(locations.full(path))
+        return locations.full(path)
 
-    def write(self, checkpoint: dict[str, Any], path: FilePath, model: Any, datamodule: Any, options: Any) -> None:
-        """Write the `checkpoint` of `model` and `datamodule` to `path`, with the plugin's storage `options`."""
-        plugin = self.plugin_for(path)
-        if plugin is None and options is not None:
+    def read(self, path: FilePath, weights_only: bool | None) -> dict[str, Any]:
+        """The checkpoint at `path`, for a run. `weights_only` is that of `torch.load`."""
+        if (plugin := self.plugin) is None:
+            return files.read(path, weights_only, needs_hyperparameters=False, check=self.verify)
+        takes_it = "weights_only" in inspect.signature(plugin.load_checkpoint).parameters
+        return files.decoded(plugin.load_checkpoint(path, **{"weights_only": weights_only} if takes_it else {}), path)
+
+    # Writing.
+
+    @contextmanager
+    def saving(self, in_background: bool, trainable_only: bool) -> Iterator[None]:
+        """A context in which saves are `in_background`, and hold the `trainable_only` weights, if those are set."""
+        self.in_background, self.trainable_only = in_background and self.plugin is None, trainable_only
+        try:
+            yield
+        finally:
+            self.in_background = self.trainable_only = False
+
+    def write(
+        self, checkpoint: dict[str, Any], path: FilePath, owners: tuple[Any, Any], options: Any, first: bool
+    ) -> None:
+        """Write `checkpoint` to the file `path`, if this rank is the `first`. Every rank must call it.
+
+        `owners` are the model and the data module, and `options` are for the plugin.
+        """
+        if self.plugin is None and options is not None:
             raise ConfigError(
                 "`storage_options` are for a CheckpointIO plugin, and this Trainer's `plugins` hold none."
             )
+        encoded = self._encoded(checkpoint, *owners, {"version": VERSION}) if first else {}
+        if self.in_background:
+            work = partial(seals.save_sealed, copy.deepcopy(encoded), path)
+            self._saving = Saving(str(path), work if first else lambda: None)
+        elif first and self.plugin is None:
+            seals.save_sealed(encoded, path)
+        elif first:
+            self.plugin.save_checkpoint(encoded, path, storage_options=options)
+
+    def write_sharded(self, checkpoint: dict[str, Any], path: FilePath, owners: tuple[Any, Any], world: World) -> None:
+        """A collective of `world`: write `checkpoint` to the folder `path`. `owners` are as in `write`."""
+        save = sharded.Save(checkpoint, locations.full(path), world, copies=self.in_background)
+        ours = {"version": sharded.VERSION, sharded.SHARDS: save.shards}
+        index = seals.dumps(self._encoded(save.rest, *owners, ours)) if world.rank == 0 else b""
+        self._saving = saving = Saving(save.path, save.write_part, save.is_committed)
+        if world.rank == 0:
+            saving.then(partial(save.commit, index, saving.others_have_written))
+        if not self.in_background:
+            self.wait(world)
+
+    def after_save(self, work: Callable[[], object]) -> None:
+        """Do `work` once the latest save is whole: now, or else in the background."""
+        work() if self._saving is None else self._saving.then(work)
+
+    def wait(self, world: World) -> None:
+        """A collective of `world`: wait for a save in the background, and raise if it has failed."""
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.finish(world)
+
+    def remove(self, path: FilePath) -> None:
+        """Delete the checkpoint at `path`, if there is one."""
+        if self.plugin is not None:
+            return self.plugin.remove_checkpoint(path)  # type: ignore[no-any-return]
+        if locations.is_remote(path):  # first, so that what a kill leaves is no checkpoint
+            locations.remove(f"{path}/{sharded.INDEX}")
+        return locations.remove(path)
+
+    def finish(self) -> None:
+        """At the end of a call, even one that has failed: wait for any saves in the background."""
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.wait_alone()
+        if self.plugin is not None:
+            self.plugin.teardown()
+
+    def _encoded(self, checkpoint: dict[str, Any], model: Any, datamodule: Any, ours: dict[str, Any]) -> dict[str, Any]:
         notes: list[serialization.Note] = []
+        checkpoint = _on_host(checkpoint)
         if self._saves_objects:
             encoded = self._as_it_is(checkpoint) | {KEY: serialization.encode(checkpoint.get(KEY, {}), notes, (KEY,))}
         else:
             encoded = serialization.encode(checkpoint, notes)
         self._name_losses(notes, model, datamodule)
-        encoded[KEY] = {**encoded.get(KEY, {}), "version": VERSION, "types": serialization.for_file(notes)}
-        if plugin is None:
-            files.save_sealed(encoded, path)
-        else:
-            plugin.save_checkpoint(encoded, path, storage_options=options)
-
-    def read(self, path: FilePath, weights_only: bool | None) -> dict[str, Any]:
-        """The checkpoint at `path`, for a run. `weights_only` is that of `torch.load`."""
-        if (plugin := self.plugin_for(path)) is None:
-            return files.read(path, weights_only, needs_hyperparameters=False)
-        takes_it = "weights_only" in inspect.signature(plugin.load_checkpoint).parameters
-        return files.decoded(plugin.load_checkpoint(path, **{"weights_only": weights_only} if takes_it else {}), path)
-
-    def remove(self, path: FilePath) -> None:
-        """Delete the checkpoint at `path`, if there is one."""
-        self.any_plugin().remove_checkpoint(path)
-
-    def finish(self) -> None:
-        """Wait for any saves that the plugin makes in the background."""
-        if self.plugin is not None:
-            self.plugin.teardown()
+        encoded[KEY] = {**encoded.get(KEY, {}), **ours, "types": serialization.for_file(notes)}
+        return encoded
 
     def _as_it_is(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """With its weights on the host, and without the hyperparameters that cannot be pickled."""
+        """Without the hyperparameters that cannot be pickled."""
         kept = dict(checkpoint)
-        for key in kept.keys() & {"state_dict", "optimizer_states"}:
-            kept[key] = tree.to_device(kept[key], torch.device("cpu"))
         for key in [key for key in objects.HYPERPARAMETERS if isinstance(kept.get(key), dict)]:
             lost = [name for name, value in kept[key].items() if not objects.can_be_saved(value)]
             kept[key] = {name: value for name, value in kept[key].items() if name not in lost}
@@ -116,6 +191,20 @@ class Storage:
         if place not in self._named:
             self._named.add(place)
             warnings.warn(f"`{place}` {problem}", stacklevel=1)
+
+
+def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """With its weights and the optimisers' state off the devices. A tied weight stays one tensor."""
+    moved: dict[object, Tensor] = {}
+
+    def move(at: tree.Place, value: Any) -> Any:
+        if at[0] not in ("state_dict", "optimizer_states") or not isinstance(value, Tensor):
+            return value
+        if value.device.type not in ("cpu", "meta") and gathering.identity(value) not in moved:
+            moved[gathering.identity(value)] = value.cpu()
+        return moved.get(gathering.identity(value), value) if moved else value
+
+    return tree.replaced(checkpoint, move)  # type: ignore[no-any-return]
 
 
 def _pass_again(name: object) -> str:

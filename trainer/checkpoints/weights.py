@@ -1,11 +1,13 @@
 """A model's weights, under the same names whether or not parts of it are compiled."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 
+from instep.strategies import submodules
 from instep.strategies.errors import ConfigError
 from instep.strategies.torch_compat import without_compile_prefix
 
@@ -48,4 +50,20 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any], strict: bool, sourc
     ]
     if listed:
         raise ConfigError(f"{source} is for another model ({'; '.join(listed)}). Build the model as it was then.")
+    for key in [key for key, value in own.items() if state.get(key) is value]:  # a base model's, which stay
+        del state[key]
     model.load_state_dict(state, strict=False)
+
+
+def transformers_configs(model: nn.Module) -> dict[str, str]:
+    """The `config.json` of each outermost transformers model in `model`, by its path."""
+    found: dict[str, Any] = {
+        name: own for name, own in model.named_modules() if hasattr(type(own), "base_model_prefix")
+    }
+    configs = {}
+    for name, own in submodules.outermost(found).items():
+        config: Any = copy.copy(own.config)
+        config.architectures = [type(own).__name__.removeprefix("FSDP")]
+        config.dtype = next((p.dtype for p in own.parameters() if p.is_floating_point()), None)
+        configs[without_compile_prefix(name)] = config.to_json_string()
+    return configs

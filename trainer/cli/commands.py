@@ -18,7 +18,7 @@ _COMMANDS = {
     "predict": "write predictions to a folder",
     "run": "run a Lightning script, unchanged, on instep's loop",
     "compare": "show the settings that differ between runs, their results and their curves",
-    "export": "turn a folder of predictions into a .npy or parquet file",
+    "export": "a checkpoint to safetensors, or a folder of predictions to .npy or parquet",
     "verify": "does this experiment give the same numbers under this strategy?",
     "doctor": "can this machine run a distributed job?",
 }

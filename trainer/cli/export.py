@@ -1,34 +1,70 @@
-"""`instep export`: stream a folder of predictions into one .npy or parquet file."""
+"""`instep export`: a checkpoint to safetensors or one .ckpt, or a folder of predictions to .npy or parquet."""
 
+import argparse
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from instep.checkpoints import files
 from instep.checkpoints.predictions import Predictions, load_predictions
-from instep.folders import atomic, locks
+from instep.folders import atomic, locations, locks
 from instep.strategies.errors import ConfigError
 
+from . import export_weights
 from .columns import Column, Table, Values
 from .errors import Parser
 
 _ROW_GROUP_BYTES = 16 << 20
+_OF_PREDICTIONS = (".npy", ".parquet")
 
 
 def main(arguments: list[str]) -> None:
     """The command, with its `arguments`."""
     parser = Parser("instep export", description=__doc__.partition(": ")[2])
-    parser.add_argument("source", metavar="SOURCE", help="a folder of predictions, or a run folder that holds one")
-    parser.add_argument("out", metavar="OUT", help="the file to write; it ends in .npy or .parquet")
+    parser.add_argument("source", metavar="SOURCE", help="a checkpoint, a folder of predictions, or a run folder")
+    parser.add_argument("out", metavar="OUT", help="a folder, or a .safetensors, .ckpt, .npy or .parquet file")
+    parser.add_argument("--submodule", metavar="NAME", help="export only its weights, under its own names")
+    parser.add_argument("--shard-gb", type=float, default=5.0, metavar="N", help="the largest file in a folder")
     parser.add_argument("--field", action="append", default=[], metavar="NAME", help="export only these; may repeat")
     parser.add_argument("--loader", type=int, metavar="N", help="which loader's outputs, if there were several")
     given = parser.parse_args(arguments)
-    out = Path(atomic.absolute(given.out))
-    write = {".npy": _write_npy, ".parquet": _write_parquet}.get(out.suffix.lower())
-    if write is None or out.is_dir():
-        raise ConfigError(f"{given.out} must name a file that ends in .npy or .parquet.")
+    if locations.is_remote(given.out):
+        raise ConfigError(f"{given.out} is a URL. Export to this machine, and upload the result.")
+    source, out = locations.full(given.source), Path(atomic.absolute(given.out))
     if reason := locks.why_unwritable(out.parent):
         raise ConfigError(f"Nothing can be written in {out.parent} ({reason}). Choose another place.")
+    if (checkpoint := _checkpoint_in(source, out)) is None:
+        return _export_predictions(given, out)
+    if out.suffix.lower() in _OF_PREDICTIONS or given.field or given.loader is not None:
+        raise ConfigError(f"{given.source} is a checkpoint. Export it to a folder, a .safetensors file or a .ckpt.")
+    if not given.shard_gb > 0:
+        raise ConfigError(f"--shard-gb {given.shard_gb:g} must be above 0.")
+    return print(
+        *export_weights.export(checkpoint, out, given.submodule, int(min(given.shard_gb, 1e9) * 1e9)), sep="\n"
+    )
+
+
+def _checkpoint_in(source: str, out: Path) -> str | None:
+    """`source` if it is a checkpoint. Of a run folder, the newest one, unless `out` is for predictions."""
+    if source.endswith(".ckpt") or files.is_checkpoint(source):
+        return source
+    if out.suffix.lower() in _OF_PREDICTIONS or not (out.suffix in ("", ".safetensors", ".ckpt") or out.is_dir()):
+        return None
+    if (newest := files.newest_whole([f"{source}/checkpoints", source], for_training=False)) is not None:
+        print(f"instep: exporting {newest}")
+    return newest
+
+
+def _export_predictions(given: argparse.Namespace, out: Path) -> None:
+    write = {".npy": _write_npy, ".parquet": _write_parquet}.get(out.suffix.lower())
+    if write is None or out.is_dir():
+        raise ConfigError(
+            f"{given.source} holds no checkpoint. For predictions, {given.out} must name a file that ends in .npy or "
+            ".parquet."
+        )
+    if given.submodule is not None:
+        raise ConfigError("--submodule is for a checkpoint. Choose among predictions with --field.")
     table = Table(_batches(Path(atomic.absolute(given.source)), given.loader), given.field)
     with atomic.writing(out) as file:
         write(table, file)

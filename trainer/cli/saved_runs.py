@@ -71,7 +71,7 @@ def open_run(command: str, arguments: list[str]) -> SavedRun:
 def _folder_and_checkpoint(named: str, arguments: list[str]) -> tuple[Path, str | None]:
     """It takes the checkpoint out of `arguments`. A file's name may look like an override: `epoch=1-step=8.ckpt`."""
     root = Path(atomic.absolute(named))
-    if root.is_file() and root.suffix == ".ckpt":
+    if root.exists() and root.suffix == ".ckpt":
         return root.parent.parent, str(root)
     if root.name == starts.CONFIG or (root.name == "checkpoints" and not starts.read(root)):
         root = root.parent

@@ -88,7 +88,7 @@ class Constraint(nn.Module):
         problem = rule.check(op == "==", damping, start)
         self._require(problem is None, problem or "")
         dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
-        self.register_buffer("bound", torch.tensor(self._exact["bound"], dtype=dtype), persistent=False)
+        self.register_buffer("bound", start.new_tensor(self._exact["bound"], dtype=dtype), persistent=False)
         self.register_buffer("multiplier", start.to(dtype))
 
     def _require(self, holds: bool, problem: str) -> None:
@@ -98,9 +98,9 @@ class Constraint(nn.Module):
     def _vector(self, option: str, given: Numbers) -> Tensor:
         try:
             numbers = list(given) if isinstance(given, Sequence) else given
-            vector = torch.as_tensor(numbers, dtype=torch.float64).cpu().expand(self.size).clone()
+            vector = torch.as_tensor(numbers, dtype=torch.float64, device="cpu").expand(self.size).clone()
         except (TypeError, ValueError, RuntimeError):
-            vector = torch.tensor(torch.nan)
+            vector = torch.tensor(torch.nan, device="cpu")
         self._require(
             bool(vector.isfinite().all()), f"`{option}` must be a finite number, or size={self.size} of them."
         )

@@ -69,5 +69,17 @@ class StepContext:
             for queue, length in zip(self.queues, logged, strict=True):
                 del queue[length:]
 
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """The context of a part of a step that runs again in the backward. It has logged and measured already."""
+        in_step, lengths = self.in_step, [len(own) for own in self.lists()]
+        self.in_step = True
+        try:
+            yield
+        finally:
+            self.in_step = in_step
+            for own, length in zip(self.lists(), lengths, strict=True):
+                del own[length:]
+
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # a copy of a module takes no part in the run

@@ -162,6 +162,16 @@ def hooked_optimizer(optimizer: Any, stepper: Any, after_step: Callable[[], None
     return wrapped
 
 
+def average_of(callback: Any) -> Any:
+    """The copy of the model in which a `callback` averages weights. None before its `setup`."""
+    return callback._average_model
+
+
+def built_from(kind: Any, checkpoint: dict[str, Any], strict: bool | None, arguments: dict[str, Any]) -> Any:
+    """What `kind.load_from_checkpoint` does with `strict` and `arguments`, once it has read the `checkpoint`."""
+    return stock(kind, "core.saving._load_state")(kind, checkpoint, strict=strict, **arguments)
+
+
 def migrated(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A `checkpoint` that an older Lightning wrote, in the layout of this one."""
     return migrate_checkpoint(checkpoint)[0] if "pytorch-lightning_version" in checkpoint else checkpoint

@@ -44,9 +44,9 @@ def count_rows(batch: Any) -> int | None:
     return next((rows for part in parts.values() if (rows := count_rows(part)) is not None), None)
 
 
-def digest(batch: Any, most: int | None = 4096) -> int:
-    """A checksum of each leaf's shape and of up to `most` values spread over it."""
-    checksum = 0
+def digest(batch: Any, most: int | None = 4096, start: int = 0) -> int:
+    """A checksum of each leaf's shape and of up to `most` values spread over it. It goes on from that of `start`."""
+    checksum = start
     for leaf in tree.leaves(batch, _is_atom):
         if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             data = repr(leaf.shape).encode() + leaf.flat[:: 1 + leaf.size // most if most else 1].tobytes()

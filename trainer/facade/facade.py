@@ -8,7 +8,7 @@ import math
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +25,8 @@ from instep.core.progress import Progress, SavePoint, Status
 from instep.core.seeder import Seeder
 from instep.core.settings import Settings
 from instep.data.loaders import Loaders
+from instep.empty import sources
+from instep.empty.recording import empty_weights
 from instep.folders.atomic import FilePath
 from instep.metrics.history import History
 from instep.metrics.writer import Results
@@ -238,9 +240,21 @@ class Facade(Settings):
 
     @contextmanager
     def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
-        """A context in which modules are built in the Trainer's precision. `empty_init` changes nothing."""
-        with Precision(str(self.precision), self.strategy.root_device).default_dtype():
+        """A context in which modules are built in the Trainer's precision. `empty_init` adds `empty_weights`."""
+        precision = Precision(str(self.precision), self.strategy.root_device)
+        with precision.default_dtype(), empty_weights() if empty_init else nullcontext():
             yield
+
+    def whole_model(self) -> AbstractContextManager[Any]:
+        """A collective, for hooks: a context in which the model has its whole weights, under any strategy."""
+        if self.active_run is None or self.active_run.model is None:
+            return nullcontext()
+        if skipped := self.strategy.shards_weights and self.strategy.world.rendezvous("`whole_model`"):
+            raise ConfigError(
+                f"Rank {skipped[0]} has gone past a `trainer.whole_model()` that rank {self.global_rank} has entered. "
+                "Enter it on every rank, and put `if trainer.is_global_zero:` inside it."
+            )
+        return self.strategy.whole_model()
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int] | None:
@@ -477,6 +491,14 @@ class Facade(Settings):
         """What saves when a signal, whose number it gets, or the time since the last save asks for it."""
         checkpoint = self.run_checkpoint
         return None if checkpoint is None else lambda _: checkpoint.save(self)
+
+    def saves_sharded(self) -> bool:
+        """Whether a checkpoint that is saved now is a folder of parts."""
+        asked = "auto" if self.run_checkpoint is None else self.run_checkpoint.format
+        if asked == "sharded" and self.storage.plugin is not None:
+            raise ConfigError("A CheckpointIO plugin writes one file. Drop it, or RunCheckpoint(format='sharded').")
+        in_shards = self.active_run is not None and self.strategy.shards_weights and self.storage.plugin is None
+        return in_shards and sources.was_built_empty(self.lightning_module) if asked == "auto" else asked == "sharded"
 
     def way_on(self, path: str) -> str:
         """The argument of `fit` that goes on from the checkpoint `path`, which `stop_saver` has written."""

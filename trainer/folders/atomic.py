@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,26 +20,58 @@ def absolute(path: FilePath) -> str:
 def writing(path: FilePath) -> Iterator[IO[bytes]]:
     """A file that replaces `path` when the context ends. After a kill or a full disk, `path` is as it was before."""
     path = Path(path).expanduser()
-    partial = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.partial")  # others may write `path` too
+    partial = Path(partial_path(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with open(partial, "w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        replace(partial, path)
     except BaseException as error:
         partial.unlink(missing_ok=True)
         cause = error if isinstance(error, OSError) else error.__context__  # torch wraps the error of a write
         if isinstance(cause, OSError) and not isinstance(error, ValueError):
             raise OSError(cause.errno, f"Could not write {path}: {cause.strerror}. Earlier files are whole.") from None
         raise
+
+
+def partial_path(path: FilePath, token: str | None = None) -> str:
+    """Where to prepare what will replace `path`. Others may write `path` too, so each has a `token` of its own."""
+    return str(Path(path).with_name(f".{Path(path).name[:100]}.{token or os.urandom(4).hex()}.partial"))
+
+
+def replace(new: FilePath, path: FilePath) -> None:
+    """Put the file or folder `new` in the place of `path`. It is one step, unless a checkpoint changes its kind."""
+    was_folder = os.path.isfile(os.path.join(path, "index")) and not os.path.islink(path)
+    aside = partial_path(path) if was_folder or (os.path.isdir(new) and os.path.lexists(path)) else None
+    if aside is not None:
+        os.replace(path, aside)
+    os.replace(new, path)
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder
-        folder = os.open(path.parent, os.O_RDONLY)
+        folder = os.open(Path(path).parent, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+    if aside is not None:
+        remove(aside)
+
+
+def remove(path: FilePath) -> None:
+    """Delete the file or folder `path`, if there is one. No kill leaves half of it under that name."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        os.replace(path, aside := partial_path(path))
+        shutil.rmtree(aside, ignore_errors=True)
+    else:
+        Path(path).unlink(missing_ok=True)
+
+
+def link(source: FilePath, path: FilePath) -> None:
+    """Make `path` a second name of the file `source`. OSError where the file system has no hard links."""
+    os.link(source, partial := partial_path(path))
+    replace(partial, path)
+    Path(partial).unlink(missing_ok=True)  # it stays if `path` was that file already
 
 
 def write_text(path: FilePath, text: str) -> None:
@@ -55,4 +88,4 @@ def write_json(path: FilePath, content: Any, indent: int | None = None) -> None:
 def remove_partial_files(folder: FilePath) -> None:
     """Remove what killed writers have left in `folder`. Only the holder of its lock may."""
     for path in Path(folder).glob(".*.partial"):
-        path.unlink(missing_ok=True)
+        remove(path)

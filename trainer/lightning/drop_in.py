@@ -13,11 +13,10 @@ from lightning.fabric.plugins.environments import SLURMEnvironment
 
 from instep.callbacks.ordering import arrange_callbacks
 from instep.callbacks.own_bar import OwnProgressBar
-from instep.checkpoints.storage import is_remote
 from instep.core import lightning_compat
 from instep.core.conventions import LIGHTNINGS
 from instep.core.lightning_compat import is_callback
-from instep.folders.atomic import FilePath, absolute
+from instep.folders.atomic import FilePath
 from instep.runtime.arguments_compat import Arguments
 from instep.runtime.request import Request
 from instep.strategies.base import Strategy
@@ -77,9 +76,6 @@ class DropIn(Trainer):
             given.devices = 1
         strategy, layout = super()._place(given)
         return strategies.recognisable(strategy, lightning_compat.package_of(self)), layout
-
-    def _root_folder(self, given: FilePath) -> str:
-        return str(given) if is_remote(given) else absolute(given)
 
     def _default_logger(self) -> Any:
         if find_spec("tensorboard") or find_spec("tensorboardX"):

@@ -57,6 +57,8 @@ class Control:
     reporter: Reporter
     save: Callable[[int], str] | None
     """Writes a checkpoint, for a signal or else for 0, and returns its path. None if checkpointing is off."""
+    wait_for_save: Callable[[], None]
+    """A collective: wait for a checkpoint that is being written in the background."""
     save_every_minutes: float | None
     way_on: Callable[[str], str]
     """What resumes this run from a path, for the user."""
@@ -131,6 +133,7 @@ class Control:
         """A collective: write a checkpoint, and raise `Stopped` if a signal has been agreed on."""
         path = None if self.save is None else self.save(self.signal)
         if self.signal:
+            self.wait_for_save()
             saved = "Checkpointing is off." if path is None else f"Saved {path}; go on with {self.way_on(path)}."
             self.reporter.say(f"Stopped by {signal.Signals(self.signal).name} at step {self.progress.step}. {saved}")
             raise Stopped(self.signal)

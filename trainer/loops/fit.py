@@ -78,6 +78,7 @@ class FitLoop:
                     if self.control.finished:
                         break
             self._end_epoch()
+        self.control.wait_for_save()
         self.hooks.call("on_train_end")
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from instep.core.settings import clip_algorithm
-from instep.strategies import torch_compat
+from instep.strategies import regions, torch_compat
 from instep.strategies.distributed.world import World
 
 _CHECKED = (torch.float16, torch.float32, torch.float64)
@@ -23,13 +23,16 @@ class Gradients:
         self.world = world
         self.whole: list[Tensor] = []
         self.shards: list[Tensor] = []
+        self._copies: list[int] = []
+        """For each shard, how many ranks hold it."""
         parameters = {p: group for own in optimizers for group in own.param_groups for p in group["params"]}
         for parameter, group in parameters.items():
             gradient = parameter.grad
             if gradient is None:
                 continue
             if isinstance(gradient, DTensor):
-                self.shards.append(gradient.to_local())
+                self.shards.append(regions.local(gradient))
+                self._copies.append(regions.copies_of(gradient, world.size))
             elif gradient.is_sparse:
                 parameter.grad = gradient.coalesce()
                 self.whole.append(parameter.grad.values())
@@ -77,13 +80,19 @@ class Gradients:
             for tensor in self.whole + self.shards:
                 tensor.clamp_(-limit, limit)
         elif self.whole or self.shards:
-            norm = torch.nn.utils.get_total_norm(self.shards or self.whole)
-            if self.shards:
-                squares = norm.square().reshape(1)
-                self.world.all_reduce(squares)
-                rest = torch.nn.utils.get_total_norm(self.whole).to(squares).square() if self.whole else 0
-                norm = (squares[0] + rest).sqrt()
+            norm = self._norm_with_shards() if self.shards else torch.nn.utils.get_total_norm(self.whole)
             self.scale((limit / (norm + 1e-6)).clamp(max=1.0))
+
+    def _norm_with_shards(self) -> Tensor:
+        """A collective. A value that several ranks hold counts once."""
+        groups: dict[int, list[Tensor]] = defaultdict(list, {self.world.size: list(self.whole)} if self.whole else {})
+        for shard, copies in zip(self.shards, self._copies, strict=True):
+            groups[copies].append(shard)
+        norms = {copies: torch.nn.utils.get_total_norm(own).to(self.world.device) for copies, own in groups.items()}
+        wide = torch.promote_types(self.shards[0].dtype, torch.float32)
+        squares = torch.stack([norm.to(wide).square() / copies for copies, norm in norms.items()]).sum(0, keepdim=True)
+        self.world.all_reduce(squares)
+        return squares[0].sqrt()
 
 
 def names_of_nonfinite(named: Sequence[tuple[str, Tensor]]) -> list[str]:

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import OneCycleLR
 
+from instep.checkpoints.stored import StoredTensor
 from instep.core import lightning_compat
 from instep.strategies import torch_compat, tree
 from instep.strategies.base import Strategy
@@ -76,9 +77,9 @@ class Optimizers:
             if self._replacements:
                 self._point_at(optimizer, self._replacements)
             for group in optimizer.param_groups:
-                kinds = {isinstance(p, DTensor) for p in group["params"]}
+                kinds = {p.device_mesh if isinstance(p, DTensor) else None for p in group["params"]}
                 if group.get("fused") is None and group.get("foreach", False) is None:
-                    if len(kinds) > 1:  # torch's grouped kernels cannot mix shards with plain tensors
+                    if len(kinds) > 1:  # torch's grouped kernels cannot mix meshes, or shards with plain tensors
                         self._choose(group, "foreach", False)
                     elif self._fuse and type(optimizer) in (Adam, AdamW) and _fusable(group, self._sparse):
                         self._choose(group, "fused", True)
@@ -171,7 +172,7 @@ class Optimizers:
         """Load each optimiser's entry of `states`."""
         _check_count("optimiser", len(states), len(self.all))
         for optimizer, state in zip(self.all, states, strict=True):
-            state = copy.deepcopy(state)  # an optimiser keeps the tensors that it is given
+            state = self._own_copy(optimizer, state)
             sizes = [[len(group["params"]) for group in own] for own in (optimizer.param_groups, state["param_groups"])]
             if sizes[0] != sizes[1]:
                 raise ConfigError(
@@ -181,6 +182,17 @@ class Optimizers:
             for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
                 saved.update({option: group[option] for option in ("fused", "foreach") if option in group})
             self.strategy.load_state_dict(optimizer, state)
+
+    def _own_copy(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+        """An optimiser keeps the tensors that it is given. A strategy that shards them copies only its own part."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        sharded = {("state", number) for number, own in enumerate(parameters) if isinstance(own, DTensor)}
+        tensors = [(at, own) for at, own in tree.places(state) if isinstance(own, Tensor)]
+        given = {id(own): own for at, own in tensors if at[:-1] in sharded}
+        read = {
+            id(own): own.load().clone() for _, own in tensors if isinstance(own, StoredTensor) and id(own) not in given
+        }
+        return copy.deepcopy(state, given | read)
 
     def scheduler_states(self) -> list[dict[str, Any]]:
         """Each scheduler's state."""

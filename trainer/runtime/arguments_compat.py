@@ -20,8 +20,7 @@ _NEEDLESS = {
     "use_orig_params",
 }
 """Options for what instep does anyway."""
-_OF_MEMORY = ("cpu_offload", "mixed_precision", "_activation_checkpointing_kwargs")
-_OF_TRAFFIC = ("_ddp_comm_hook", "_model_averaging_period")
+_UNUSED = ("mixed_precision", "_ddp_comm_hook", "_model_averaging_period")
 _STOCK_PRECISIONS = ("Precision", "DoublePrecision", "HalfPrecision", "MixedPrecision", "FSDPPrecision")
 
 
@@ -45,8 +44,7 @@ def translate(given: Arguments, plugins: list[Any]) -> Arguments:
         plugins = [*plugins, *filter(None, [*held, getattr(given.strategy, "cluster_environment", None)])]
         _take_strategy(given, given.strategy)
     elif given.strategy == "fsdp_cpu_offload":
-        _warn_of_unused("fsdp_cpu_offload", ["cpu_offload"])
-        given.strategy = "fsdp"
+        given.strategy = strategies.FSDP(cpu_offload=True)
     for kind in ("CPU", "CUDA", "MPS"):
         if isinstance(given.accelerator, classes("accelerators", f"{kind}Accelerator")):
             given.accelerator = kind.lower()
@@ -107,21 +105,30 @@ def _take_strategy(given: Arguments, theirs: Any) -> None:
         given.accelerator = theirs.accelerator
     if (timeout := getattr(theirs, "_timeout", None)) not in (None, default_pg_timeout):
         given.settings = dict.fromkeys(("hang_timeout", "phase_timeout"), timeout.total_seconds()) | given.settings
-    values = {own: getattr(theirs, own, None) for own in (*_OF_MEMORY, *_OF_TRAFFIC)}
-    set_ones = [own for own, value in values.items() if getattr(value, "offload_params", value)]
+    set_ones = [own for own in _UNUSED if getattr(theirs, own, None)]
     own_kinds = [kind for kind in type(theirs).__mro__ if not lightning_compat.is_lightnings(kind)]
     methods = [own for kind in own_kinds for own, value in vars(kind).items() if callable(value) and own[:2] != "__"]
     _warn_of_unused(name, [*(options.keys() - _NEEDLESS), *(own.strip("_") for own in set_ones), *methods])
 
 
 def _sharded(theirs: Any, options: dict[str, Any], backend: str | None) -> Any:
+    """It takes what it uses out of `options`, and adds what it cannot."""
+    asked = theirs._activation_checkpointing_kwargs
+    recomputed = _classes_in(asked.get("auto_wrap_policy") or asked.get("check_fn"))
+    options |= {"activation_checkpointing_policy": None} if asked and not recomputed else {}
+    common = {"backend": backend, "activation_checkpointing": recomputed or None}
     if getattr(theirs.sharding_strategy, "name", "") == "NO_SHARD":
-        return strategies.DDP(backend=backend)
-    policy = options.get("auto_wrap_policy")
-    kinds = getattr(policy, "_module_classes", None) or getattr(policy, "keywords", {}).get("transformer_layer_cls")
-    if kinds:
+        return strategies.DDP(**common)  # type: ignore[arg-type]
+    if blocks := _classes_in(options.get("auto_wrap_policy")):
         del options["auto_wrap_policy"]
-    return strategies.FSDP(sorted(kind.__name__ for kind in kinds) if kinds else "auto", backend=backend)
+    mesh = options.pop("device_mesh") if isinstance(options.get("device_mesh"), tuple) else (1,)
+    offloads = bool(getattr(theirs.cpu_offload, "offload_params", False))
+    return strategies.FSDP(blocks or "auto", replicas=mesh[0], cpu_offload=offloads, **common)  # type: ignore[arg-type]
+
+
+def _classes_in(policy: Any) -> list[str]:
+    kinds = getattr(policy, "_module_classes", None) or getattr(policy, "keywords", {}).get("transformer_layer_cls")
+    return sorted(kind.__name__ for kind in kinds or ())
 
 
 def _warn_of_unused(strategy: str, names: list[str]) -> None:

@@ -1,9 +1,14 @@
 """The order of set-up on one rank. `build` makes a run's parts, and hands each what it needs and no more."""
 
+import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+from torch import nn
+
+from instep.checkpoints import base_model
 from instep.checkpoints.registry import Resume, StateRegistry
 from instep.constraints.multipliers import Multipliers
 from instep.core import lightning_compat
@@ -11,9 +16,10 @@ from instep.core.hooks import Hooks
 from instep.core.precision import Precision
 from instep.core.rng import warn_of_rnn_dropout
 from instep.core.seeder import Seeder
-from instep.data.batches import digest
 from instep.data.loaders import Loaders
 from instep.data.transfer import Transfer
+from instep.empty import sources
+from instep.empty.recording import loading_quietly
 from instep.facade.active_run import ActiveRun
 from instep.facade.facade import Facade
 from instep.loops.reporter import Reporter
@@ -35,7 +41,7 @@ from instep.strategies.gradients import sparse_parameters
 from instep.strategies.launch.job import RankContext
 from instep.strategies.torch_compat import around_bucket_split
 
-from . import changed_settings, checkpointing, lazy_layers, set_up, setting_values, state
+from . import changed_settings, checkpointing, lazy_layers, rounding, set_up, setting_values, state
 from .attach import attached
 from .profiling import Profiling
 from .request import LOADER_STAGES, STEPS, Request
@@ -129,26 +135,34 @@ def build(
         cleanup.enter_context(attached(module, trainer.callbacks, logs.context))
 
     attach()
+    initial = sources.InitialWeights(module, checkpoint["state_dict"] if checkpoint else None, world)
+    if sources.empty_tensors(module):  # now, so that a copy which `setup` makes has them too
+        precision.convert_model(module)
+        initial.load(final=False)
     hooks.on_new_callbacks.append(attach)
     cleanup.enter_context(torchmetrics_compat.synchronised_over(world, logs.context))
-    set_up.run_hooks(trainer, hooks, precision, seeder, replay_earlier_stages=not rank.in_caller)
+    with loading_quietly():
+        set_up.run_hooks(trainer, hooks, precision, seeder, replay_earlier_stages=not rank.in_caller)
     attach()  # again, for what the hooks have made
 
-    # 3. Give every rank the same, whole weights.
+    # 3. Give every rank the same weights. For a model that was built empty, find out where they are to be read.
     precision.convert_model(module)
+    initial.load(final=True)
     resume = Resume(registry, request.take_carried(), "this Trainer's last fit")
     with setting_values.noting_restore(trainer, resumes=fitting and checkpoint is not None) as restored:
         if checkpoint is not None:
             saved = checkpointing.restore_objects(trainer, request, checkpoint, registry)
             resume = Resume(registry, saved, str(request.ckpt_path))
             checkpointing.warn_of_missing_callbacks(trainer, saved.get("callbacks", {}) if fitting else {})
+    copies = [own for callback in trainer.callbacks for own in vars(callback).values() if isinstance(own, nn.Module)]
+    wrapping.materialise(sources.find(module, copies, seeder.setup_seed), trainer.callbacks)
     copied = world.has_process_group or len(strategy.replica_devices) > 1
     if (copied or trainer.exact_noise) and lazy_layers.lazy_names(module):
         step, stage = STEPS[request.command], LOADER_STAGES[request.command][0]
         key = seeder.pass_key(("step", trainer.run_progress.epoch), 0, 0, 0)
         lazy_layers.materialise(module, datamodule, step, loaders.open(stage), precision, logs.context, key)
     replicas.make_equal(module, world)
-    of_weights = f"{digest(list(module.state_dict().values()), most=None):08x}" if request.output_dir else None
+    of_weights = wrapping.digest() if request.output_dir else None
 
     # 4. Parallelise it: place, bundle, compile, wrap.
     if trainer.sync_batchnorm:
@@ -157,9 +171,16 @@ def build(
         sync_batchnorm.warn_of_shares(module)
     if fitting and rank.devices[0].type == "cuda" and not trainer.exact_noise:
         warn_of_rnn_dropout(module)
+    if strategy.activation_checkpointing:
+        wrapping.checkpoint_activations(logs.context.repeating)
     wrapping.begin()
     cleanup.callback(wrapping.undo, with_weights=False)
+    may_round = strategy.shards_weights and precision.half == torch.bfloat16
+    writer = rounding.writer_of_weights(module, trainer.callbacks) if may_round else None
+    strategy.may_round_weights = may_round and writer is None
     placement = strategy.place(module)
+    if writer is not None:
+        placement = f"{placement} | gathering in float32, since `{writer}` seems to change weights"
     bundle = Bundle(module, precision.autocast)
     bundle.skips_none = trainer.conventions.skips_empty
     if strategy.compile is not None:
@@ -174,6 +195,10 @@ def build(
     with ParameterHooks(module):  # DDP tries a backward
         wrapped = strategy.wrap(bundle, training=fitting and module.automatic_optimization)
     wrapping.done()
+    if checkpoint is not None and (base := base_model.left_out(checkpoint)):
+        base_model.check(module, base, world, str(request.ckpt_path))
+    if trainer.run_checkpoint is not None and trainer.run_checkpoint.trainable_only:
+        saver.base = base_model.as_built(module, initial.restored, world)
     model = active.model = PlacedModel(module, wrapped, strategy, precision, logs.context)
     if graphs is not None:
         model.keep_gradients = graphs.copy_gradients
@@ -182,6 +207,12 @@ def build(
     transfer = Transfer(datamodule, module, model.device, precision, reseed, world.heartbeat)
     batcher = MicroBatcher(transfer, strategy.replica_devices, trainer.micro_batch_size)
     noise = active.noise = ExactNoise(model, transfer) if trainer.exact_noise else None
+    if noise is not None and strategy.compile is not None and world.mesh.ranks_per_share > 1:
+        warnings.warn(
+            "exact_noise: a compiled step hides where tensor parallelism has split the features, so dropout between a "
+            "colwise and a rowwise layer differs from one process's. Without `compile` it is exact.",
+            stacklevel=1,
+        )
     if noise is not None:
         bundle.noise = noise.in_replica
 

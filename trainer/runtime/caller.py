@@ -17,13 +17,13 @@ from instep.callbacks.progress_display import Display
 from instep.callbacks.run_checkpoint import RunCheckpoint
 from instep.checkpoints import files, selection
 from instep.checkpoints.registry import WEIGHTS_ONLY, Kind, State, StateRegistry
-from instep.checkpoints.storage import is_remote
 from instep.core import lightning_compat
 from instep.core.progress import Progress, Status
 from instep.core.rng import host_state
 from instep.core.seeder import draw_seed
 from instep.facade.facade import Facade
 from instep.folders.atomic import FilePath
+from instep.folders.locations import is_remote
 from instep.folders.starts import Origin
 from instep.optim.optimizers import Optimizers
 from instep.strategies import torch_compat
@@ -132,6 +132,7 @@ class Caller(Facade):
         if self.active_run is not None:
             raise ConfigError(f"`{command}` was called on a Trainer that is running. Use another Trainer.")
         self.check_settings()
+        self.storage.begin_call()
         self.strategy.trainer = self
         given_model = model is not None
         if given_model:
@@ -234,7 +235,8 @@ class Caller(Facade):
             except (RankDiedError, HangError) as error:
                 if not restarts_left:
                     raise
-                if newest := files.newest_whole(selection.folders(self), True, self.run_id, since=began):
+                self.storage.begin_call()
+                if newest := files.newest_whole(selection.folders(self), True, self.run_id, began, self.storage.verify):
                     request.ckpt_path, request.asked_for, request.carried = newest, "last", None
                     request.fresh = request.foreign_table = False
                 print(f"instep: {error}\nRestarting; {restarts_left - 1} more restart(s) are allowed.", file=sys.stderr)

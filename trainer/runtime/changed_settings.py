@@ -193,9 +193,9 @@ def _was_overwritten(change: Change, restored: Restored) -> bool:
 
 def _start_of(path: str, root: str) -> starts.Start | None:
     """The start during which the checkpoint `path` was written, if its folder or the run folder `root` knows of it."""
-    if not Path(path).is_file():  # a plugin has it
+    if not files.is_checkpoint(path):  # a plugin has it
         return None
-    run, saved = files.run_of(path), files.saved_at(Path(path))
+    run, saved = files.run_of(path), files.saved_at(path)
     for folder in (Path(path).parent.parent, root):
         if own := [start for start in starts.read(folder) if start.run == run]:
             return next((start for start in reversed(own) if start.time_ns <= saved), own[0])

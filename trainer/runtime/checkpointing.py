@@ -2,13 +2,20 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from instep.checkpoints import hyperparameters, lightning_counters, schema, selection
+from instep.checkpoints import base_model, files, hyperparameters, lightning_counters, schema, seals, selection
 from instep.checkpoints.registry import CHECKPOINT, WEIGHTS_ONLY, Kind, Resume, State, StateRegistry
+from instep.checkpoints.weights import transformers_configs
+from instep.core import lightning_compat
+from instep.empty import sources
+from instep.empty.recording import loading_quietly
 from instep.facade.facade import Facade
 from instep.folders.atomic import FilePath
 from instep.loops.fit import FitLoop
+from instep.strategies import gathering
+from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError, listed
 from instep.strategies.watchdog.heartbeat import Phase
 
@@ -18,6 +25,8 @@ from .request import Request
 def read(trainer: Facade, request: Request, registry: StateRegistry) -> dict[str, Any]:
     """Read the checkpoint that `request` names. For a fit, load the position of `trainer` through `registry`."""
     assert request.ckpt_path is not None
+    if trainer.storage.plugin is None:
+        request.ckpt_path = _whole_one(trainer, request, request.ckpt_path)
     checkpoint = trainer.storage.read(request.ckpt_path, request.weights_only)
     if request.command == "fit":
         if not schema.holds(checkpoint, "optimizers"):
@@ -34,12 +43,27 @@ def read(trainer: Facade, request: Request, registry: StateRegistry) -> dict[str
     return checkpoint
 
 
+def _whole_one(trainer: Facade, request: Request, path: str) -> str:
+    """A collective. On a cluster, it is only here that a sharded checkpoint's parts are checked."""
+    check = partial(trainer.storage.verify_together, world=trainer.strategy.world)
+    try:
+        check(path)
+    except seals.Damaged:
+        if request.asked_for != "last":
+            raise
+        folders, for_training = selection.folders(trainer), request.command == "fit"
+        return files.newest_whole(folders, for_training, files.run_of(path), check=check) or path
+    return path
+
+
+@loading_quietly()
 def restore_objects(trainer: Facade, request: Request, checkpoint: dict[str, Any], registry: StateRegistry) -> State:
     """Load the model, data module and callbacks of `trainer` from the `checkpoint` of `request`, through `registry`.
 
     Each `on_load_checkpoint` may edit the checkpoint first. Returns the state as they have left it.
     """
     model = trainer.lightning_module
+    base_model.fill_in(checkpoint, model, str(request.ckpt_path))
     model.on_load_checkpoint(checkpoint)
     _require(checkpoint, request, "weights")
     registry.load(schema.unpack(checkpoint, trainer.datamodule), Kind.WEIGHTS, Kind.DATAMODULE)
@@ -81,7 +105,10 @@ def restore_now(
 ) -> None:
     """A collective: put the running `request` of `trainer` back to the file `path`, read as `weights_only` says."""
     request = replace(request, ckpt_path=str(path), weights_only=weights_only)
-    state = restore_objects(trainer, request, read(trainer, request, registry), registry)
+    trainer.storage.wait(trainer.strategy.world)
+    checkpoint = read(trainer, request, registry)
+    with trainer.whole_model():
+        state = restore_objects(trainer, request, checkpoint, registry)
     Resume(registry, state).restore()
     trainer.strategy.world.barrier()  # the file may be removed next
 
@@ -92,6 +119,10 @@ def assemble(trainer: Facade, state: State) -> dict[str, Any]:
     checkpoint = schema.pack(state, trainer.run_progress, datamodule) | {"epoch": trainer.current_epoch}
     for owner in (model, datamodule):
         checkpoint |= hyperparameters.entries(owner, trainer.conventions.saves_objects)
+    ours = {schema.BUILT_EMPTY: sources.was_built_empty(model), schema.CONFIGS: transformers_configs(model)}
+    for key, value in ours.items():
+        if value:
+            checkpoint.setdefault(schema.KEY, {})[key] = value
     for callback in trainer.callbacks if "callbacks" in state else ():
         callback.on_save_checkpoint(trainer, model, checkpoint)
     model.on_save_checkpoint(checkpoint)
@@ -99,9 +130,12 @@ def assemble(trainer: Facade, state: State) -> dict[str, Any]:
 
 
 def write(trainer: Facade, checkpoint: dict[str, Any], path: FilePath, options: Any) -> None:
-    """On rank 0 of `trainer`, write `checkpoint` to `path`, with the storage `options` of a plugin."""
-    if trainer.is_global_zero:
-        trainer.storage.write(checkpoint, path, trainer.lightning_module, trainer.datamodule, options)
+    """Between the runs of `trainer`, write `checkpoint` to `path`, with the storage `options` of a plugin."""
+    owners = trainer.lightning_module, trainer.datamodule
+    if not trainer.saves_sharded():
+        trainer.storage.write(checkpoint, path, owners, options, trainer.is_global_zero)
+    elif trainer.is_global_zero:
+        trainer.storage.write_sharded(checkpoint, path, owners, World())
 
 
 class Saver:
@@ -113,20 +147,46 @@ class Saver:
         self.resumable = resumable
         self.loop: FitLoop | None = None
         """Set once a fit's loop exists, which must hear of every save."""
+        self.base: dict[str, int] = {}
+        """For `trainable_only`: the fingerprints of the frozen weights, as the run found them."""
 
-    def dump(self, weights_only: bool) -> dict[str, Any]:
-        """A collective: a checkpoint as a dict, with or without (`weights_only`) what a resume needs."""
+    def dump(self, weights_only: bool, as_shards: bool = False, everywhere: bool = True) -> dict[str, Any]:
+        """A collective: a checkpoint as a dict, with or without (`weights_only`) what a resume needs.
+
+        Unless it stays `as_shards`, rank 0 has it whole, and on a cluster that holds `everywhere` if it is asked for.
+        """
         if self.loop is not None:
             self.loop.prepare_to_save()
-        with self.trainer.strategy.world.heartbeat.during(Phase.CHECKPOINT):
-            kinds = CHECKPOINT if self.resumable and not weights_only else WEIGHTS_ONLY
-            return assemble(self.trainer, self.registry.save(*kinds))
+        trainer, strategy, world = self.trainer, self.trainer.strategy, self.trainer.strategy.world
+        whole = partial(gathering.with_wholes, world=world, everywhere=everywhere and world.joined)
+        with world.heartbeat.during(Phase.CHECKPOINT):
+            with strategy.keeping_shards():
+                state = self.registry.save(*CHECKPOINT if self.resumable and not weights_only else WEIGHTS_ONLY)
+            gathers = strategy.shards_weights and not as_shards
+            late = trainer.storage.trainable_only  # what is left out need not be gathered
+            checkpoint = assemble(trainer, whole(state) if gathers and not late else state)
+            if trainer.storage.trainable_only:
+                base_model.leave_out(checkpoint, self.base, world)
+            return whole(checkpoint) if gathers else checkpoint  # hooks may have added shards
+
+    def wait(self) -> None:
+        """A collective: wait for a save in the background."""
+        world = self.trainer.strategy.world
+        with world.heartbeat.during(Phase.CHECKPOINT):
+            self.trainer.storage.wait(world)
 
     def save(self, path: FilePath, weights_only: bool, options: Any) -> None:
         """A collective: write `dump(weights_only)` to `path`, with the storage `options` of a plugin."""
-        world, checkpoint = self.trainer.strategy.world, self.dump(weights_only)
+        self.wait()
+        trainer, world, sharded = self.trainer, self.trainer.strategy.world, self.trainer.saves_sharded()
+        owners = trainer.lightning_module, trainer.datamodule
+        hooked = any(lightning_compat.override(own, "on_save_checkpoint") for own in (owners[0], *trainer.callbacks))
+        checkpoint = self.dump(weights_only, as_shards=sharded, everywhere=world.joined and world.any(hooked))
         with world.heartbeat.during(Phase.CHECKPOINT):
-            write(self.trainer, checkpoint, path, options)
+            if sharded:
+                trainer.storage.write_sharded(checkpoint, path, owners, world)
+            else:
+                trainer.storage.write(checkpoint, path, owners, options, trainer.is_global_zero)
             world.barrier()
         if self.loop is not None and not weights_only:
             self.loop.control.note_save()

@@ -42,6 +42,7 @@ def fit_loop(trainer: Facade, request: Request, parts: Parts, kind: type[FitLoop
         logs=parts.logs,
         reporter=parts.reporter,
         save=None if trainer.fast_dev_run or kind is TrialLoop else trainer.stop_saver(),
+        wait_for_save=parts.saver.wait,
         save_every_minutes=None if checkpoint is None else checkpoint.every_minutes,
         way_on=partial(_way_on, trainer, request),
     )

@@ -46,4 +46,6 @@ def choose(
             f"{joined.local_size} ranks were started on this machine, but devices={devices!r} gives {len(ranks)} "
             "ranks their devices. Make the two agree, or use devices='auto'."
         )
-    return strategy, Layout(ranks, joined)
+    layout = Layout(ranks, joined)
+    strategy.check_ranks(layout.world_size)
+    return strategy, layout

@@ -10,7 +10,7 @@ from typing import Any
 from instep.checkpoints import files, selection
 from instep.core import lightning_compat
 from instep.facade.facade import Facade
-from instep.folders import claims, locks, starts
+from instep.folders import claims, locations, locks, starts
 from instep.metrics.csv_compat import AppendingWriter, open_csv, writer_of
 from instep.strategies.distributed.world import World
 from instep.strategies.own_code import is_own
@@ -48,12 +48,12 @@ def _writes_in_run_folder(trainer: Facade, request: Request) -> bool:
         claims.require_writable(str(folder))
     needed = request.origin.config is not None or any(logs_into(own, root) for own in tables)
     if keeper is None:
-        return needed
+        return needed and not locations.is_remote(root)
     only_guards = not keeper.every_epoch and len(named) == len(trainer.checkpoint_callbacks) - 1 > 0
     keeper.refuge = named[0] if only_guards and locks.why_unwritable(default) else None
     if keeper.refuge is None:
         claims.require_writable(default)
-    return needed or keeper.refuge is None
+    return (needed or keeper.refuge is None) and not locations.is_remote(root)
 
 
 def _resumes_folders_run(trainer: Facade, request: Request) -> bool:

@@ -10,6 +10,7 @@ from instep.core.hooks import Around
 from instep.core.rng import generators_kept, seed_all
 from instep.facade.facade import Facade
 
+from .averaged_weights import averages_weights, past_refusal
 from .profiling import Profiling
 
 
@@ -39,6 +40,10 @@ class SpecialHooks:
             return partial(self._without_stopping_the_run, owner, name)
         if lightning_compat.is_callback(owner, "ModelPruning"):
             return self._alike_on_all_ranks
+        if averages_weights(owner) and self._trainer.strategy.shards_weights:
+            if name.startswith(("on_train_", "on_validation_")):
+                return self._with_local_weights
+            return partial(past_refusal, owner) if name == "setup" else None
         if name == "on_exception" and saves_on_exception(owner) and self._trainer.strategy.world.size > 1:
             return lambda call: None  # a save needs all ranks, and the others have not stopped here
         return None
@@ -56,6 +61,10 @@ class SpecialHooks:
                     "goes on.",
                     stacklevel=1,
                 )
+
+    def _with_local_weights(self, call: Callable[[], Any]) -> Any:
+        with self._trainer.strategy.local_weights():
+            return call()
 
     def _alike_on_all_ranks(self, call: Callable[[], Any]) -> Any:
         """Random pruning must choose the same weights everywhere."""

@@ -11,6 +11,7 @@ from instep.step.statistics.sync_batchnorm import batch_norms
 from instep.strategies.base import Strategy
 from instep.strategies.errors import ConfigError
 
+from .averaged_weights import averages_weights
 from .request import LOADER_STAGES, STEPS
 from .special_hooks import saves_on_exception
 
@@ -28,7 +29,7 @@ def check_callbacks(callbacks: list[Any], strategy: Strategy, ranks: int) -> Non
         name = type(callback).__name__
         if isinstance(callback, type) or not hasattr(callback, "state_key"):
             raise ConfigError(f"`callbacks` holds a {name}, which is no instance of lightning's Callback.")
-        if any(lightning_compat.is_callback(callback, own) for own in ("WeightAveraging", "StochasticWeightAveraging")):
+        if averages_weights(callback):
             strategy.require("weight averaging")
         if lightning_compat.is_callback(callback, "ModelPruning"):
             strategy.require("pruning")

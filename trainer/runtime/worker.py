@@ -14,7 +14,6 @@ from instep.callbacks import summaries
 from instep.callbacks.own_bar import shows_own_bar
 from instep.checkpoints import selection
 from instep.checkpoints.registry import END_OF_FIT, Kind, State, StateRegistry
-from instep.checkpoints.storage import is_remote
 from instep.constraints import standing
 from instep.core import lightning_compat
 from instep.core.context import StepContext
@@ -24,12 +23,13 @@ from instep.core.seeder import sole_user
 from instep.data.dead_workers import explain_death
 from instep.facade.facade import Facade
 from instep.folders import starts
+from instep.folders.locations import is_remote
 from instep.loops.control import Stopped
 from instep.loops.reporter import Answer, Reporter
 from instep.metrics import torchmetrics_compat
 from instep.metrics.logs import Logs
 from instep.optim.optimizers import Optimizers
-from instep.strategies import torch_compat, tree
+from instep.strategies import mapped, torch_compat, tree
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import OUT_OF_MEMORY, ConfigError, Interrupted, RankDiedError
 from instep.strategies.launch.job import RankContext
@@ -89,11 +89,15 @@ class Job:
             outcome = self._run(rank, registry, wrapping, cleanup)
             if request.command == "fit" and not outcome.searched_only:
                 outcome.end_of_fit = registry.save(*END_OF_FIT)
+                if not rank.in_caller and rank.world.rank == 0:  # the caller may never need it
+                    outcome.end_of_fit = mapped.state_on_disk(outcome.end_of_fit, rank.folder)
                 on_own_parameters = rank.in_caller and not trainer.strategy.alters_model
                 outcome.optimizers = trainer.active_run.optimizers if on_own_parameters and trainer.active_run else None
             wrapping.undo(with_weights=True)
             if rank.in_caller:
                 wrapping.make_whole({"model": self.model, "callbacks": trainer.callbacks})
+            elif rank.world.rank == 0:
+                wrapping.move_to_disk(trained=request.command == "fit")
         if outcome.optimizers is not None:
             outcome.optimizers.follow_parameters()
             outcome.optimizers.on_replace.clear()  # or they would keep the step alive, and its last batch
@@ -130,6 +134,7 @@ class Job:
                 hooks.follow_callbacks()
                 for hook in hooks.of("teardown"):
                     invoke(hook, stage=trainer.state.fn)
+                parts.saver.wait()
         except BaseException as error:
             death = explain_death(error)  # first, since torch's own report of it may interrupt any line
             reporter.close_bar()
@@ -221,7 +226,8 @@ class Job:
         constraints = standing.report(self.model, metrics)
         if checkpoint is not None and (note := checkpoint.note_on_best(self.model)):
             constraints.append(note)
-        folder = trainer.log_dir if trainer.conventions.versioned_folders else parts.rank.folder
+        elsewhere = trainer.conventions.versioned_folders or is_remote(trainer.default_root_dir)
+        folder = trainer.log_dir if elsewhere else parts.rank.folder
         say(summaries.ending(progress.global_step, metrics, constraints, seconds, folder))
         return Outcome()
 
@@ -253,14 +259,14 @@ class Job:
         """Tie the trainer to this rank, and afterwards leave the caller's process as it was."""
         trainer, request, model = self.trainer, self.request, self.model
         strategy, world = trainer.strategy, rank.world
-        homes = {parameter.device for parameter in model.parameters()}
+        homes = {torch.device("cpu") if own.is_meta else own.device for own in model.parameters()}
         before = dict(vars(strategy))
         strategy.trainer = trainer
         strategy.world = world
         strategy.devices = rank.devices
         if request.compile is not None:
             strategy.compile = request.compile | (strategy.compile or {})
-        world.mesh = strategy.build_mesh()
+        world.mesh, world.folder = strategy.build_mesh(), rank.folder
         if not is_remote(trainer.default_root_dir):
             run_folder.move(trainer, rank.folder)
         model.trainer = trainer
@@ -292,7 +298,7 @@ class Job:
             vars(strategy).clear()
             vars(strategy).update(before, world=World())
             trainer.active_run = None
-            if rank.in_caller and len(homes) == 1:
+            if rank.in_caller and len(homes) == 1 and not any(own.is_meta for own in model.parameters()):
                 model.to(*homes)
 
 

@@ -1,16 +1,21 @@
 """What a strategy does to the model, such as adding hooks and sharding parameters, and undoing that after the run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from instep.checkpoints.stored import loaded
+from instep.data.batches import digest
 from instep.step.snapshot import can_be_restored, is_machinery
-from instep.strategies import torch_compat, tree
+from instep.strategies import mapped, recompute, regions, torch_compat, tree
 from instep.strategies.base import Strategy
 from instep.strategies.changes import ITEMS, Change, Contents
 from instep.strategies.object_graph import ObjectGraph
+
+from . import averaged_weights
 
 _OPENED_ITEMS = 10_000
 _HOME = "_instep_home"
@@ -44,6 +49,30 @@ class Wrapping:
         self._host_data: dict[Tensor, Tensor] = {}
         self._reverse: list[Change] = []
         self._kinds: dict[Tensor, type] = {}
+        self._sources: Mapping[Tensor, Tensor] = {}
+        self._averages: list[nn.Module] = []
+        self._sharded_averages: list[averaged_weights.ShardedCopy] = []
+        self._classes = ExitStack()
+
+    def materialise(self, sources: Mapping[Tensor, Tensor], callbacks: Sequence[Any]) -> None:
+        """Have empty tensors get the values of their `sources`: those of the model, and those that `callbacks` hold."""
+        self._sources, own = sources, set(self.model.parameters())
+        self._averages = averaged_weights.copies_in(callbacks) if self.strategy.shards_weights else []
+        own |= {parameter for copy in self._averages for parameter in copy.parameters()}
+        self.strategy.materialise({tensor: source for tensor, source in sources.items() if tensor in own})
+        Strategy.materialise(self.strategy, {tensor: source for tensor, source in sources.items() if tensor not in own})
+
+    def digest(self) -> str:
+        """Of the model's weights, before `begin`. Those that are still empty are read one at a time."""
+        weights, checksum = self.model.state_dict(keep_vars=True), 0
+        for own in weights.values():
+            is_empty = isinstance(own, Tensor) and own.is_meta and own in self._sources
+            checksum = digest([loaded(self._sources[own]) if is_empty else own], most=None, start=checksum)
+        return f"{checksum:08x}"
+
+    def checkpoint_activations(self, muted: Callable[[], AbstractContextManager[Any]]) -> None:
+        """Before `begin`: have the strategy's submodules run again in the backward, in the context `muted`."""
+        self._classes.enter_context(recompute.checkpointing(self.model, self.strategy.activation_checkpointing, muted))
 
     def begin(self) -> None:
         """Remember the model as it is."""
@@ -53,7 +82,7 @@ class Wrapping:
         if self.strategy.alters_model:
             tables = [t for own in modules for t in (torch_compat.own_children(own), *torch_compat.hook_tables(own))]
             self._before = [Contents(own) for own in (*modules, *tables)]
-            self._host_data = {parameter: parameter.data for _, _, parameter in self._homes}
+            self._host_data = {own: own.data for _, _, own in self._homes if not own.is_meta}
 
     def done(self) -> None:
         """Note what the strategy has changed, and give each new parameter the attributes and hooks of the old one."""
@@ -72,17 +101,26 @@ class Wrapping:
             for table, hooks in torch_compat.users_hooks(original).items():
                 setattr(new, table, hooks)
             keeps_weights = self.strategy.world.joined  # this rank is the caller, and the run may fail
-            original.data = self._host_data[original] if keeps_weights else original.new_empty(0, device="cpu")
+            if not original.is_meta:
+                original.data = self._host_data[original] if keeps_weights else original.new_empty(0, device="cpu")
             original.grad = None
             vars(original)[_HOME] = module, name
             original.__class__ = _Replaced
         self._before, self._host_data = [], {}
+        self._sharded_averages = [
+            averaged_weights.ShardedCopy(own, self.model, self._sources) for own in self._averages
+        ]
 
     def undo(self, with_weights: bool) -> None:
         """Give the model its own parts back. `with_weights` makes it a collective, which fills in their new values."""
-        if not self._homes:
-            return
+        with self._classes:
+            if self._homes:
+                self._undo(with_weights)
+
+    def _undo(self, with_weights: bool) -> None:
         weights = self._whole_weights() if with_weights else {}
+        for copy in self._sharded_averages if with_weights else ():
+            copy.make_whole(self.strategy.world, always_mapped=bool(self._sources))
         self._shards = [*self.replacements.values()]  # kept, so that their `id` stays theirs
         for alias, shard in self.strategy.unwrap():
             self._shards.append(alias)
@@ -93,13 +131,24 @@ class Wrapping:
             original.requires_grad_(self.replacements[original].requires_grad)
         for original, weight in weights.items():
             if not weight.is_meta:
-                original.data = weight.to(original.device)
+                torch_compat.give_data(original, weight if original.is_meta else weight.to(original.device))
         for change in self._reverse:
             change.apply()
         for module, name, original in self._homes:
             if self.stand_ins.get(id(torch_compat.own_parameters(module).get(name))) is original:
                 setattr(module, name, original)
         self._homes, self._reverse, self.replacements, self._kinds = [], [], {}, {}
+
+    def move_to_disk(self, trained: bool) -> None:
+        """After `undo`, in rank 0: put weights in a file that the caller can map, if they were empty or are large.
+
+        Large ones that have not been `trained` stay, since the caller has them already.
+        """
+        wanted = [own for own in self.model.parameters() if own in self._sources or (trained and own.requires_grad)]
+        wanted = [own for own in wanted if mapped.can_move(own)]
+        if self._sources or not mapped.is_small(wanted):
+            for own, copy in zip(wanted, mapped.on_disk(wanted, self.strategy.world.folder), strict=True):
+                own.data = copy.data
 
     def make_whole(self, roots: Mapping[str, object]) -> None:
         """A collective, after `undo` in a rank that is the caller: replace the shards that `roots` have kept."""
@@ -110,7 +159,7 @@ class Wrapping:
         layouts = self.strategy.world.gather([own.shape for own in shards], "the end of the run")
         wholes = dict(self.stand_ins)
         for shard in shards if all(own == layouts[0] for own in layouts) else ():
-            whole = shard.detach().full_tensor().cpu()  # type: ignore[attr-defined]
+            whole = regions.whole_of(shard).cpu()
             wholes[id(shard)] = nn.Parameter(whole, shard.requires_grad) if isinstance(shard, nn.Parameter) else whole
 
         def whole_of(value: Any) -> Any:

@@ -17,7 +17,6 @@ from instep.core.rng import Key
 from instep.data.share import Share
 from instep.optim.gradients import Gradients
 from instep.optim.optimizers import needs_closure, takes_closure
-from instep.strategies import gradients as averaging
 from instep.strategies import torch_compat
 from instep.strategies.changes import Contents
 from instep.strategies.errors import ConfigError
@@ -42,6 +41,8 @@ class ManualStep(Step):
         self.lightning_module = self.model.module  # Lightning's optimiser wrapper looks for it here
         self._counts_calls = self.settings.conventions.counts_optimizer_calls
         self.take_optimizers()
+        if any(map(needs_closure, self.optimizers.all)):
+            self.model.strategy.require("closure optimisers")
         self._parameter_hooks = ParameterHooks(self.lightning_module)
         self._fraction = 1.0
         """This share's samples over those of an average share."""
@@ -49,6 +50,8 @@ class ManualStep(Step):
         self._flags: Sequence[float] | None = None
         self._unaveraged = self._in_backward = self._stepped = self._overflow = self._bad_loss = False
         self._in_probe = False
+        self._strategy = self.model.strategy
+        self._weighs_at_once = self._strategy.weigh_in_backward(self._weigh)
         if self.window.noise is not None:
             self.window.noise.exact.prober.around = self._standing_still
 
@@ -97,6 +100,11 @@ class ManualStep(Step):
             return None
         return {"loss": output.detach()} if isinstance(output, Tensor) else dict(output or {})
 
+    def _weigh(self, gradient: Tensor) -> Tensor:
+        """For a strategy that reduces during the backward: a plain `loss.backward()` has not weighed its share."""
+        self._unaveraged |= not (self._in_backward or self._in_probe)
+        return gradient if self._in_backward or self._fraction == 1 else gradient * self._fraction
+
     @contextmanager
     def _watching(self) -> Iterator[None]:
         """Notice a plain `loss.backward()`, and a step of the bare optimiser."""
@@ -108,12 +116,16 @@ class ManualStep(Step):
             self.average_plain_backward()
             self._stepped = True
 
+        def stepped(*_: Any) -> None:
+            self._strategy.refresh(self.model.wrapped)
+
         with ExitStack() as stack:
-            for parameter in self.model.module.parameters():
+            for parameter in () if self._weighs_at_once else self.model.module.parameters():
                 if parameter.requires_grad:
                     stack.callback(parameter.register_post_accumulate_grad_hook(reached).remove)
             for optimizer in self.optimizers.all:
                 stack.callback(optimizer.register_step_pre_hook(stepping).remove)
+                stack.callback(optimizer.register_step_post_hook(stepped).remove)
             yield
 
     @contextmanager
@@ -154,21 +166,22 @@ class ManualStep(Step):
         held = Gradients(self.optimizers.all, self.world)
         if scale != 1:  # gradients stay unscaled between calls, so that the user can read and clip them
             held.scale(scale)
+        self._strategy.before_manual_backward()
         self._in_backward = True
         with torch.autocast(self.model.precision.device_type, enabled=False), self._parameter_hooks:
             self.model.module.backward(loss * (self._fraction * scale), *args, **kwargs)
         self._in_backward = False
         self.model.keep_gradients()
         self.window.collectives.token = None
+        self._average(loss.detach().sum() * self._fraction if self._fraction else loss.new_zeros(()))
         if scale != 1:
             Gradients(self.optimizers.all, self.world).scale(1 / scale)
-        self._average(loss.detach().sum() * self._fraction if self._fraction else loss.new_zeros(()))
         self._parameter_hooks.run(earlier)
         self.hooks.call("on_after_backward")
 
     def average_plain_backward(self) -> None:
         """A collective, if the step has called `loss.backward()` itself: average the gradients that it left."""
-        if self._unaveraged and self.world.size > 1:
+        if self._unaveraged and (self.world.size > 1 or self._weighs_at_once):
             if self.window.collectives.differentiable:
                 raise ConfigError("After `global_mean` or a constraint, use `self.manual_backward(loss)`.")
             self._parameter_hooks.look()
@@ -179,7 +192,8 @@ class ManualStep(Step):
                     "With `self.manual_backward(loss)` it sees that of the whole batch.",
                     stacklevel=1,
                 )
-            Gradients(self.optimizers.all, self.world).scale(self._fraction)
+            if not self._weighs_at_once:
+                Gradients(self.optimizers.all, self.world).scale(self._fraction)
             self._average(None)
         self._unaveraged = False
 
@@ -187,8 +201,9 @@ class ManualStep(Step):
         home = self.model.device
         control = torch.tensor([0.0, *self.own_flags()], dtype=torch.float64).to(home)
         control[0] = 0.0 if loss is None else loss
-        others = self.optimizers.beyond(set(self.lightning_module.parameters())) if self.world.size > 1 else []
-        mean, *self._flags = averaging.average(self.world, self.model.module, control, others).tolist()
+        known = self.model.parameters | set(self.lightning_module.parameters())
+        others = self.optimizers.beyond(known) if self.world.size > 1 else []
+        mean, *self._flags = self._strategy.average_manual(self.model.module, control, others).tolist()
         self._bad_loss |= not math.isfinite(mean)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

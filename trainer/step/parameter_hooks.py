@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
-from instep.strategies import torch_compat
+from instep.strategies import regions, torch_compat
 
 
 class ParameterHooks:
@@ -56,10 +56,10 @@ class ParameterHooks:
 
 
 def _through(hooks: list[Any], gradient: Tensor) -> Tensor:
-    whole = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.clone()
+    whole = regions.whole_of(gradient) if isinstance(gradient, DTensor) else gradient.clone()
     for hook in hooks:
         result = hook(whole)
         whole = whole if result is None else result
     if isinstance(gradient, DTensor):
-        whole = distribute_tensor(whole, gradient.device_mesh, gradient.placements, src_data_rank=None)
+        whole = regions.shard_of(whole, gradient)
     return whole if gradient.is_sparse else gradient.copy_(whole)

@@ -1,8 +1,10 @@
 """Checks that the ranks hold the same model: by structure at the start, and by weights at intervals."""
 
 import warnings
+import zlib
 from itertools import chain
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -10,6 +12,7 @@ from instep.constraints import multipliers
 from instep.strategies.checksums import checksum
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import DivergenceError, listed
+from instep.strategies.launch.transport import bytes_at
 from instep.strategies.torch_compat import BatchNorm
 
 _TAG = "the comparison of the replicas"
@@ -33,7 +36,15 @@ def make_equal(model: nn.Module, world: World) -> None:
                     f"The ranks built different models: `{name}` is {everyone[0].get(name, 'missing')} on rank 0 and "
                     f"{theirs.get(name, 'missing')} on rank {rank}. Build the model from values that all ranks share."
                 )
-    world.broadcast_tensors(tensors[name] for name in everyone[0])
+    contents = world.gather({name: _contents(tensor) for name, tensor in tensors.items()}, _TAG)
+    same = {name for name, own in contents[0].items() if own and all(other[name] == own for other in contents)}
+    world.broadcast_tensors(tensors[name] for name in everyone[0] if name not in same)
+
+
+def _contents(tensor: Tensor) -> tuple[int] | None:
+    """A checksum, for a tensor on the host. Ranks may share its pages, until a broadcast gives each its own."""
+    is_plain = type(tensor.data) is Tensor and tensor.is_cpu and tensor.layout == torch.strided
+    return (zlib.crc32(bytes_at(tensor.data_ptr(), tensor.nbytes)),) if is_plain and tensor.is_contiguous() else None
 
 
 def compare(model: nn.Module, world: World, step: int) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from instep.core.rng import drew_since
-from instep.strategies import tree
+from instep.strategies import regions, tree
 
 from .objects import held_generators, numbers_in
 
@@ -62,7 +62,7 @@ class Recorder(Callback):
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         for name, parameter in module.named_parameters():
             if (gradient := parameter.grad) is not None:
-                whole = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.to_dense()
+                whole = regions.whole_of(gradient) if isinstance(gradient, DTensor) else gradient.to_dense()
                 self._gradients[name] = whole.to("cpu", copy=True)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:

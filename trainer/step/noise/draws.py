@@ -12,6 +12,7 @@ from torch import Tensor
 
 from instep.data.share import Rows
 from instep.strategies import tracing_compat
+from instep.strategies.sharding.split import split
 
 from . import bits, layouts, sites
 from .bits import Words
@@ -27,6 +28,7 @@ So a loop over a sequence, whose length follows a share's padding, does not shif
 ATTENTION = "attention dropout"
 OWN_GENERATOR = "a draw from a `torch.Generator`"
 ACROSS_LAST_AXIS = ("`randperm`", "`multinomial`")
+_BETWEEN_SPLIT_LAYERS = "it lies between a colwise and a rowwise layer, and its shape does not show which axis is split"
 
 
 class Place(NamedTuple):
@@ -148,6 +150,12 @@ class Draws:
         else:
             key = bits.fold(self.place.key if layout.axes else self.place.shared_key, *identity)
         given, problem = self.tie(draw, layout, key)
+        if split.output is not None and draw.shape:  # tensor parallelism has given this rank only some features
+            if (axis := split.axis_of(draw.shape, draw.call.kind == ATTENTION)) is None or axis in given:
+                problem = problem or _BETWEEN_SPLIT_LAYERS
+            else:
+                first, size = split.place * draw.shape[axis], draw.shape[axis]
+                given[axis] = bits.fold_each(bits.fold(key, axis), np.arange(first, first + size, dtype=np.uint64))
         if self.place.counts and (problem or (draw.call.kind == ATTENTION and draw.device.type != "cpu")):
             self.warn(draw, problem)
         return Noise(bits.fold(key, self.place.first) if problem and not given else key, given)

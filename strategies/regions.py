@@ -1,0 +1,88 @@
+"""Which part of a whole tensor a rank's shard is, and the ways from one to the other, on any mesh."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+Region = tuple[slice, ...]
+"""A box in a tensor: a start and a stop on each axis."""
+
+
+def everything(tensor: Tensor) -> Region:
+    """The region that covers `tensor`."""
+    return tuple(slice(0, size) for size in tensor.shape)
+
+
+def sizes_of(region: Region) -> tuple[int, ...]:
+    """The shape of `region`."""
+    return tuple(axis.stop - axis.start for axis in region)
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's values of `tensor`, which may be a shard. Writing to them leaves version counters alone."""
+    values: Tensor = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).data
+    return values
+
+
+def _cuts(shard: DTensor) -> list[tuple[int, int]]:
+    """Each axis of the mesh that cuts `shard`, with the axis that it cuts. Tensor parallelism cuts before FSDP."""
+    cuts = [(number, own.dim) for number, own in enumerate(shard.placements) if hasattr(own, "dim")]
+    return sorted(cuts, key=lambda cut: hasattr(shard.placements[cut[0]], "split_factor"))
+
+
+def region_of(tensor: Tensor) -> Region:
+    """Where this rank's values of `tensor` lie in the whole."""
+    region = list(everything(tensor))
+    if isinstance(tensor, DTensor):
+        mesh = tensor.device_mesh
+        for number, axis in _cuts(tensor):
+            start, stop, place = region[axis].start, region[axis].stop, mesh.get_local_rank(number)
+            each = -(-(stop - start) // mesh.size(number))
+            region[axis] = slice(min(start + place * each, stop), min(start + (place + 1) * each, stop))
+    return tuple(region)
+
+
+def copies_of(tensor: Tensor, ranks: int) -> int:
+    """How many of the job's `ranks` hold the same values of `tensor` as this one."""
+    cuts = _cuts(tensor) if isinstance(tensor, DTensor) else []
+    return ranks // math.prod(tensor.device_mesh.size(number) for number, _ in cuts)  # type: ignore[attr-defined]
+
+
+def as_shard(values: Tensor, like: Tensor) -> Tensor:
+    """`values` as this rank's part of a tensor that is laid out `like` another. They stay on their device."""
+    if not isinstance(like, DTensor):
+        return values
+    spec = like._spec
+    spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=values.dtype))  # type: ignore[union-attr]
+    return DTensor(values, spec, requires_grad=False)  # type: ignore[arg-type,call-arg]
+
+
+def shard_of(whole: Tensor, like: Tensor) -> Tensor:
+    """A copy of this rank's part of `whole`, laid out and placed `like` another. Only that part is read."""
+    part = whole.detach()[region_of(like)]
+    return as_shard(part.to(local(like).device, memory_format=torch.contiguous_format, copy=True), like)
+
+
+def whole_of(tensor: Tensor) -> Tensor:
+    """A collective, if `tensor` is a shard: all of it, on the device of its mesh."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if any(own.is_partial() for own in tensor.placements):
+        return tensor.detach().full_tensor()  # type: ignore[attr-defined,no-any-return]
+    mesh, values = tensor.device_mesh, local(tensor).to(tensor.device_mesh.device_type)
+    cuts, sizes, before = _cuts(tensor), list(tensor.shape), []
+    for number, axis in cuts:
+        each = -(-sizes[axis] // mesh.size(number))
+        before.append((sizes[axis], each))
+        sizes[axis] = max(0, min(each, sizes[axis] - each * mesh.get_local_rank(number)))
+    for (number, axis), (size, each) in reversed(list(zip(cuts, before, strict=True))):
+        rows = values.movedim(axis, 0)
+        joined = rows.new_zeros(mesh.size(number), each, *rows.shape[1:])
+        own = joined[mesh.get_local_rank(number)]
+        own[: len(rows)] = rows
+        torch.distributed.all_gather(list(joined), own.clone(), mesh.get_group(number))
+        values = joined.flatten(0, 1)[:size].movedim(0, axis)
+    return values.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,340 @@
+"""The wrapper around a sharded model. It decides when weights are gathered, and when gradients are reduced."""
+
+import warnings
+import weakref
+from collections import UserList
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+from instep.strategies import gathering, gradients, regions, torch_compat, tracing_compat
+from instep.strategies.bundle import Arguments, Bundle
+from instep.strategies.distributed.world import World
+from instep.strategies.errors import ConfigError
+
+from . import fsdp_compat, half
+from .block_order import BlockOrder
+from .tensor_parallel import TensorParallel
+from .wholes import Weight, Wholes
+
+_COMPARE_EVERY = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How a model is to be sharded."""
+
+    mesh: tuple[int, int, int]
+    """Replicas, shards, and ranks of tensor parallelism."""
+    device: torch.device
+    blocks: Mapping[str, nn.Module]
+    tensor_plan: Mapping[str, str]
+    checks_plan: bool
+    in_half: Mapping[str, nn.Module]
+    """The layers that are gathered in bf16."""
+    cpu_offload: bool
+    sources: Mapping[Tensor, Tensor]
+    """For each parameter that is empty, a tensor from which its shard is read."""
+
+
+class ShardedModel(nn.Module):
+    """Shards `bundle` over `world`. Blocks reduce their gradients in every backward, and the rest in `reduce`."""
+
+    def __init__(self, bundle: Bundle, layout: Layout, world: World) -> None:
+        super().__init__()
+        self.root: Any = bundle
+        self.world, self.device, self.order = world, layout.device, BlockOrder(world)
+        self.weightless = self.gathered = self.in_step = False
+        self.weigh: Callable[[Tensor], Tensor] | None = None
+        """What a manual step does to each gradient before it is reduced."""
+        self.scalars = [p for p in bundle.parameters() if p.ndim == 0]  # FSDP2 cannot shard them
+        self._has_blocks, self._updates = bool(layout.blocks), 0
+        self._used: set[str] = set()
+        self._reduced: dict[str, weakref.ref[Tensor]] = {}
+        """In a manual step, the gradients that earlier backwards have left, which must not be dropped as unused."""
+        self._shard_versions: list[int] = []
+        self._flags: dict[Weight, bool] = {}
+        tables = [table for module in bundle.model.modules() for table in torch_compat.hook_tables(module)]
+        users = [set(table) for table in tables]
+        self._shard(bundle, layout)
+        self._own_hooks = [(table, table.keys() - keys) for table, keys in zip(tables, users, strict=True)]
+
+    # Setting up.
+
+    def _shard(self, bundle: Bundle, layout: Layout) -> None:
+        model, (replicas, shards, columns) = bundle.model, layout.mesh
+        sources = {name: layout.sources[p] for name, p in model.named_parameters() if p in layout.sources}
+        _move_all_but_weights(model, self.device)
+        axes = {"replica": replicas, "shard": shards, "tensor": columns}
+        axes = {name: size for name, size in axes.items() if size > 1 or name == "shard"}
+        with self.world.heartbeat.waiting:
+            mesh = init_device_mesh(self.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        fsdp_compat.never_time_out(mesh)
+        self.tensor_parallel = None
+        if columns > 1:
+            compiled = bundle.compiled is not None
+            self.tensor_parallel = TensorParallel(
+                model, layout.tensor_plan, mesh["tensor"], layout.checks_plan, compiled
+            )
+        self.wholes = Wholes(self.world, mesh.get_local_rank("shard"), shards, self._watch)
+        options: dict[str, Any] = {"mesh": mesh[tuple(axes)[: 1 + (replicas > 1)]], "ignored_params": set(self.scalars)}
+        if layout.in_half:
+            options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        if layout.cpu_offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
+        for block in layout.blocks.values():
+            fully_shard(block, **options)  # also moves the block, so the whole model never sits on one device
+        bundle.register_forward_hook(self._before_leaving)
+        fully_shard(bundle, reshard_after_forward=False, **options)
+        self.weights = [own for own in _weights_of(model) if own.shard.ndim]
+        self._fill(sources, torch.device("cpu") if layout.cpu_offload else self.device)
+        fsdp_compat.start(bundle, {own for layer in layout.in_half.values() for own in layer.parameters()})
+        self._add_hooks(model, layout)
+
+    def _fill(self, sources: Mapping[str, Tensor], device: torch.device) -> None:
+        for own in self.weights:
+            if own.name in sources:
+                self.world.heartbeat.count_collective()  # a large model takes long, and this is progress
+                values = sources[own.name][regions.region_of(own.shard)]
+                values = values.to(device, memory_format=torch.contiguous_format, copy=True)
+                own.shard = nn.Parameter(regions.as_shard(values, own.shard), own.shard.requires_grad)
+                own.show(own.shard)
+
+    def _add_hooks(self, model: nn.Module, layout: Layout) -> None:
+        self._rest = [own for own in self.weights if not own.name.startswith(tuple(f"{n}." for n in layout.blocks))]
+        self._trainable = {own for own in self.weights if own.shard.requires_grad}
+        for name, block in layout.blocks.items():
+            weights = [own for own in self.weights if own.name.startswith(f"{name}.")]
+            block.register_forward_pre_hook(partial(self._before_block, name), prepend=True)
+            block.register_forward_pre_hook(partial(self._enter_block, weights))
+            block.register_forward_hook(partial(self._leave_block, weights), prepend=True)
+            fsdp_compat.reduce_alike(block, is_root=False)
+        fsdp_compat.reduce_alike(self.root, is_root=True)
+        fsdp_compat.hold(self.root, True)
+        fsdp_compat.replace_resharding_hooks(self.root, lambda *_: None if self.in_step else self.release())
+        for name, scalar in model.named_parameters():
+            if scalar.ndim == 0 and scalar.requires_grad:
+                scalar.register_hook(partial(self._on_gradient, name))
+        named: list[str] = []
+        for name, layer in layout.in_half.items():
+            half.widen_outside_autocast(name, layer, self.device.type, named)
+        if self.tensor_parallel is not None:
+            self.tensor_parallel.watch_parts()
+        self._is_manual = not getattr(model, "automatic_optimization", True)
+        if self._is_manual:
+            for module in {module for own in self._rest for module, _ in own.homes}:
+                module.register_forward_pre_hook(self._gather_in_step, prepend=True)
+            for module in model.modules():
+                vars(module)["zero_grad"] = partial(self._zero_grad, module)
+
+    # A forward.
+
+    def forward(self, step: str, calls: Sequence[Arguments]) -> list[Any]:
+        if self.gathered and self._changed_shards():  # through an optimiser, as a schedule-free one does
+            self.release()
+        self.gather()
+        self.in_step = True
+        self.order.begin(step)
+        try:
+            outputs: list[Any] = self.root(step, UserList(calls))  # FSDP would take a plain list apart, and move it
+            if self._has_blocks and calls:
+                self.order.end(step)
+        finally:
+            self.in_step = False
+            self.order.leave()
+        if self.gathered and (changed := self._changed_shards()):
+            warnings.warn(
+                f"`{step}` changes the shard of `{changed[0]}` through the optimiser, after FSDP has gathered the "
+                "weights, so this pass ran with the old ones. Do that in `on_train_batch_start`.",
+                stacklevel=1,
+            )
+        return outputs
+
+    def gather(self) -> None:
+        """A collective, unless they are whole already: gather the parameters that are in no block."""
+        if not self.gathered:
+            self.gathered = True
+            self.world.heartbeat.count_collective()
+            fsdp_compat.gather_root(self.root)
+            self.wholes.gathered(self._rest, for_long=True)
+            self._shard_versions = [torch_compat.version_of(own.shard) for own in self._rest]
+            self._flags = {own: own.shard.requires_grad for own in self._rest}
+
+    def release(self) -> None:
+        """Free the whole parameters that are in no block. What has been written to them goes to their shards."""
+        self._write_back()
+        fsdp_compat.free_root(self.root)
+
+    def _write_back(self) -> None:
+        if self.gathered:
+            self._follow_freezing()
+            self.wholes.write_back(self._rest)
+        self.gathered = False
+
+    def _changed_shards(self) -> list[str]:
+        pairs = zip(self._rest, self._shard_versions, strict=True)
+        return [own.name for own, version in pairs if torch_compat.version_of(own.shard) != version]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_block(self, name: str, *_: Any) -> None:
+        if not tracing_compat.in_backward():  # that repeats a forward which has been checked
+            self.order.reach(name)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter_block(self, weights: Sequence[Weight], *_: Any) -> None:
+        self.wholes.gathered(weights, for_long=False)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _leave_block(self, weights: Sequence[Weight], *_: Any) -> None:
+        self.wholes.write_back(weights)
+
+    # A manual step, which reduces and steps in the middle of the forward.
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _gather_in_step(self, *_: Any) -> None:
+        if self.in_step:
+            self.prepare_backward()
+
+    def prepare_backward(self) -> None:
+        """A collective: gather, for a graph that was built before the weights were last freed."""
+        self.gather()
+        self._follow_freezing()
+
+    def _follow_freezing(self) -> None:
+        """`toggle_optimizer` sets `requires_grad` on the shards, and a module's `requires_grad_` on the wholes."""
+        for own, was in self._flags.items() if self._is_manual else ():
+            if own.shard.requires_grad != was or own.whole.requires_grad != was:
+                self._flags[own] = own.shard.requires_grad = own.whole.requires_grad = not was
+
+    def _zero_grad(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        """A module's `zero_grad` must reach the shards, also while it shows the wholes."""
+        type(module).zero_grad(module, *args, **kwargs)
+        shown = set(module.parameters())
+        nn.ParameterList(own.shard for own in self._rest if own.shown() in shown).zero_grad(*args, **kwargs)
+
+    def _before_leaving(self, *_: Any) -> None:
+        if self._is_manual and torch.is_grad_enabled():  # FSDP no longer knows that it is in a forward, and frees them
+            self.release()
+
+    # Gradients.
+
+    def _watch(self, weight: Weight) -> None:
+        whole, wanted = weight.whole, weight.whole.requires_grad
+        if wanted or (self._is_manual and whole.is_floating_point()):
+            whole.requires_grad_().register_hook(partial(self._on_gradient, weight.name))
+            whole.requires_grad_(wanted)
+
+    def _on_gradient(self, name: str, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        if self.tensor_parallel is not None:
+            gradient = self.tensor_parallel.complete(name, gradient)
+        if self.weightless:
+            return gradient.nan_to_num(0.0, 0.0, 0.0)
+        self._used.add(name)
+        return gradient if self.weigh is None else self.weigh(gradient)
+
+    def reduce(self, control: Tensor, others: Sequence[Tensor] = ()) -> Tensor:
+        """A collective: reduce the gradients that were held back, and those of `others`. Returns `control`, averaged."""
+        for own in () if self._is_manual else self.weights:
+            if own.shard.requires_grad != (own in self._trainable):
+                raise ConfigError(f"`{own.name}` was frozen or thawed after sharding. Do that in `setup`, or use ddp.")
+        self._write_back()
+        with self.world.heartbeat.waiting:
+            fsdp_compat.reduce_root(self.root)
+            if self.tensor_parallel is not None:
+                self.tensor_parallel.keep_alike(self.weights, self.wholes.comparing)
+        if self.wholes.comparing:
+            self.wholes.compare()
+        self._updates += 1
+        self.wholes.comparing = self._updates < 2 or self._updates % _COMPARE_EVERY == 0
+        weights = [own for own in self.weights if own.shard.requires_grad]
+        used = [own.name in self._used or self._was_reduced(own) for own in weights]
+        self._used.clear()
+        control = gradients.with_usage(control, used)
+        averaged = gradients.average(self.world, nn.ParameterList(self.scalars), control, others)
+        averaged = gradients.drop_unused(self.world, [own.shard for own in weights], used, averaged)
+        if self._is_manual:
+            self._reduced = {
+                own.name: weakref.ref(own.shard.grad) for own in self.weights if own.shard.grad is not None
+            }
+        return averaged
+
+    def _was_reduced(self, weight: Weight) -> bool:
+        return weight.name in self._reduced and self._reduced[weight.name]() is weight.shard.grad is not None
+
+    # Other views of the model.
+
+    @contextmanager
+    def as_shards(self) -> Iterator[None]:
+        """A collective: in this context the model shows its shards."""
+        was_gathered = self.gathered
+        self.release()
+        yield
+        if was_gathered:
+            self.gather()
+
+    @contextmanager
+    def as_plain(self, tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """In `as_shards`: the model shows these `tensors` as its `weights`, and has none of the strategy's hooks."""
+        shown: list[Tensor] = []
+        tables = [(table, dict(table)) for table, _ in self._own_hooks]
+        for own, tensor in zip(self.weights, tensors, strict=True):
+            shown.append(nn.Parameter(tensor, own.shard.requires_grad))
+            own.show(shown[-1])
+        for table, keys in self._own_hooks:
+            for key in keys:
+                table.pop(key, None)
+        try:
+            yield shown
+        finally:
+            for table, before in tables:
+                added = {key: hook for key, hook in table.items() if key not in before}
+                table.clear()
+                table.update(before | added)
+            for own in self.weights:
+                own.show(own.shard)
+
+    @contextmanager
+    def as_whole(self) -> Iterator[None]:
+        """A collective: in this context the model is an ordinary one, with weights that are mapped from a file."""
+        if self.in_step:
+            raise ConfigError("`trainer.whole_model()` works in hooks, and not inside a step.")
+        with self.as_shards(), ExitStack() as stack:
+            wholes = gathering.gather([own.shard for own in self.weights], self.world, everywhere=True)
+            shown = stack.enter_context(self.as_plain(wholes))
+            if self.tensor_parallel is not None:
+                self.tensor_parallel.show_heads(whole=True)
+                stack.callback(self.tensor_parallel.show_heads, whole=False)
+            for module in {m for own in self.weights for m, _ in own.homes} if self.device.type != "cpu" else ():
+                for handle in half.Converted(module, lambda own: own.to(self.device), lambda: True).handles:
+                    stack.enter_context(handle)
+            yield
+            for own, whole in zip(self.weights, shown, strict=True):
+                regions.local(own.shard).copy_(whole.detach()[regions.region_of(own.shard)])
+
+
+def _move_all_but_weights(model: nn.Module, device: torch.device) -> None:
+    """Scalars, buffers and metrics go to `device`. Empty weights become plain ones, which record nothing."""
+    weights = [own for own in _weights_of(model) if own.shard.ndim]
+    for own in weights:
+        own.show(None)
+    model.to(device)
+    for own in weights:
+        plain = torch.empty(own.shard.shape, dtype=own.shard.dtype, device="meta")
+        own.show(nn.Parameter(plain, own.shard.requires_grad) if own.shard.is_meta else own.shard)
+
+
+def _weights_of(model: nn.Module) -> list[Weight]:
+    found: dict[Tensor, Weight] = {}
+    for path, module in model.named_modules():
+        for key, own in module.named_parameters(recurse=False, remove_duplicate=False):
+            found.setdefault(own, Weight(f"{path}.{key}".lstrip("."), own, [])).homes.append((module, key))
+    return list(found.values())
