@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 COPY := $(CURDIR)/build/gpu
 ON_GPU := PYTHONPATH="$(COPY)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: run test test-quick test-backend test-gpu test-libraries test-oldest lint bench bench-gpu gpu-copy install clean
+.PHONY: run test test-quick test-backend test-extras test-gpu test-libraries test-oldest lint bench bench-gpu gpu-copy install clean
 
 run: install
 	$(BIN)/instep fit strategy=ddp trainer.accelerator=cpu trainer.devices=2
@@ -47,6 +47,14 @@ test-oldest: install
 		lightning==2.4.0 pytorch-lightning==2.4.0 rich==13.9.4
 	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) -m contract
 
+# These stay out of the environment too: with transformers there, every import of Lightning would take longer.
+test-extras: install $(VENV)/extras/.requirements
+	PYTHONPATH=$(abspath $(VENV)/extras) HF_HUB_OFFLINE=1 $(PYTEST) -m extras tests/extras
+
+$(VENV)/extras/.requirements: tests/extras/requirements.txt
+	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/extras -r $<
+	touch $@
+
 # Ten libraries that are built on Lightning. They take some gigabytes, in an environment of their own.
 test-libraries: install $(VENV)/libraries/.requirements
 	$(VENV)/libraries/bin/pip install -q -c tests/libraries/requirements.txt --config-settings editable_mode=strict -e .
@@ -71,6 +79,8 @@ bench: install
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/sharded_step.py
+	$(BIN)/python benchmarks/host_memory.py
 
 install: $(INSTALLED)
 

@@ -1,7 +1,8 @@
 """Kills a job with SIGKILL at random moments, resumes it, and compares its result with an uninterrupted job's.
 
 A one-process job is killed whole, and one of two ranks loses a rank. A checkpoint or a shard of predictions is written
-after every step or two, so that many kills land in the middle of a write.
+after every step or two, so that many kills land in the middle of a write. Every checkpoint that a kill leaves must be
+whole. Arguments, such as `sharded background`, choose among the jobs.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import io
 import os
 import random
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -20,9 +22,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import instep
-from instep.checkpoints import predictions
+from instep.checkpoints import files, predictions
 
-TRIALS = 25
+TRIALS = 30
 
 
 class Augmented(Dataset):
@@ -93,11 +95,19 @@ class Model(instep.Module):
         return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99), "interval": "step"}]
 
 
-def fit(model, strategy, data, folder):
-    options = {"max_epochs": 3, "log_every_n_steps": 2, "callbacks": instep.RunCheckpoint(every_minutes=0)}
+def fit(model, strategy, data, folder, **saving):
+    options = {"max_epochs": 3, "log_every_n_steps": 2, "callbacks": instep.RunCheckpoint(every_minutes=0, **saving)}
     loader = DataLoader(data, 12, shuffle=not isinstance(data, IterableDataset))
     trainer(strategy, default_root_dir=folder, **options).fit(model, loader, ckpt_path="last")
     return [own.tolist() for own in model.state_dict().values()], Path(folder, "metrics.csv").read_text()
+
+
+def sharded(model, strategy, data, folder):
+    return fit(model, strategy, data, folder, format="sharded", asynchronous=False)
+
+
+def background(model, strategy, data, folder):
+    return fit(model, strategy, data, folder, format="sharded", asynchronous=True)
 
 
 def predict(model, strategy, data, folder):
@@ -140,6 +150,8 @@ def trials(job, strategy, make_data, rng):
             saved = [*Path(folder).glob("checkpoints/epoch*"), *Path(folder).glob("loader0/*.json")]
             places.add(max((path.name for path in saved), default=""))
             mid_write += any(Path(folder).glob("*/.*partial"))
+            for path in Path(folder).glob("checkpoints/*.ckpt"):
+                files.verify(path)
             exact += job(Model(), strategy, make_data(), folder) == expected
     return exact, len(places), mid_write
 
@@ -148,6 +160,8 @@ CASES = [
     (fit, "single", Augmented),
     (fit, "ddp", Augmented),
     (fit, "fsdp", Augmented),
+    (sharded, "fsdp", Augmented),
+    (background, "fsdp", Augmented),
     (fit, "single", ForgetfulStream),
     (fit, "ddp", Stream),
     (predict, "single", Stream),
@@ -159,11 +173,11 @@ def main():
     torch.set_num_threads(1)  # so that this process may fork
     warnings.filterwarnings("ignore", "BatchNorm|The ranks ended with different values. `model.began`")
     rng, failures = random.Random(0), 0
-    print(f"of {TRIALS} kills each               bit for bit  places  in a write")
-    for job, strategy, data in CASES:
+    print(f"of {TRIALS} kills each                  bit for bit  places  in a write")
+    for job, strategy, data in [own for own in CASES if own[0].__name__ in sys.argv or not sys.argv[1:]]:
         with contextlib.redirect_stdout(io.StringIO()):
             exact, places, mid_write = trials(job, strategy, data, rng)
-        print(f"{job.__name__:<8}{strategy:<7}{data.__name__:<16}{exact:11}{places:8}{mid_write:12}", flush=True)
+        print(f"{job.__name__:<11}{strategy:<7}{data.__name__:<16}{exact:11}{places:8}{mid_write:12}", flush=True)
         failures += TRIALS - exact
     raise SystemExit(failures > 0)
 

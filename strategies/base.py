@@ -215,7 +215,7 @@ class Strategy(LightningCalls):
         """A collective: make the weights ready for a backward."""
 
     def average_manual(self, model: nn.Module, control: Tensor, others: Sequence[Tensor]) -> Tensor:
-        """A collective, after a backward: average the gradients of `model` and `others`. Returns `control`, averaged."""
+        """A collective: average the gradients of `model` and `others`. Returns `control`, averaged."""
         return gradients.average(self.world, model, control, others)
 
     # In evaluations and hooks.

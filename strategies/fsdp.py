@@ -179,8 +179,8 @@ class FSDP(Strategy):
                 f"Your code used a parameter where each rank holds only a shard of it{at_own_line(reversed(frames))} "
                 f"({text}). Under FSDP, weights are whole in the steps and in the hooks of an evaluation, and a "
                 "block's only in its own forward. Elsewhere, use `with trainer.whole_model():` or call "
-                "`parameter.full_tensor()` on every rank, make copies of the weights in `on_fit_start` so that they are "
-                "shards too, or use strategy=ddp."
+                "`parameter.full_tensor()` on every rank, make copies of the weights in `on_fit_start` so that they "
+                "are shards too, or use strategy=ddp."
             )
         return None
 

@@ -30,6 +30,14 @@ Step = str | tuple[Any]
 """From an object to one of its parts: an attribute's name, or a key or index in a tuple of its own."""
 
 
+def own_dict(value: object) -> dict[str, Any]:
+    """The `__dict__` of `value`, past any code of its own. Some types from C have room for one, and show none."""
+    try:
+        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     """A copy of the variables that `value` holds: its attributes and slots, or a function's cells and globals."""
     kind = type(value)
@@ -38,7 +46,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
         return {name: namespace[name] for name in names_in(value.__code__) if name in namespace} | cells_of(value)
     if issubclass(kind, type | ModuleType):
         return {name: own for name, own in vars(value).items() if name[:2] != "__" and type(own) is not ModuleType}
-    attributes = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    attributes = dict(own_dict(value)) if kind.__dictoffset__ else {}
     for name in copyreg._slotnames(kind) if hasattr(kind, "__slots__") else ():  # type: ignore[attr-defined]
         with suppress(AttributeError):
             attributes[name] = object.__getattribute__(value, name)

@@ -161,6 +161,11 @@ def storage_of(value: object) -> tuple[torch.UntypedStorage, torch.dtype] | None
     return None
 
 
+def is_in_use(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor refers to `storage`."""
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 1)
+
+
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
     """The reverse of `storage_of`."""
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

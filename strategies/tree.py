@@ -123,7 +123,7 @@ def places(state: Any, at: Place = ()) -> Iterator[tuple[Place, Any]]:
 
 
 def replaced(state: Any, function: Callable[[Place, Any], Any], at: Place = ()) -> Any:
-    """`state`, with `function(place, value)` for each of its `places` below `at`. What does not change is not copied."""
+    """`state`, with `function(place, value)` for each of its `places` below `at`. What stays is not copied."""
     if not _is_plain(state):
         return function(at, state)
     old = children(state) or {}

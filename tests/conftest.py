@@ -28,7 +28,19 @@ server.preload += ("pytest", "kit", "models", "sklearn.datasets", "networkx", "s
 server.preload += ("torch._inductor.compile_fx", "torch._dynamo.backends.debugging")
 server.preload += ("torch.distributed.tensor.experimental", "torch._dynamo.backends.distributed")
 server.preload += ("hydra", "lightning_fabric", "torch.utils.serialization")
-TIERS = ["libraries", "devices", "processes", "large", "parity", "runs", "ordinary", "lightning", "released", "unit"]
+TIERS = [
+    "libraries",
+    "extras",
+    "devices",
+    "processes",
+    "large",
+    "parity",
+    "runs",
+    "ordinary",
+    "lightning",
+    "released",
+    "unit",
+]
 
 
 def pytest_collection_modifyitems(items):

@@ -1,9 +1,13 @@
 """A small transformer as people write one, and the meshes that it is trained on."""
 
+import math
+import os
+import warnings
+from itertools import product
 from pathlib import Path
 
 import torch
-from kit import trainer
+from kit import assert_same, plain, trainer
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
@@ -18,20 +22,8 @@ PLAN = {
     "net.blocks.*.mlp.0": "colwise",
     "net.blocks.*.mlp.3": "rowwise",
 }
-MESHES = [
-    (1, 2, 1),
-    (1, 3, 1),
-    (1, 4, 1),
-    (2, 1, 1),
-    (3, 1, 1),
-    (4, 1, 1),
-    (2, 2, 1),
-    (1, 1, 2),
-    (1, 1, 4),
-    (1, 2, 2),
-    (2, 1, 2),
-]
-"""Replicas, shards and tensor-parallel ranks. Three of the last have a test of their own, for their three heads."""
+MESHES = [mesh for mesh in product(range(1, 5), repeat=3) if 1 < math.prod(mesh) <= 4]
+"""Replicas, shards and tensor-parallel ranks."""
 
 
 class Attention(nn.Module):
@@ -142,3 +134,24 @@ def is_mapped(tensor):
         if start <= tensor.data_ptr() < end:
             return ".weights." in line
     return False
+
+
+def resume_past_a_damaged_part():
+    """For ranks that torchrun has started. Each builds the model from a seed of its own, and checks its own parts."""
+
+    def fit(epochs, **options):
+        torch.seed()
+        own = on_mesh((1, 2, 1), max_epochs=epochs, default_root_dir="sharded", enable_checkpointing=True)
+        own.fit(model := empty(), texts(), **options)
+        return model
+
+    start, model = fit(0), fit(2)
+    assert is_mapped(model.net.head.weight)
+    assert_same(model, plain(start, texts(), epochs=2))
+    if torch.distributed.get_rank() == 0:
+        os.truncate(max(Path("sharded/checkpoints/last.ckpt").glob("*.part")), 100)
+    torch.distributed.barrier()
+    with warnings.catch_warnings(record=True) as said:
+        assert_same(fit(3, ckpt_path="last"), plain(start, texts(), epochs=3))
+    assert "Falling back on" in str(said[0].message)
+    assert "epoch000" in str(said[0].message)

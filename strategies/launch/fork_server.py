@@ -28,7 +28,10 @@ NUMBER = struct.Struct("q")
 """What the server sends down a rank's lifeline: first its pid, then its exit code."""
 
 _PRELOAD = ("torch", "torch._dynamo", "instep.trainer", "instep.strategies.ddp")
-_READ_AT_IMPORT = ("OMP_", "MKL_", "KMP_", "OPENBLAS_", "TORCH", "PYTORCH", "CUDA", "HIP_", "ROCR_", "LD_", "PYTHON")
+_READ_AT_IMPORT = (
+    *("OMP_", "MKL_", "KMP_", "OPENBLAS_", "TORCH", "PYTORCH", "CUDA", "HIP_", "ROCR_"),
+    *("LD_", "PYTHON", "FSSPEC_"),
+)
 _SET_BY_IMPORTS = (
     "KMP_DUPLICATE_LIB_OK",
     "KMP_INIT_AT_FORK",

@@ -23,7 +23,7 @@ def rounding_layers(model: nn.Module) -> dict[str, nn.Module]:
         name: layer
         for name, layer in model.named_modules()
         if type(layer).forward in forwards or type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
-        if (own := dict(layer.named_parameters())) and own.keys() <= {"weight", "bias"}
+        if (own := dict(layer.named_parameters(recurse=False))) and own.keys() <= {"weight", "bias"}
         if all(uses[parameter] == 1 and parameter.dtype == torch.float32 for parameter in own.values())
     }
 

@@ -19,7 +19,7 @@ from instep.strategies.bundle import Arguments, Bundle
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 
-from . import fsdp_compat, half
+from . import fsdp_compat, half, on_host
 from .block_order import BlockOrder
 from .tensor_parallel import TensorParallel
 from .wholes import Weight, Wholes
@@ -94,8 +94,12 @@ class ShardedModel(nn.Module):
         bundle.register_forward_hook(self._before_leaving)
         fully_shard(bundle, reshard_after_forward=False, **options)
         self.weights = [own for own in _weights_of(model) if own.shard.ndim]
+        buffers = on_host.Buffers()
+        for module in (bundle, *layout.blocks.values()) if self.device.type == "cpu" and shards > 1 else ():
+            module.set_custom_all_gather(on_host.Gather(buffers))  # type: ignore[operator]
+            module.set_custom_reduce_scatter(on_host.Reduce(buffers, self.world))  # type: ignore[operator]
         self._fill(sources, torch.device("cpu") if layout.cpu_offload else self.device)
-        fsdp_compat.start(bundle, {own for layer in layout.in_half.values() for own in layer.parameters()})
+        fsdp_compat.start(bundle, {own for layer in layout.in_half.values() for own in layer.parameters(recurse=False)})
         self._add_hooks(model, layout)
 
     def _fill(self, sources: Mapping[str, Tensor], device: torch.device) -> None:
@@ -242,7 +246,7 @@ class ShardedModel(nn.Module):
         return gradient if self.weigh is None else self.weigh(gradient)
 
     def reduce(self, control: Tensor, others: Sequence[Tensor] = ()) -> Tensor:
-        """A collective: reduce the gradients that were held back, and those of `others`. Returns `control`, averaged."""
+        """A collective: reduce the held-back gradients, and those of `others`. Returns `control`, averaged."""
         for own in () if self._is_manual else self.weights:
             if own.shard.requires_grad != (own in self._trainable):
                 raise ConfigError(f"`{own.name}` was frozen or thawed after sharding. Do that in `setup`, or use ddp.")

@@ -109,9 +109,9 @@ class TensorParallel:
                 own.training = training
         if problem:
             raise ConfigError(
-                f"`{name or type(part).__name__}` {problem} when tensor_plan splits it. Between a colwise and a rowwise "
-                "layer a rank has only some features, so that code must treat each feature or head by itself, and "
-                "reshape with -1. A fused qkv layer or a norm over all features cannot: leave those out of the plan."
+                f"`{name or type(part).__name__}` {problem} when tensor_plan splits it. Between a colwise and a "
+                "rowwise layer a rank has only some features, so that code must treat each feature or head by itself, "
+                "and reshape with -1. A fused qkv layer or a norm over all features cannot: leave such layers out."
             )
 
     def _difference(self, expected: list[Tensor], part: nn.Module, args: Any, kwargs: Any) -> str | None:

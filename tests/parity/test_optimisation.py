@@ -261,7 +261,6 @@ def test_manual_optimisation_with_a_global_mean_and_own_accumulation():
     ("model", "options", "message"),
     [
         (GAN, {"strategy": "dp"}, "dp does not support manual optimisation"),
-        (GAN, {"strategy": "fsdp"}, "fsdp does not support manual optimisation"),
         (GAN, {"gradient_clip_val": 1.0}, "self.clip_gradients"),
         (Quasi, {"strategy": "fsdp"}, "does not support closure optimisers"),
         (Quasi, {"precision": "16-mixed"}, "cannot skip a step"),

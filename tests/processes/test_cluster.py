@@ -102,6 +102,8 @@ def test_under_torchrun_every_strategy_joins_the_cli_has_one_folder_and_a_hang_i
             own.fit(model, loader())
             torch.testing.assert_close(own.predict(model, loader()), [model(x).detach() for x, _ in loader()])
         assert own.verify(model, loader())
+        import large_kit
+        large_kit.resume_past_a_damaged_part()
         sys.argv = ["instep", "fit", "trainer.accelerator=cpu", "trainer.max_epochs=1"]
         try:
             instep.cli.main()

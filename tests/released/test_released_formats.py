@@ -82,6 +82,16 @@ def test_a_version_1_checkpoint_still_resumes():
     assert_same(model, plain(start, batches, epochs=2))
 
 
+@pytest.mark.parametrize("strategy", ["single", "fsdp"])
+def test_a_version_2_checkpoint_still_resumes(strategy):
+    """Saved after an epoch of 3 steps, on 2 shards × 2 tensor-parallel ranks. Never regenerate it."""
+    path = shutil.copytree(RELEASED / "version-2.ckpt", "version-2.ckpt")
+    extras, start = torch.load(f"{path}/index", weights_only=True), Regression()
+    start.load_state_dict(extras["start"])
+    trainer(strategy, max_epochs=2).fit(model := Regression(), extras["batches"], ckpt_path=path)
+    assert_same(model, plain(start, extras["batches"], epochs=2))
+
+
 def test_a_version_1_folder_still_opens():
     """The identity on 0..10, written by 3 ranks. Never regenerate it."""
     assert torch.cat(list(instep.load_predictions(RELEASED / "predictions-1"))).tolist() == list(range(11))

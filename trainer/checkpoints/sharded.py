@@ -165,7 +165,7 @@ def _write(tensor: Any, file: IO[bytes], checksum: int) -> int:
 
 
 def _publish(folder: str, path: str, index: bytes, parts: Sequence[str]) -> None:
-    """Make the `parts` in `folder` the checkpoint at `path`. Whenever this is killed, the old or the new one is whole."""
+    """Make the `parts` in `folder` the checkpoint at `path`. After a kill, the old or the new one is whole."""
     if folder != path and (os.path.islink(path) or not os.path.isdir(path)):
         with atomic.writing(f"{folder}/{INDEX}") as file:
             file.write(index)

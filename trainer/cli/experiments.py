@@ -82,6 +82,10 @@ class _Invocation:
         """Settle the folder before Hydra writes its own files there, which must not replace those of another run."""
         sweeps = composed.hydra.mode == RunMode.MULTIRUN
         node = composed.hydra.sweep if sweeps else composed.hydra.run
+        try:
+            claims.require_local(str(node.dir))
+        except ConfigError as error:
+            fail(error)
         asked = os.path.abspath(str(node.dir))
         root = atomic.absolute(str(node.dir))
         if sweeps:

@@ -35,7 +35,7 @@ _WEIGHTS = "model.safetensors"
 
 
 def export(source: str, out: Path, submodule: str | None, shard_bytes: int) -> list[str]:
-    """Write the checkpoint `source`, or its `submodule`, to `out`, in files of `shard_bytes`. Returns lines to print."""
+    """Write the checkpoint `source`, or its `submodule`, to `out`, in files of `shard_bytes`. Returns a report."""
     if os.path.realpath(source) in map(os.path.realpath, (out, *out.parents)):
         raise ConfigError(f"{out} is the checkpoint itself, or lies in it. Choose another place.")
     if out.suffix == ".ckpt":

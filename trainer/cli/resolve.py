@@ -9,7 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from instep.folders import atomic, starts
+from instep.folders import atomic, claims, locations, starts
 from instep.strategies import tree
 from instep.strategies.errors import ConfigError
 
@@ -40,6 +40,7 @@ def run_folder(config: DictConfig) -> str:
     if HydraConfig.initialized():
         own_folder = OmegaConf.to_container(HydraConfig.get().run)["dir"]  # type: ignore[index,call-overload]
         folder = folder if "default_root_dir" in own_folder else own_folder
+    claims.require_local(folder)
     if config.get("ckpt_path") in ("last", "best") and "${now:" in folder:
         raise ConfigError(
             f"ckpt_path={config.ckpt_path} looks in the run folder, and a time-stamped one is always empty. "
@@ -58,7 +59,7 @@ def resolve(config: DictConfig) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         raise ConfigError(f"{current_reading().place_of(str(error.full_key))}: {str(error).splitlines()[0]}") from None
     for key in ("ckpt_path", "output_dir"):
-        if settings.get(key) not in (None, "last", "best"):
+        if settings.get(key) not in (None, "last", "best") and not locations.is_remote(str(settings.get(key))):
             settings[key] = os.path.join(start, os.path.expanduser(str(settings[key])))
     if start not in sys.path:
         sys.path.append(start)  # for the user's own `_target_`s; last, so that their files shadow no library

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from instep.checkpoints import files, selection
-from instep.folders import atomic, starts
+from instep.folders import atomic, locations, starts
 from instep.strategies.errors import ConfigError, listed, suggest
 
 from . import resolve, yaml_files
@@ -147,6 +147,8 @@ def _dirpaths(config: dict[str, Any]) -> list[str]:
 
 def _checkpoint(which: str, command: str, start: starts.Start, root: Path, places: list[str], branches: bool) -> str:
     """A word is left for the Trainer to look up, once it holds the folder's lock."""
+    if locations.is_remote(which):
+        return which
     if which not in ("best", "last"):
         return atomic.absolute(which if os.path.exists(os.path.expanduser(which)) else root / "checkpoints" / which)
     if start.checkpoint and all(files.run_of(path) != start.run for _, path in files.newest_first(places)):

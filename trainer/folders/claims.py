@@ -7,7 +7,7 @@ from pathlib import Path
 
 from instep.strategies.errors import ConfigError
 
-from . import atomic, locks, starts
+from . import atomic, locations, locks, starts
 
 _SECONDS_TO_END = 2.0  # a process that was killed just now may still hold its lock
 
@@ -47,8 +47,17 @@ def _new_folder_beside(root: Path) -> str:
 
 def require_writable(folder: str) -> None:
     """Refuse a local `folder` in which nothing can be saved."""
-    if "://" not in folder and (reason := locks.why_unwritable(folder)):
+    if not locations.is_remote(folder) and (reason := locks.why_unwritable(folder)):
         raise ConfigError(
             f"Nothing can be written in {folder} ({reason}), so the run could not be saved. "
             "Choose another default_root_dir or dirpath, or change that folder's permissions."
+        )
+
+
+def require_local(folder: str) -> None:
+    """For the command line: refuse a run `folder` that is a URL."""
+    if locations.is_remote(folder):
+        raise ConfigError(
+            f"The command keeps a run's config and lock in a local folder, and {folder} is a URL. To save checkpoints "
+            f"there, write callbacks.checkpoint.dirpath={folder}."
         )

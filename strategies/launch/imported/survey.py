@@ -21,7 +21,7 @@ import torch
 
 from instep.strategies import system
 from instep.strategies.lazy import collector_paused
-from instep.strategies.object_graph import ATOMS, container_type
+from instep.strategies.object_graph import ATOMS, container_type, own_dict
 from instep.strategies.own_code import holds_own, is_own_module
 
 Mark = tuple[Any, ...]
@@ -188,7 +188,7 @@ class Survey:
         ours = str(kind.__module__).partition(".")[0]
         is_record = ours not in sys.stdlib_module_names or ours in ("argparse", "types")
         if kind.__dictoffset__ and is_record and not issubclass(kind, torch.nn.Module):
-            self._open(object.__getattribute__(value, "__dict__"), path)
+            self._open(own_dict(value), path)
 
 
 _surveys: dict[str, Survey] = {}
