@@ -120,10 +120,11 @@ class LanguageModel(instep.Module):
         return optim.configure(self, self.make_optimizer, self.make_scheduler)
 
     def on_train_end(self) -> None:
-        if self.export_dir is None or self.trainer.fast_dev_run:
+        trainer: Any = self.trainer
+        if self.export_dir is None or trainer.fast_dev_run:
             return
-        folder, trainer = os.path.join(self.trainer.default_root_dir, os.path.expanduser(self.export_dir)), self.trainer
-        with trainer.whole_model(), torch.no_grad():  # type: ignore[attr-defined]
+        folder = os.path.join(trainer.default_root_dir, os.path.expanduser(self.export_dir))
+        with trainer.whole_model(), torch.no_grad():
             if trainer.is_global_zero:
                 weights = {name: own for name, own in self.lm.state_dict().items() if ".lora." not in name}
                 for name, adapter in self.lm.named_modules():

@@ -156,7 +156,7 @@ class _Reader:
             return self._pair("", own[self.field])
         if isinstance(own.get("prompt"), str) and isinstance(own.get("completion"), str):
             return self._pair(own["prompt"], own["completion"])
-        turns = own["messages"] if isinstance(own.get("messages"), list) else [None]
+        turns: Any = own["messages"] if isinstance(own.get("messages"), list) else [None]
         if all(isinstance(turn, dict) and isinstance(turn.get("content"), str) and "role" in turn for turn in turns):
             return self._chat(turns)
         has = f"has the keys {', '.join(own)}" if own else "is no object"

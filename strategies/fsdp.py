@@ -220,7 +220,8 @@ class FSDP(Strategy):
         self._sharded.gather()
 
     def whole_model(self) -> AbstractContextManager[Any]:
-        return super().whole_model() if self._undo_patch is None else self._sharded.as_whole()
+        is_whole = self._undo_patch is None or self._sharded.is_plain
+        return super().whole_model() if is_whole else self._sharded.as_whole()
 
     @contextmanager
     def local_weights(self) -> Iterator[None]:

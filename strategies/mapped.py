@@ -120,7 +120,7 @@ def state_on_disk(state: T, folder: str) -> T:
     if is_small(list(found.values())):
         return state
     copies = dict(zip(found, on_disk(list(found.values()), folder), strict=True))
-    return tree.replaced(state, lambda _, own: copies.get(id(own), own))  # type: ignore[no-any-return]
+    return tree.replaced(state, lambda _, own: copies.get(id(own), own))
 
 
 def on_disk(tensors: Sequence[Tensor], folder: str) -> list[Tensor]:

@@ -57,7 +57,7 @@ def as_shard(values: Tensor, like: Tensor) -> Tensor:
         return values
     spec = like._spec
     spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=values.dtype))  # type: ignore[union-attr]
-    return DTensor(values, spec, requires_grad=False)  # type: ignore[arg-type,call-arg]
+    return DTensor(values, spec, requires_grad=False)
 
 
 def shard_of(whole: Tensor, like: Tensor) -> Tensor:

@@ -9,10 +9,12 @@ from collections import UserString
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 _NEVER_OPENED = (Tensor, str, UserString, bytes, bytearray, memoryview, range)
 
@@ -122,10 +124,10 @@ def places(state: Any, at: Place = ()) -> Iterator[tuple[Place, Any]]:
         yield from places(part, (*at, key))
 
 
-def replaced(state: Any, function: Callable[[Place, Any], Any], at: Place = ()) -> Any:
+def replaced(state: T, function: Callable[[Place, Any], Any], at: Place = ()) -> T:
     """`state`, with `function(place, value)` for each of its `places` below `at`. What stays is not copied."""
     if not _is_plain(state):
-        return function(at, state)
+        return function(at, state)  # type: ignore[no-any-return]
     old = children(state) or {}
     new = {key: replaced(part, function, (*at, key)) for key, part in old.items()}
     return state if all(new[key] is old[key] for key in old) else rebuild(state, new)

@@ -40,6 +40,8 @@ class Belongings:
     """The roots that hold data. One rank's data must not become that of all, so they come back only if ranks agree."""
     apart: Sequence[object] = ()
     """Objects that the roots may refer to, and whose state the job returns in its own way."""
+    weights: Sequence[torch.Tensor] = ()
+    """Those that the ranks will overwrite. Large ones travel on disk, where the old values cost no memory."""
     foreign: tuple[type, ...] = ()
     """Classes whose instances are not looked into."""
     quiet: Sequence[str] = ()

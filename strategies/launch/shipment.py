@@ -2,9 +2,13 @@
 
 import logging
 import threading
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from torch import Tensor
+
+from instep.strategies import mapped
 from instep.strategies.object_graph import ATOMS, ObjectGraph
 from instep.strategies.own_code import is_own_module
 
@@ -20,13 +24,13 @@ _OF_THE_PROCESS = (logging.Logger, threading.Thread)
 
 
 class Shipment:
-    """In the caller: packs `job`, which holds `belongings`, with its large data in the file `bulk`.
+    """In the caller: packs `job`, which holds `belongings`, with its large data in the file `bulk`, or near `folder`.
 
     Each variable of a module is pickled by itself. Most are as a fresh import has them, and one that cannot make the
     trip must not stop the run.
     """
 
-    def __init__(self, job: Any, belongings: Belongings, bulk: int) -> None:
+    def __init__(self, job: Any, belongings: Belongings, bulk: int, folder: str) -> None:
         self.belongings = belongings
         apart = {id(own): own for own in belongings.apart}
         self.graph = graph = ObjectGraph(
@@ -43,6 +47,7 @@ class Shipment:
         self._places = {id(own): place for place, own in enumerate(self._candidates)}
         surveys, packer = carry.Surveys(modules, graph), Packer(bulk)
         packer.watched = self._places
+        self._on_disk = packer.copies = _on_disk(belongings.weights, folder)
         packer.dump(([own.__name__ for own in modules], surveys.data, surveys.mentioned))
         try:
             packer.dump((job, [own.placeholder() for own in surveys.variables]))
@@ -82,6 +87,14 @@ class Shipment:
         payload = packer.pack(self._new_objects(packer))
         main.shared |= {id(own): index for index, own in enumerate(self.objects[known:], known)}
         return payload, len(self.objects) - known
+
+
+def _on_disk(weights: Sequence[Tensor], folder: str) -> dict[tuple[int, int], Tensor]:
+    """Copies of large `weights`, by the address and size of the originals."""
+    weights = [own for own in weights if mapped.can_move(own) and own.is_cpu and not own.is_shared()]
+    weights = [own for own in weights if own.nbytes == own.untyped_storage().nbytes()]
+    copies = [] if mapped.is_small(weights) else mapped.on_disk(weights, folder)
+    return {(own.data_ptr(), own.nbytes): copy for own, copy in zip(weights, copies, strict=False)}
 
 
 def unpack(source: Unpacker) -> tuple[Any, list[type], Sender]:

@@ -45,7 +45,7 @@ def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Super
     server.start()
     with ExitStack() as stack:
         bulk = stack.enter_context(scratch_file()).fileno()
-        shipment = Shipment(job, supervision.belongings(), bulk)
+        shipment = Shipment(job, supervision.belongings(), bulk, supervision.folder)
         warn_of_edits(shipment.classes)
         store, stop = stack.enter_context(scratch_file()).fileno(), supervision.stop
         settings = ProcessSettings(len(devices), devices[0][0].type)

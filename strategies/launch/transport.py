@@ -62,6 +62,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.storages: dict[tuple[int, int], tuple[object, tuple[int, int]]] = {}
         self.files: list[mapped.MappedFile] = []
         """They must live until the payload has been loaded."""
+        self.copies: Mapping[tuple[int, int], torch.Tensor] = {}
+        """Tensors in such files that are sent in place of others, by the address and size of those."""
         self.devices: set[torch.device] = set()
         super().__init__(self.stream, protocol=5, buffer_callback=self._store_buffer)
 
@@ -76,7 +78,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         """A Packer for a value that can be loaded, or fail to, by itself. It has the same `shared` objects and data."""
         other = Packer(self.bulk)
         other.shared, other.storages, other.classes = self.shared, self.storages, self.classes
-        other.globals_ref, other.watched, other.files = self.globals_ref, self.watched, self.files
+        other.globals_ref, other.watched = self.globals_ref, self.watched
+        other.files, other.copies = self.files, self.copies
         return other
 
     @property
@@ -109,9 +112,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         storage, dtype = found
         place = (storage.data_ptr(), storage.nbytes())
-        if self.bulk is not None and (file := mapped.file_at(place[0])) is not None:
+        address = self.copies[place].data_ptr() if place in self.copies else place[0]
+        if self.bulk is not None and (file := mapped.file_at(address)) is not None:
             self.files += [file] * (file not in self.files)
-            return "mapped", (place[0] - file.address, place[1]), dtype, self.files.index(file)
+            return "mapped", (address - file.address, place[1]), dtype, self.files.index(file)
         if place not in self.storages:
             self.storages[place] = storage, self.store(bytes_at(*place))
         return "storage", self.storages[place][1], dtype, storage.is_shared()

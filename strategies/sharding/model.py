@@ -51,7 +51,7 @@ class ShardedModel(nn.Module):
         super().__init__()
         self.root: Any = bundle
         self.world, self.device, self.order = world, layout.device, BlockOrder(world)
-        self.weightless = self.gathered = self.in_step = False
+        self.weightless = self.gathered = self.in_step = self.is_plain = False
         self.weigh: Callable[[Tensor], Tensor] | None = None
         """What a manual step does to each gradient before it is reduced."""
         self.scalars = [p for p in bundle.parameters() if p.ndim == 0]  # FSDP2 cannot shard them
@@ -296,9 +296,11 @@ class ShardedModel(nn.Module):
         for table, keys in self._own_hooks:
             for key in keys:
                 table.pop(key, None)
+        self.is_plain = True
         try:
             yield shown
         finally:
+            self.is_plain = False
             for table, before in tables:
                 added = {key: hook for key, hook in table.items() if key not in before}
                 table.clear()
@@ -311,6 +313,12 @@ class ShardedModel(nn.Module):
         """A collective: in this context the model is an ordinary one, with weights that are mapped from a file."""
         if self.in_step:
             raise ConfigError("`trainer.whole_model()` works in hooks, and not inside a step.")
+        if skipped := self.world.rendezvous("`whole_model`"):
+            raise ConfigError(
+                f"Rank {skipped[0]} has gone past a `trainer.whole_model()` that rank {self.world.rank} has entered. "
+                "Enter it on every rank, and put `if trainer.is_global_zero:` inside it."
+            )
+        self.world.advance()
         with self.as_shards(), ExitStack() as stack:
             wholes = gathering.gather([own.shard for own in self.weights], self.world, everywhere=True)
             shown = stack.enter_context(self.as_plain(wholes))

@@ -30,7 +30,7 @@ class Buffers:
             self._storages.append(storage := torch.UntypedStorage(needed))
         elif storage.nbytes() < needed:
             storage.resize_(0).resize_(needed)
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(size))
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, [math.prod(size)], [1]).view(tuple(size))
 
 
 class Gather:

@@ -21,7 +21,7 @@ from .split import split
 from .tensor_plans import COLUMNS, COLUMNS_ALONE, HEAD_COUNTS, ROWS, ROWS_ALONE, SUMMED
 from .wholes import Weight
 
-_STYLES = {
+_STYLES: dict[str, Any] = {
     COLUMNS: ColwiseParallel,
     ROWS: RowwiseParallel,
     COLUMNS_ALONE: partial(ColwiseParallel, output_layouts=Replicate()),

@@ -14,8 +14,10 @@ COLUMNS_ALONE, ROWS_ALONE = "colwise_gather_output", "rowwise_split_input"
 STYLES = (COLUMNS, ROWS, COLUMNS_ALONE, ROWS_ALONE, SUMMED)
 """By the names that transformers gives them."""
 _OLDER_NAMES = {"colwise_rep": COLUMNS_ALONE, "rowwise_rep": ROWS_ALONE}
-HEAD_COUNTS = ("num_attention_heads", "num_heads", "n_heads", "n_head", "nhead", "heads")
-HEAD_COUNTS += ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_heads")
+HEAD_COUNTS = (
+    *("num_attention_heads", "num_heads", "n_heads", "n_head", "nhead", "heads"),
+    *("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_heads"),
+)
 
 
 def checked(plan: Any) -> dict[str, str] | None:
@@ -24,7 +26,7 @@ def checked(plan: Any) -> dict[str, str] | None:
         return None
     if not isinstance(plan, Mapping):
         raise ConfigError(f"tensor_plan={plan!r} must be 'auto' or a mapping such as {{'layers.*.up': 'colwise'}}.")
-    styles = {str(pattern): _OLDER_NAMES.get(str(style), style) for pattern, style in plan.items()}
+    styles = {str(pattern): _OLDER_NAMES.get(str(style), str(style)) for pattern, style in plan.items()}
     for pattern, style in styles.items():
         if style not in STYLES:
             raise ConfigError(f"tensor_plan gives `{pattern}` the style {style!r}.{suggest(style, STYLES)}")
@@ -75,7 +77,7 @@ def _matching(modules: Mapping[str, nn.Module], pattern: str) -> list[str]:
 
 
 def _by_name(modules: Mapping[str, nn.Module], given: Mapping[str, str]) -> dict[str, str]:
-    plan = {}
+    plan: dict[str, str] = {}
     for pattern, style in given.items():
         if not (names := _matching(modules, pattern)):
             hint = suggest(pattern, modules).partition(" Choose")[0]
@@ -88,7 +90,7 @@ def _by_name(modules: Mapping[str, nn.Module], given: Mapping[str, str]) -> dict
 
 def _own_plan(modules: Mapping[str, Any]) -> dict[str, str]:
     """Embeddings are left to FSDP."""
-    plan = {}
+    plan: dict[str, str] = {}
     for path, module in modules.items():
         is_base = hasattr(module, "base_model_prefix") and module.base_model is module
         patterns = getattr(module.config, "base_model_tp_plan", None) if is_base else None

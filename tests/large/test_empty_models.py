@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -183,3 +184,35 @@ def test_evaluation_and_a_prediction_folder_of_an_empty_model():
         list(instep.load_predictions("out")), [whole.predict_step(own).detach() for own in texts()]
     )
     trainer().predict(model, texts(), output_dir="out")  # it has the same weights, so the folder is its own
+
+
+class Heavy(BySGD):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.ones(2100, 2100, dtype=torch.float64))
+
+    def loss(self, batch):
+        return super().loss(batch) * self.table[::700, ::700].mean()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_large_whole_model_keeps_its_memory_and_its_optimiser_waits_in_a_file(strategy):
+    expected, own = plain(model := Heavy(), loader(7), epochs=2), trainer(strategy)
+    address = model.table.data_ptr()
+    own.fit(model, loader(7))
+    assert is_mapped(own._last_fit.state["optimizers"][0]["state"][0]["momentum_buffer"])
+    own.max_epochs = 2
+    own.fit(model, loader(7))
+    assert_same(model, expected)
+    assert model.table.data_ptr() == address
+    assert not list(Path().iterdir())
+
+
+def test_a_model_that_is_loaded_inside_the_context_stays_empty_until_the_ranks_read_it():
+    on_mesh((1, 2, 1), enable_checkpointing=True).fit(trained := empty(), texts(7))
+    with instep.empty_weights():
+        model = Tiny.load_from_checkpoint("checkpoints/last.ckpt")
+    assert model.net.head.weight.is_meta
+    assert trained.net.head.weight.detach().numpy().tobytes()[:64] not in pickle.dumps(model)
+    on_mesh((1, 3, 1)).validate(model, texts(7), verbose=False)
+    assert_same(model, trained, tolerance=0)

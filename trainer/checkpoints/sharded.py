@@ -225,12 +225,13 @@ def verify_parts(path: str, shards: Mapping[str, Any], which: slice) -> None:
 def with_tensors(checkpoint: dict[str, Any], path: str) -> dict[str, Any]:
     """The `checkpoint` from the index at `path`, with its tensors in their places. They are read when they are used."""
     shards = checkpoint[KEY].pop(SHARDS)
-    parts, tensors = _parts(path, shards), {}
+    parts = _parts(locations.full(path), shards)
+    tensors: dict[tree.Place, Tensor] = {}
     for entry in shards["tensors"]:
         pieces = [(parts[number], *rest) for number, *rest in entry["pieces"]]
         tensor = StoredTensor.of(entry["shape"], entry["dtype"], partial(_read, pieces, entry["dtype"]))
         tensors |= dict.fromkeys(map(tuple, entry["places"]), tensor)
-    return tree.replaced(checkpoint, tensors.get)  # type: ignore[no-any-return]
+    return tree.replaced(checkpoint, tensors.get)
 
 
 def _read(pieces: Sequence[Any], dtype: torch.dtype, region: regions.Region) -> Tensor:

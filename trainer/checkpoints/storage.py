@@ -204,7 +204,7 @@ def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
             moved[gathering.identity(value)] = value.cpu()
         return moved.get(gathering.identity(value), value) if moved else value
 
-    return tree.replaced(checkpoint, move)  # type: ignore[no-any-return]
+    return tree.replaced(checkpoint, move)
 
 
 def _pass_again(name: object) -> str:

@@ -41,6 +41,11 @@ class StoredTensor(Tensor):
         """Its values, as an ordinary tensor."""
         return self._source.read(everything(self)) if self._source.kept is None else self._source.kept
 
+    def reference(self) -> Tensor:
+        """A copy that another process of this machine can get by pickle, and still without its values."""
+        kept = self._source.kept
+        return _Reference.of(self.shape, self.dtype, self._source.read) if kept is None else kept.clone()
+
     def _keep(self) -> Tensor:
         self._source.kept = self.load()
         return self._source.kept
@@ -56,14 +61,16 @@ class StoredTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0] if args else None
-        if func is torch.ops.aten.detach.default and isinstance(first, cls):
-            return cls._from(first.shape, first.dtype, first._source)
-        aliases = isinstance(first, cls) and (func.is_view or tracing_compat.written_by(func, args, kwargs or {}))
+        if func is torch.ops.aten.detach.default and isinstance(first, StoredTensor):
+            return first._from(first.shape, first.dtype, first._source)
+        aliases = isinstance(first, StoredTensor) and (
+            func.is_view or tracing_compat.written_by(func, args, kwargs or {})
+        )
 
-        def loaded(own: Self) -> Tensor:
+        def loaded(own: StoredTensor) -> Tensor:
             return own._keep() if aliases and own is first else own.load()
 
-        args, kwargs = tree.map_where(lambda own: isinstance(own, cls), loaded, (args, kwargs or {}))
+        args, kwargs = tree.map_where(lambda own: isinstance(own, StoredTensor), loaded, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -81,6 +88,13 @@ class StoredTensor(Tensor):
 
     def tolist(self) -> Any:
         return self.load().tolist()
+
+
+class _Reference(StoredTensor):
+    """See `StoredTensor.reference`."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.of, (tuple(self.shape), self.dtype, self._source.read)
 
 
 def loaded(tensor: Tensor) -> Tensor:

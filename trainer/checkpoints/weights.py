@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -62,8 +63,9 @@ def transformers_configs(model: nn.Module) -> dict[str, str]:
     }
     configs = {}
     for name, own in submodules.outermost(found).items():
-        config: Any = copy.copy(own.config)
-        config.architectures = [type(own).__name__.removeprefix("FSDP")]
-        config.dtype = next((p.dtype for p in own.parameters() if p.is_floating_point()), None)
-        configs[without_compile_prefix(name)] = config.to_json_string()
+        with suppress(AttributeError, TypeError, ValueError):  # it is not worth a checkpoint
+            config: Any = copy.copy(own.config)
+            config.architectures = [type(own).__name__.removeprefix("FSDP")]
+            config.dtype = next((p.dtype for p in own.parameters() if p.is_floating_point()), None)
+            configs[without_compile_prefix(name)] = config.to_json_string()
     return configs

@@ -118,7 +118,7 @@ def _tensors(files: list[Path], what: str) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for path in files:
         try:
-            file = safe_open(path, "pt")
+            file: Any = safe_open(path, "pt")
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"{what}, but {path} cannot be read as safetensors ({error}). Get it again.") from None
         for key in file.keys():  # noqa: SIM118
@@ -126,12 +126,13 @@ def _tensors(files: list[Path], what: str) -> dict[str, Tensor]:
                 raise ConfigError(f"{what}, in which several files hold `{key}`. Name one file, or an index.")
             shape = file.get_slice(key).get_shape()
             dtype = (file.get_slice(key)[:0] if shape and all(shape) else file.get_tensor(key)).dtype
-            tensors[key] = StoredTensor.of(shape, dtype, partial(_read, file, key, dtype))
+            tensors[key] = StoredTensor.of(shape, dtype, partial(_read, path.absolute(), key, dtype))
     return tensors
 
 
-def _read(file: Any, key: str, dtype: torch.dtype, region: Region) -> Tensor:
+def _read(path: Path, key: str, dtype: torch.dtype, region: Region) -> Tensor:
     if 0 in sizes_of(region):
         return torch.empty(sizes_of(region), dtype=dtype, device="cpu")
+    file: Any = safe_open(path, "pt")
     values: Tensor = file.get_slice(key)[region] if region else file.get_tensor(key)
     return values.clone()

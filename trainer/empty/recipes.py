@@ -66,8 +66,8 @@ class View:
 
     def copied(self) -> "Tensor | View | None":
         """What it is a plain copy of, if anything."""
-        step, *later = self.steps() or [None]
-        if later or step is None or not (step.forgets and self.covers and step.call.name in COPIES):
+        step = steps[0] if len(steps := self.steps()) == 1 else None
+        if step is None or not (step.forgets and self.covers and step.call.name in COPIES):
             return None
         first, source = step.call.args[0], step.call.args[COPIES[step.call.name]]
         is_alike = getattr(source, "shape", None) == self.shape == first.shape and getattr(first, "covers", True)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from instep.checkpoints.stored import StoredTensor
 from instep.strategies import torch_compat, tracing_compat, tree
 
 from .recipes import Call, History, Step, View
@@ -47,7 +48,7 @@ class _Recorder(tracing_compat.TorchDispatchMode):
     """
 
     def __init__(self, building: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.building = building
         self.on_host = _Histories()
 
@@ -91,12 +92,13 @@ class _Recorder(tracing_compat.TorchDispatchMode):
                 return None if isinstance(value, torch.Generator) else value
             if (history := self.history_of(value)) is not None:
                 return View(value, history)
+            if isinstance(value, StoredTensor):
+                return value.reference()
             from_file = type(value) not in (Tensor, nn.Parameter) or value.is_sparse
             return value.detach() if from_file or not value.untyped_storage().resizable() else value.detach().clone()
 
-        return (
-            Call(name, *tree.replaced((tuple(args), kwargs), as_it_is_now), random) if followed else Call(name, (), {})
-        )
+        args, kwargs = tree.replaced((tuple(args), kwargs), as_it_is_now) if followed else ((), {})
+        return Call(name, args, kwargs, random)
 
     def wrote(self, call: Call, tensor: Tensor) -> None:
         """Note that `call` has changed `tensor`."""
@@ -170,7 +172,7 @@ class EmptyTensor(Tensor):
         return f"{type(self).__name__}({tuple(self.shape)}, {self.dtype})"
 
 
-class EmptyParameter(EmptyTensor, nn.Parameter):  # type: ignore[misc]
+class EmptyParameter(EmptyTensor, nn.Parameter):
     """A parameter that has no values yet."""
 
 
@@ -232,7 +234,7 @@ def empty_weights() -> Iterator[None]:
                 if parameter.is_meta:
                     follow(parameter)
 
-        def on_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+        def on_buffer(module: nn.Module, name: str, buffer: Any) -> None:
             is_real = _thread.recorder is recorder and buffer is not None and not buffer.is_meta
             if is_real and recorder.history_of(buffer) is not None:  # it keeps these values, so copies must too
                 del recorder.on_host[buffer.untyped_storage()]

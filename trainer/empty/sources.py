@@ -125,7 +125,7 @@ def _reset(model: nn.Module, blank: set[Tensor]) -> None:
             continue
         parents = [modules[".".join(path.split(".")[:end])] for end in reversed(range(path.count(".") + 2))]
         methods: list[Any] = [getattr(module, name, None) for name in ("reset_parameters", "_reset_parameters")]
-        methods += [partial(p._init_weights, module) for p in parents if hasattr(p, "base_model_prefix")][:1]  # type: ignore[arg-type]
+        methods += [partial(p._init_weights, module) for p in parents if hasattr(p, "base_model_prefix")][:1]
         real = [(tensor, tensor.detach().clone()) for tensor in own if not tensor.is_meta]
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             for method in filter(None, methods):

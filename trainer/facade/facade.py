@@ -249,11 +249,6 @@ class Facade(Settings):
         """A collective, for hooks: a context in which the model has its whole weights, under any strategy."""
         if self.active_run is None or self.active_run.model is None:
             return nullcontext()
-        if skipped := self.strategy.shards_weights and self.strategy.world.rendezvous("`whole_model`"):
-            raise ConfigError(
-                f"Rank {skipped[0]} has gone past a `trainer.whole_model()` that rank {self.global_rank} has entered. "
-                "Enter it on every rank, and put `if trainer.is_global_zero:` inside it."
-            )
         return self.strategy.whole_model()
 
     @property

@@ -116,7 +116,7 @@ def restore_now(
 def assemble(trainer: Facade, state: State) -> dict[str, Any]:
     """Make a checkpoint of `state`, and pass it through the hooks of `trainer`."""
     model, datamodule = trainer.lightning_module, trainer.datamodule
-    checkpoint = schema.pack(state, trainer.run_progress, datamodule) | {"epoch": trainer.current_epoch}
+    checkpoint: dict[str, Any] = schema.pack(state, trainer.run_progress, datamodule) | {"epoch": trainer.current_epoch}
     for owner in (model, datamodule):
         checkpoint |= hyperparameters.entries(owner, trainer.conventions.saves_objects)
     ours = {schema.BUILT_EMPTY: sources.was_built_empty(model), schema.CONFIGS: transformers_configs(model)}

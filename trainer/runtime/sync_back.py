@@ -49,6 +49,7 @@ def belongings(trainer: Facade, request: Request) -> Belongings:
         roots | loaders | {"trainer": trainer.added_attributes},
         data=[DATAMODULE, *loaders],
         apart=[trainer, trainer.strategy, trainer.profiler, *trainer.loggers],
+        weights=list(model.parameters()) if request.command == "fit" else (),
         foreign=(Facade,),
         quiet=[name for name, own in roots.items() if is_stock_callback(own) or is_display(own)],
         compared_elsewhere=lambda value: id(value) in buffers or id(value) in merged,
