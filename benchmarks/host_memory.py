@@ -43,12 +43,12 @@ def usage():
     return 1024 * (sum(private) + max(shared, sum(files.values()))), 1024 * max(private[2:], default=0)
 
 
-def peak_of(job):
+def peak_of(job, every=0.03):
     gc.collect()
     seen, done = [usage()], threading.Event()
 
     def watch():
-        while not done.wait(0.03):
+        while not done.wait(every):
             seen.append(usage())
 
     (watcher := threading.Thread(target=watch, daemon=True)).start()
@@ -98,8 +98,9 @@ def billion():
     with tempfile.TemporaryDirectory(dir=".") as folder:
         for what, steps in (("two steps and a save", 2), ("a resume, a step and a save", 3)):
             began = time.monotonic()
-            peak, _ = peak_of(lambda n=steps: fit(folder, 240, "fsdp", True, 2, 2048, n, ckpt_path="last"))
-            print(f"{240 * 2049 * 2048:,} parameters, {what}: {peak / 1e9:.1f} GB, {time.monotonic() - began:.0f} s")
+            peak, _ = peak_of(lambda n=steps: fit(folder, 240, "fsdp", True, 2, 2048, n, ckpt_path="last"), every=2)
+            seconds = time.monotonic() - began
+            print(f"{240 * 2049 * 2048:,} parameters, {what}: {peak / 1e9:.1f} GB, {seconds:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 import instep
 from instep import optim
 
-from .texts import IGNORED, from_hub
+from .texts import IGNORED, cached_file, from_hub
 
 _LAYERS = ("Linear", "Conv1D")  # GPT-2 has the second, whose weight is transposed
 
@@ -132,5 +133,7 @@ class LanguageModel(instep.Module):
                         key = name.removesuffix("lora") + "weight"
                         weights[key] = adapter.merged(weights[key])
                 self.lm.save_pretrained(folder, state_dict=weights)
+                if (own := cached_file(self.name, "generation_config.json")) is not None:  # such as its stop tokens
+                    shutil.copyfile(own, os.path.join(folder, "generation_config.json"))
                 from_hub("AutoTokenizer", self.name).save_pretrained(folder)
                 self.print(f"exported to {folder}")

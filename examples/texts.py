@@ -40,6 +40,16 @@ def from_hub(kind: str, name: str) -> Any:
         raise instep.ConfigError(f"model.name={name} is no folder or Hub name of a model: {reason}") from None
 
 
+def cached_file(name: str, file: str) -> str | None:
+    """Where the `file` of the model `name` lies on this machine, if it has one."""
+    from transformers import utils
+
+    try:
+        return utils.cached_file(os.path.expanduser(name), file)  # type: ignore[no-any-return]
+    except OSError:
+        return None
+
+
 class Rows(Dataset[dict[str, Tensor]]):
     """Each of `texts`, cut into rows that predict up to `length` tokens. Every labelled token is predicted once."""
 
@@ -71,7 +81,7 @@ class Texts(LightningDataModule):
 
     Args:
         tokenizer: The name or folder of a model.
-        path: A file, a folder of .txt, .md and .jsonl files, or a list of those.
+        path: A file, a folder of .txt, .md, .json and .jsonl files, or a list of those.
         val_path: The same for validation. Without it, `val_fraction` of the rows are held out.
         val_fraction: From 0 to below 1.
         field: The key of a line's text.
@@ -103,6 +113,8 @@ class Texts(LightningDataModule):
         lengths, generator = [len(rows) - held, held], torch.Generator().manual_seed(0)
         self.train, held_out = torch.utils.data.random_split(rows, lengths, generator)
         self.val = held_out if val_path is None else Rows(reader.files(val_path, "data.val_path"), max_length)
+        if val_path is not None and not len(self.val):
+            raise instep.ConfigError(f"data.val_path={val_path} holds no text. Leave it out to hold out some rows.")
         self.batch_size = batch_size
 
     def train_dataloader(self) -> DataLoader[Any]:
@@ -127,7 +139,8 @@ class _Reader:
     def files(self, given: str | Sequence[str], option: str) -> Iterator[Tokens]:
         for name in [given] if isinstance(given, str) else given:
             path = Path(name).expanduser()
-            inside = [own for own in sorted(path.rglob("[!.]*")) if own.suffix.lower() in (".txt", ".md", ".jsonl")]
+            shown = [own for own in sorted(path.rglob("*")) if "/." not in f"/{own.relative_to(path).as_posix()}"]
+            inside = [own for own in shown if own.is_file() and own.suffix.lower() in (".txt", ".md", *_JSON_LINES)]
             if not (path.is_file() or inside):
                 raise instep.ConfigError(f"{option}: {path.absolute()} is no file, and holds no .txt, .md or .jsonl.")
             for file in inside or [path]:
@@ -138,6 +151,8 @@ class _Reader:
             text = path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
             raise instep.ConfigError(f"{path} is not UTF-8, from byte {error.start}. Save it as that.") from None
+        if "\0" in text:
+            raise instep.ConfigError(f"{path} holds zero bytes, as UTF-16 does. Save it as UTF-8.")
         if path.suffix.lower() not in _JSON_LINES:
             yield from [self._pair("", text)] if text.strip() else []
             return

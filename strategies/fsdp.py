@@ -1,7 +1,5 @@
 """Parameters, gradients and optimiser state sharded over the ranks, with FSDP2."""
 
-import inspect
-import os
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,8 +16,10 @@ from .bundle import Bundle
 from .distributed.mesh import Mesh
 from .errors import ConfigError
 from .own_code import at_own_line
-from .sharding import half, tensor_plans, wholes
-from .sharding.model import Layout, ShardedModel
+from .sharding import half, tensor_plans, views
+from .sharding.guards import Guards
+from .sharding.layout import Layout
+from .sharding.model import ShardedModel
 from .submodules import Names
 
 AUTO_BLOCK_PARAMETERS = 1_000_000
@@ -56,7 +56,7 @@ class FSDP(Strategy):
         "the Tuner's searches": "they put whole weights back afterwards. Search under strategy=ddp.",
         "micro_batch_size='auto'": "a pass holds collectives, so one rank cannot retry it. Give a number.",
     }
-    _undo_patch: Callable[[], None] | None = None
+    _guards: Guards | None = None
     _sources: Mapping[Tensor, Tensor] | None = None
     _keeps_shards = False
 
@@ -145,48 +145,62 @@ class FSDP(Strategy):
 
     def wrap(self, bundle: Bundle, training: bool) -> nn.Module:
         self._sharded = ShardedModel(bundle, self._layout, self.world)
-        self._undo_patch = wholes.allow_assigning_data()
+        self._guards = Guards()
         return self._sharded
 
     def unwrap(self) -> list[tuple[Tensor, Tensor]]:
-        if self._undo_patch is None:
+        if self._guards is None:
             return []
-        self._undo_patch = self._undo_patch()
+        self._guards.remove()
+        self._guards = None
         self._sharded.root.reshard()
         if self._sharded.tensor_parallel is not None:
-            self._sharded.tensor_parallel.show_heads(whole=True)
+            self._sharded.tensor_parallel.show_heads()
         return [(own.whole, own.shard) for own in self._sharded.weights if own.memory is not None]
 
     def explain(self, error: BaseException) -> str | None:
         text = str(error).partition("\n")[0]
         if not isinstance(error, RuntimeError | AssertionError | NotImplementedError):
             return None
-        if self.lockstep and any(sign in text for sign in _FREED):
+        frames = list(traceback.walk_tb(error.__traceback__))
+        homes = [str(frame.f_globals.get("__name__")) for frame, _ in frames]
+        is_freed = any(sign in text for sign in _FREED)
+        if self.lockstep and is_freed and any(home.startswith("torch.autograd") for home in homes):
             return (
                 "The backward needs a block's whole weights after FSDP has freed them. A gradient penalty does that, "
                 "and any other backward of a backward. Use `FSDP(blocks=[])`, which keeps them for the update, or "
                 "strategy=ddp."
+            )
+        if is_freed and homes[-1].endswith("utilities.grads"):
+            return (
+                "Lightning's `grad_norm` cannot read shards. Log `torch.nn.utils.get_total_norm(gradients)` or a "
+                "gradient's own `norm()`, which are exact, or use strategy=ddp."
             )
         if "FSDP does not support deepcopy" in text:
             return (
                 "Your code copies a module that holds one of FSDP's blocks, which torch cannot do. Make the copy in "
                 "`__init__` or `setup`, as a submodule, or use `FSDP(blocks=[])`."
             )
-        frames = list(traceback.walk_tb(error.__traceback__))
-        files = [frame.f_code.co_filename for frame, _ in frames]
-        if "DTensor" in text or any(file.startswith(os.path.dirname(inspect.getfile(DTensor))) for file in files):
+        of_shards = "DTensor" in text or any(home.startswith("torch.distributed.tensor") for home in homes)
+        if not (of_shards or is_freed or "invalid python storage" in text):
+            return None
+        if any(home.startswith("torch.optim") for home in homes):
             return (
-                f"Your code used a parameter where each rank holds only a shard of it{at_own_line(reversed(frames))} "
-                f"({text}). Under FSDP, weights are whole in the steps and in the hooks of an evaluation, and a "
-                "block's only in its own forward. Elsewhere, use `with trainer.whole_model():` or call "
-                "`parameter.full_tensor()` on every rank, make copies of the weights in `on_fit_start` so that they "
-                "are shards too, or use strategy=ddp."
+                f"The optimiser cannot step on shards ({text}). One that works element by element can, such as AdamW "
+                "or SGD. Otherwise use strategy=ddp."
             )
-        return None
+        split = ", and those that tensor parallelism splits never" * (self.tensor_parallel > 1)
+        return (
+            f"Your code used a parameter where each rank holds only a shard of it{at_own_line(reversed(frames))} "
+            f"({text}). Under FSDP, weights are whole in the steps and in the hooks of an evaluation, a block's only "
+            f"in its own forward{split}. Elsewhere, use `with trainer.whole_model():` or call "
+            "`parameter.full_tensor()` on every rank, make copies of the weights in `on_fit_start` so that they are "
+            "shards too, or use strategy=ddp."
+        )
 
     def synchronize(self, wrapped: nn.Module, backward: Callable[[], None], control: Tensor) -> Tensor:
         backward()
-        return self._sharded.reduce(control)
+        return self.average_manual(wrapped, control, ())
 
     @contextmanager
     def weightless(self, wrapped: nn.Module) -> Iterator[None]:
@@ -204,6 +218,8 @@ class FSDP(Strategy):
         self._sharded.prepare_backward()
 
     def average_manual(self, model: nn.Module, control: Tensor, others: Sequence[Tensor]) -> Tensor:
+        assert self._guards is not None
+        self._guards.check()
         return self._sharded.reduce(control, others)
 
     @contextmanager
@@ -220,14 +236,11 @@ class FSDP(Strategy):
         self._sharded.gather()
 
     def whole_model(self) -> AbstractContextManager[Any]:
-        is_whole = self._undo_patch is None or self._sharded.is_plain
-        return super().whole_model() if is_whole else self._sharded.as_whole()
+        is_whole = self._guards is None or self._sharded.is_plain
+        return super().whole_model() if is_whole else views.whole(self._sharded)
 
-    @contextmanager
-    def local_weights(self) -> Iterator[None]:
-        sharded = self._sharded
-        with sharded.as_shards(), sharded.as_plain([regions.local(own.shard) for own in sharded.weights]):
-            yield
+    def local_weights(self) -> AbstractContextManager[Any]:
+        return views.local(self._sharded)
 
     @contextmanager
     def keeping_shards(self) -> Iterator[None]:

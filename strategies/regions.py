@@ -27,6 +27,11 @@ def local(tensor: Any) -> Tensor:
     return values
 
 
+def is_partial(value: object) -> bool:
+    """Whether `value` is this rank's term of a sum or a norm over shards."""
+    return isinstance(value, DTensor) and any(own.is_partial() for own in value.placements)
+
+
 def _cuts(shard: DTensor) -> list[tuple[int, int]]:
     """Each axis of the mesh that cuts `shard`, with the axis that it cuts. Tensor parallelism cuts before FSDP."""
     cuts = [(number, own.dim) for number, own in enumerate(shard.placements) if hasattr(own, "dim")]
@@ -70,7 +75,7 @@ def whole_of(tensor: Tensor) -> Tensor:
     """A collective, if `tensor` is a shard: all of it, on the device of its mesh."""
     if not isinstance(tensor, DTensor):
         return tensor
-    if any(own.is_partial() for own in tensor.placements):
+    if is_partial(tensor):
         return tensor.detach().full_tensor()  # type: ignore[attr-defined,no-any-return]
     mesh, values = tensor.device_mesh, local(tensor).to(tensor.device_mesh.device_type)
     cuts, sizes, before = _cuts(tensor), list(tensor.shape), []

@@ -1,6 +1,6 @@
 """The private names of FSDP2 and of DTensor's collectives that instep touches."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -24,6 +24,12 @@ def start(root: Any, in_half: Container[Tensor]) -> None:
     for group in filter(None, (own._fsdp_param_group for own in state._state_ctx.all_states)):
         for parameter in group.fsdp_params:
             parameter.param_dtype = parameter.param_dtype if parameter.sharded_param in in_half else None
+
+
+def forget(parameters: Iterable[Tensor]) -> None:
+    """Remove FSDP's numbers from `parameters`. Another process counts anew, and would take two for the same."""
+    for parameter in parameters:
+        vars(parameter).pop("_fsdp_orig_uid", None)
 
 
 def reduce_alike(module: nn.Module, is_root: bool) -> None:

@@ -3,45 +3,25 @@
 import warnings
 import weakref
 from collections import UserList
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
-from instep.strategies import gathering, gradients, regions, torch_compat, tracing_compat
+from instep.strategies import gradients, torch_compat, tracing_compat
 from instep.strategies.bundle import Arguments, Bundle
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 
-from . import fsdp_compat, half, on_host
+from . import fsdp_compat, half
 from .block_order import BlockOrder
-from .tensor_parallel import TensorParallel
+from .layout import Layout, device_mesh, shard
 from .wholes import Weight, Wholes
 
 _COMPARE_EVERY = 100
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    """How a model is to be sharded."""
-
-    mesh: tuple[int, int, int]
-    """Replicas, shards, and ranks of tensor parallelism."""
-    device: torch.device
-    blocks: Mapping[str, nn.Module]
-    tensor_plan: Mapping[str, str]
-    checks_plan: bool
-    in_half: Mapping[str, nn.Module]
-    """The layers that are gathered in bf16."""
-    cpu_offload: bool
-    sources: Mapping[Tensor, Tensor]
-    """For each parameter that is empty, a tensor from which its shard is read."""
 
 
 class ShardedModel(nn.Module):
@@ -54,7 +34,7 @@ class ShardedModel(nn.Module):
         self.weightless = self.gathered = self.in_step = self.is_plain = False
         self.weigh: Callable[[Tensor], Tensor] | None = None
         """What a manual step does to each gradient before it is reduced."""
-        self.scalars = [p for p in bundle.parameters() if p.ndim == 0]  # FSDP2 cannot shard them
+        self.scalars = [p for p in bundle.parameters() if p.ndim == 0]
         self._has_blocks, self._updates = bool(layout.blocks), 0
         self._used: set[str] = set()
         self._reduced: dict[str, weakref.ref[Tensor]] = {}
@@ -63,53 +43,13 @@ class ShardedModel(nn.Module):
         self._flags: dict[Weight, bool] = {}
         tables = [table for module in bundle.model.modules() for table in torch_compat.hook_tables(module)]
         users = [set(table) for table in tables]
-        self._shard(bundle, layout)
-        self._own_hooks = [(table, table.keys() - keys) for table, keys in zip(tables, users, strict=True)]
-
-    # Setting up.
-
-    def _shard(self, bundle: Bundle, layout: Layout) -> None:
-        model, (replicas, shards, columns) = bundle.model, layout.mesh
-        sources = {name: layout.sources[p] for name, p in model.named_parameters() if p in layout.sources}
-        _move_all_but_weights(model, self.device)
-        axes = {"replica": replicas, "shard": shards, "tensor": columns}
-        axes = {name: size for name, size in axes.items() if size > 1 or name == "shard"}
-        with self.world.heartbeat.waiting:
-            mesh = init_device_mesh(self.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
-        fsdp_compat.never_time_out(mesh)
-        self.tensor_parallel = None
-        if columns > 1:
-            compiled = bundle.compiled is not None
-            self.tensor_parallel = TensorParallel(
-                model, layout.tensor_plan, mesh["tensor"], layout.checks_plan, compiled
-            )
-        self.wholes = Wholes(self.world, mesh.get_local_rank("shard"), shards, self._watch)
-        options: dict[str, Any] = {"mesh": mesh[tuple(axes)[: 1 + (replicas > 1)]], "ignored_params": set(self.scalars)}
-        if layout.in_half:
-            options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
-        if layout.cpu_offload:
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
-        for block in layout.blocks.values():
-            fully_shard(block, **options)  # also moves the block, so the whole model never sits on one device
-        bundle.register_forward_hook(self._before_leaving)
-        fully_shard(bundle, reshard_after_forward=False, **options)
-        self.weights = [own for own in _weights_of(model) if own.shard.ndim]
-        buffers = on_host.Buffers()
-        for module in (bundle, *layout.blocks.values()) if self.device.type == "cpu" and shards > 1 else ():
-            module.set_custom_all_gather(on_host.Gather(buffers))  # type: ignore[operator]
-            module.set_custom_reduce_scatter(on_host.Reduce(buffers, self.world))  # type: ignore[operator]
-        self._fill(sources, torch.device("cpu") if layout.cpu_offload else self.device)
-        fsdp_compat.start(bundle, {own for layer in layout.in_half.values() for own in layer.parameters(recurse=False)})
-        self._add_hooks(model, layout)
-
-    def _fill(self, sources: Mapping[str, Tensor], device: torch.device) -> None:
-        for own in self.weights:
-            if own.name in sources:
-                self.world.heartbeat.count_collective()  # a large model takes long, and this is progress
-                values = sources[own.name][regions.region_of(own.shard)]
-                values = values.to(device, memory_format=torch.contiguous_format, copy=True)
-                own.shard = nn.Parameter(regions.as_shard(values, own.shard), own.shard.requires_grad)
-                own.show(own.shard)
+        mesh = device_mesh(layout, world)
+        bundle.register_forward_hook(self._before_leaving)  # first, so that it runs before FSDP's own
+        self.weights, self.tensor_parallel = shard(bundle, layout, mesh, world)
+        self.wholes = Wholes(world, mesh.get_local_rank("shard"), layout.mesh[1], self._watch)
+        self._add_hooks(bundle.model, layout)
+        self.own_hooks = [(table, table.keys() - keys) for table, keys in zip(tables, users, strict=True)]
+        """Each table of the model's hooks, with the keys of those that sharding has added."""
 
     def _add_hooks(self, model: nn.Module, layout: Layout) -> None:
         self._rest = [own for own in self.weights if not own.name.startswith(tuple(f"{n}." for n in layout.blocks))]
@@ -274,8 +214,6 @@ class ShardedModel(nn.Module):
     def _was_reduced(self, weight: Weight) -> bool:
         return weight.name in self._reduced and self._reduced[weight.name]() is weight.shard.grad is not None
 
-    # Other views of the model.
-
     @contextmanager
     def as_shards(self) -> Iterator[None]:
         """A collective: in this context the model shows its shards."""
@@ -284,69 +222,3 @@ class ShardedModel(nn.Module):
         yield
         if was_gathered:
             self.gather()
-
-    @contextmanager
-    def as_plain(self, tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """In `as_shards`: the model shows these `tensors` as its `weights`, and has none of the strategy's hooks."""
-        shown: list[Tensor] = []
-        tables = [(table, dict(table)) for table, _ in self._own_hooks]
-        for own, tensor in zip(self.weights, tensors, strict=True):
-            shown.append(nn.Parameter(tensor, own.shard.requires_grad))
-            own.show(shown[-1])
-        for table, keys in self._own_hooks:
-            for key in keys:
-                table.pop(key, None)
-        self.is_plain = True
-        try:
-            yield shown
-        finally:
-            self.is_plain = False
-            for table, before in tables:
-                added = {key: hook for key, hook in table.items() if key not in before}
-                table.clear()
-                table.update(before | added)
-            for own in self.weights:
-                own.show(own.shard)
-
-    @contextmanager
-    def as_whole(self) -> Iterator[None]:
-        """A collective: in this context the model is an ordinary one, with weights that are mapped from a file."""
-        if self.in_step:
-            raise ConfigError("`trainer.whole_model()` works in hooks, and not inside a step.")
-        if skipped := self.world.rendezvous("`whole_model`"):
-            raise ConfigError(
-                f"Rank {skipped[0]} has gone past a `trainer.whole_model()` that rank {self.world.rank} has entered. "
-                "Enter it on every rank, and put `if trainer.is_global_zero:` inside it."
-            )
-        self.world.advance()
-        with self.as_shards(), ExitStack() as stack:
-            wholes = gathering.gather([own.shard for own in self.weights], self.world, everywhere=True)
-            shown = stack.enter_context(self.as_plain(wholes))
-            if self.tensor_parallel is not None:
-                self.tensor_parallel.show_heads(whole=True)
-                stack.callback(self.tensor_parallel.show_heads, whole=False)
-            for module in {m for own in self.weights for m, _ in own.homes} if self.device.type != "cpu" else ():
-                for handle in half.Converted(module, lambda own: own.to(self.device), lambda: True).handles:
-                    stack.enter_context(handle)
-            yield
-            for own, whole in zip(self.weights, shown, strict=True):
-                regions.local(own.shard).copy_(whole.detach()[regions.region_of(own.shard)])
-
-
-def _move_all_but_weights(model: nn.Module, device: torch.device) -> None:
-    """Scalars, buffers and metrics go to `device`. Empty weights become plain ones, which record nothing."""
-    weights = [own for own in _weights_of(model) if own.shard.ndim]
-    for own in weights:
-        own.show(None)
-    model.to(device)
-    for own in weights:
-        plain = torch.empty(own.shard.shape, dtype=own.shard.dtype, device="meta")
-        own.show(nn.Parameter(plain, own.shard.requires_grad) if own.shard.is_meta else own.shard)
-
-
-def _weights_of(model: nn.Module) -> list[Weight]:
-    found: dict[Tensor, Weight] = {}
-    for path, module in model.named_modules():
-        for key, own in module.named_parameters(recurse=False, remove_duplicate=False):
-            found.setdefault(own, Weight(f"{path}.{key}".lstrip("."), own, [])).homes.append((module, key))
-    return list(found.values())

@@ -1,7 +1,6 @@
 """Splits layers over the ranks of one share. Between a colwise and a rowwise layer, each has some of the features."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,16 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from instep.strategies import regions, torch_compat, tracing_compat, tree
+from instep.strategies import regions, torch_compat
 from instep.strategies.errors import ConfigError
-from instep.strategies.recompute import without_caches
 
 from . import fsdp_compat
+from .plan_check import PlanCheck
 from .split import split
-from .tensor_plans import COLUMNS, COLUMNS_ALONE, HEAD_COUNTS, ROWS, ROWS_ALONE, SUMMED
+from .tensor_plans import COLUMNS, COLUMNS_ALONE, ROWS, ROWS_ALONE, SUMMED
 from .wholes import Weight
 
 _STYLES: dict[str, Any] = {
@@ -27,7 +26,6 @@ _STYLES: dict[str, Any] = {
     COLUMNS_ALONE: partial(ColwiseParallel, output_layouts=Replicate()),
     ROWS_ALONE: partial(RowwiseParallel, input_layouts=Replicate()),
 }
-_TOLERANCES = {torch.float64: 1e-7, torch.float32: 3e-3}
 _COARSE = 0.05
 
 
@@ -49,7 +47,7 @@ class TensorParallel:
         self._layers = {name: (model.get_submodule(name), style) for name, style in plan.items()}
         self._summed = tuple(f"{name}." for name, style in plan.items() if style == SUMMED)
         self._split = tuple(f"{name}." for name, style in plan.items() if style != SUMMED)
-        self._heads: list[tuple[nn.Module, str, int]] = []
+        self._heads: dict[nn.Module, dict[str, int]] = {}
         """Counts of heads that modules hold, and that have been divided."""
         self._checking = False
         split.place, split.output = mesh.get_local_rank(), None
@@ -84,73 +82,27 @@ class TensorParallel:
             part.register_forward_pre_hook(partial(self._before_part, name), with_kwargs=True)
 
     def _before_part(self, name: str, part: nn.Module, args: Any, kwargs: Any) -> None:
-        if name in self._unchecked and not self._checking:
-            self._check(name, part, *without_caches((args, kwargs)))
-        if not self._checking:  # each time, since a pass that does not count is undone
-            self._set_heads([own for own in self._heads if own[0] is part], self._ranks)
+        if self._checking:
+            return
+        if name in self._unchecked:
+            self._check(name, part, args, kwargs)
+        for key, count in self._heads.get(part, {}).items():  # each time, since a pass that does not count is undone
+            setattr(part, key, count // self._ranks)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _check(self, name: str, part: nn.Module, args: Any, kwargs: Any) -> None:
-        """Code that holds its count of heads gets this rank's count, if that is what makes it right."""
         del self._unchecked[name]
-        heads = [(part, key, own) for key in HEAD_COUNTS if type(own := vars(part).get(key)) is int]
-        self._checking, modes = True, {own: own.training for own in part.modules()}
-        part.eval()
+        layers = {own: pair for own, pair in self._layers.items() if _is_in(own, name)}
+        self._checking = True
         try:
-            with self._joined(name):
-                expected = _run(part, args, kwargs)
-            if (problem := self._difference(expected, part, args, kwargs)) and heads:
-                self._heads += heads
-                self._set_heads(heads, self._ranks)
-                problem = self._difference(expected, part, args, kwargs)
+            self._heads[part] = PlanCheck(name, part, layers, self._mesh).run(args, kwargs)
         finally:
             self._checking, split.output = False, None
-            for own, training in modes.items():
-                own.training = training
-        if problem:
-            raise ConfigError(
-                f"`{name or type(part).__name__}` {problem} when tensor_plan splits it. Between a colwise and a "
-                "rowwise layer a rank has only some features, so that code must treat each feature or head by itself, "
-                "and reshape with -1. A fused qkv layer or a norm over all features cannot: leave such layers out."
-            )
 
-    def _difference(self, expected: list[Tensor], part: nn.Module, args: Any, kwargs: Any) -> str | None:
-        try:
-            outputs = _run(part, args, kwargs)
-        except (RuntimeError, ValueError, AssertionError) as error:
-            return f"fails ({str(error).partition(chr(10))[0]})"
-        pairs = [(own, right) for own, right in zip(outputs, expected, strict=True) if own.shape == right.shape]
-        precise = not torch.is_autocast_enabled(self._mesh.device_type)
-        differs = torch.tensor([float(not pairs or any(_differ(*pair, precise) for pair in pairs))])
-        dist.all_reduce(differs := differs.to(self._mesh.device_type), group=self._group)
-        return "gives another result" if differs.item() else None
-
-    @contextmanager
-    def _joined(self, part: str) -> Iterator[None]:
-        """In this context, the code between the split layers of `part` sees all features."""
-
-        def join(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-            return DTensor.from_local(output, self._mesh, [Shard(output.ndim - 1)], run_check=False).full_tensor()
-
-        def cut(layer: nn.Module, args: Any) -> Tensor:
-            return args[0].chunk(self._ranks, -1)[split.place].contiguous()  # type: ignore[no-any-return]
-
-        with ExitStack() as hooks:
-            for layer, style in [own for name, own in self._layers.items() if _is_in(name, part)]:
-                if style == COLUMNS:
-                    hooks.enter_context(layer.register_forward_hook(join))
-                elif style == ROWS:
-                    hooks.enter_context(layer.register_forward_pre_hook(cut, prepend=True))
-            yield
-
-    @staticmethod
-    def _set_heads(heads: Sequence[tuple[nn.Module, str, int]], ranks: int) -> None:
-        for module, key, count in heads:
-            setattr(module, key, count // ranks)
-
-    def show_heads(self, whole: bool) -> None:
-        """Give modules their `whole` counts of heads, or else this rank's."""
-        self._set_heads(self._heads, 1 if whole else self._ranks)
+    def show_heads(self) -> None:
+        """Give modules their whole counts of heads, until their next forward with split layers."""
+        for part, heads in self._heads.items():
+            vars(part).update(heads)
 
     def complete(self, name: str, gradient: Tensor) -> Tensor:
         """A collective, if the parameter `name` serves split features: its `gradient`, summed over them."""
@@ -186,17 +138,3 @@ class TensorParallel:
 
 def _is_in(name: str, part: str) -> bool:
     return not part or name.startswith(f"{part}.")
-
-
-def _run(part: nn.Module, args: Any, kwargs: Any) -> list[Tensor]:
-    """With no trace in the generators, and with the same noise each time."""
-    args, kwargs = tree.replaced((args, kwargs), lambda _, own: own.clone() if isinstance(own, Tensor) else own)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), tracing_compat.without_torch_function():
-        outputs = tree.leaves(part.forward(*args, **kwargs))
-    return [own for own in outputs if isinstance(own, Tensor) and own.is_floating_point()]
-
-
-def _differ(actual: Tensor, expected: Tensor, precise: bool) -> bool:
-    tolerance = _TOLERANCES.get(expected.dtype, _COARSE) if precise else _COARSE
-    actual, expected = actual.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0)
-    return bool(actual.numel() and (actual - expected).abs().max() > tolerance * expected.abs().max())

@@ -54,6 +54,12 @@ def resolve(model: nn.Module, given: Mapping[str, str] | None, ranks: int) -> di
         name = next(iter(problems))
         raise ConfigError(f"tensor_plan names `{name}`, but {problems[name]}. Leave it out of the plan.")
     whole = {_parent(name) for name in problems if plan[name] not in (COLUMNS_ALONE, ROWS_ALONE)}
+    if given is None:  # a parameter that the plan does not know may lie between a pair
+        pairs, planned = (
+            {_parent(name) for name, style in plan.items() if style == COLUMNS},
+            tuple(f"{n}." for n in plan),
+        )
+        whole |= {own for own in pairs if not all(n.startswith(planned) for n, _ in modules[own].named_parameters(own))}
     plan = {name: style for name, style in plan.items() if name not in problems and _parent(name) not in whole}
     if not plan:
         raise ConfigError(

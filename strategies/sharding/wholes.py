@@ -12,26 +12,9 @@ from instep.strategies import torch_compat
 from instep.strategies.checksums import checksum
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import DivergenceError
-from instep.strategies.regions import local, region_of
+from instep.strategies.regions import local
 
 _OF_TORCH = ("_is_param", "_fsdp")
-
-
-def allow_assigning_data() -> Callable[[], None]:
-    """torch drops `shard.data = value` without a word. Make it copy the values. Returns what undoes that."""
-
-    def assign(shard: DTensor, value: Tensor) -> None:
-        if (value.shape, value.dtype) != (shard.shape, shard.dtype):
-            raise RuntimeError("`.data` of a DTensor was given a tensor of another shape or dtype")
-        if not isinstance(value, DTensor):
-            local(shard).copy_(value.detach()[region_of(shard)])
-        elif value.placements == shard.placements:
-            local(shard).copy_(local(value))
-        else:
-            local(shard).copy_(local(value.redistribute(shard.device_mesh, shard.placements)))
-
-    DTensor.data = property(Tensor.data.__get__, assign)  # type: ignore[assignment,attr-defined]
-    return lambda: delattr(DTensor, "data")
 
 
 @dataclass(eq=False)

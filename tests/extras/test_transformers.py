@@ -19,6 +19,7 @@ SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "m
 KINDS = {
     "llama": {"intermediate_size": 32, "num_key_value_heads": 2, "tie_word_embeddings": True, "attention_dropout": 0.0},
     "qwen3": {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 4},
+    "gpt_neox": {"intermediate_size": 32},
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
 }
 
@@ -60,7 +61,7 @@ class Loaded(Causal):
 @pytest.mark.filterwarnings("error:`initial_weights`")
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("llama", {"tensor_parallel": 2}), ("qwen3", {"tensor_parallel": 2}), ("gpt2", {"replicas": 2})],
+    [("llama", {"tensor_parallel": 2}), ("qwen3", {"tensor_parallel": 2}), ("gpt2", {"replicas": 2}), ("gpt_neox", {})],
 )
 def test_a_saved_model_trains_on_a_mesh_and_from_pretrained_opens_the_result(kind, options, main):
     whole = Causal(kind)
@@ -107,6 +108,7 @@ def small_model():
     )
     tokenizer.save_pretrained("small")
     built("gpt2", len(letters)).float().save_pretrained("small")
+    Path("small/generation_config.json").write_text('{"eos_token_id": [0, 7]}')
     return tokenizer
 
 
@@ -127,6 +129,7 @@ def test_finetune_lm_lowers_the_perplexity_and_exports_what_it_has_learnt(small_
     assert result.metrics["val/perplexity"] == pytest.approx(after, rel=1e-4)
     assert after < (0.9 if rank else 0.2) * before
     assert (result.folder / "exported/tokenizer.json").exists()
+    assert opened(result.folder / "exported").generation_config.eos_token_id == [0, 7]
 
 
 def test_files_as_people_save_them_and_what_is_learnt_of_each_kind_of_line(small_model):
@@ -142,10 +145,15 @@ def test_files_as_people_save_them_and_what_is_learnt_of_each_kind_of_line(small
     assert learnt("a.jsonl", "\r\n\r\n".join(map(json.dumps, records)).encode())[0] == "2<end>yo<end>yo<end>bc<end>"
     for name, content, message in [
         ("b.txt", "café".encode("utf-16"), "not UTF-8"),
+        ("e.txt", "cafe".encode("utf-16-le"), "as UTF-16 does"),
         ("b.jsonl", b'{"text": "a b"}\n{"text": "a",}', "Line 2 of b.jsonl is not JSON"),
         ("c.jsonl", b'{"body": "a"}', "has the keys body.*data.field"),
         ("d.txt", b" \n", "leaves none to train on"),
     ]:
         with pytest.raises(instep.ConfigError, match=message):
             learnt(name, content)
+    Path("folder/.ipynb_checkpoints").mkdir(parents=True)
+    for name in ("folder/a.txt", "folder/.ipynb_checkpoints/a.txt"):
+        Path(name).write_text("abc")
+    assert len(Texts("small", "folder", val_fraction=0).train) == 1
     assert len(Texts("small", "a.txt", max_length=2).val) == 1

@@ -58,6 +58,11 @@ class Particular(BySGD):
         with torch.no_grad():
             self.memory.bias_ih_l0[4:8].fill_(1)
         self.limit = instep.Constraint("<=", 0.5, init=2.0)
+        self.cut.weight.data = self.cut.weight.data + 0
+        self.zeros.weight.data = torch.zeros(3, 3)
+        start = torch.randn(5)
+        self.anchored = nn.Parameter(start.clone())
+        self.register_buffer("anchor", start.clone())
 
 
 def test_the_constructors_own_initialisation_is_run_and_is_the_same_at_any_world_size():
@@ -75,6 +80,7 @@ def test_the_constructors_own_initialisation_is_run_and_is_the_same_at_any_world
     assert (model.zeros.bias.tolist(), model.cut.bias.unique().tolist()) == ([1] * 3, [7])
     assert model.table.weight.any(1).tolist() == [True, True, False, True, True]
     assert (model.given.tolist(), model.limit.multiplier.tolist()) == ([1, 2, 3], [2])
+    assert torch.equal(model.anchored, model.anchor)
     assert_same(model.twin, model.net, tolerance=0)
     torch.testing.assert_close(model.normed.weight, model.normed.parametrizations.weight.original1, atol=1e-6, rtol=0)
     assert torch.linalg.matrix_norm(model.spectral.eval().weight, 2).item() == pytest.approx(1, abs=0.05)
@@ -216,3 +222,24 @@ def test_a_model_that_is_loaded_inside_the_context_stays_empty_until_the_ranks_r
     assert trained.net.head.weight.detach().numpy().tobytes()[:64] not in pickle.dumps(model)
     on_mesh((1, 3, 1)).validate(model, texts(7), verbose=False)
     assert_same(model, trained, tolerance=0)
+
+
+class Distilling(Pretrained):
+    def __init__(self):
+        super().__init__()
+        self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+        self.starts = [own.detach().clone() for own in self.net.blocks[0].norm.parameters()]
+
+
+@pytest.mark.parametrize("strategy", ["single", "fsdp"])
+def test_what_the_constructor_copies_from_a_submodule_has_its_initial_weights(strategy):
+    _, whole = pretrained()
+    save_file({name: own + 1 for name, own in weights_of(whole.net).items()}, "net.safetensors")
+    model = initialised(empty(Distilling), strategy, precision="32-true")
+    assert_same(model.teacher, model.net, tolerance=0)
+    assert [own.unique().item() for own in model.starts] == [2, 1]
+
+
+def test_reading_an_empty_parameter_is_explained():
+    with pytest.raises(instep.ConfigError, match=r"no values yet, at .*test_empty_models.py"), instep.empty_weights():
+        nn.Linear(2, 2).weight.sum().item()

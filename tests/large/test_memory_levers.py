@@ -2,10 +2,13 @@
 
 import copy
 import os
+import random
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
+import torchmetrics
 from kit import BySGD, assert_same, loader, note, notes, plain, trainer
 from large_kit import Block, Tiny, empty, on_mesh, pretrained, texts
 from lightning.pytorch import callbacks
@@ -56,6 +59,52 @@ def test_batch_norm_counts_a_checkpointed_batch_once(kind, devices):
     expected = plain(model := Normed(), loader(28))
     trainer(kind(activation_checkpointing=["net"]), devices, sync_batchnorm=True).fit(model, loader(28))
     assert_same(model, expected)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls, self.generator = nn.Linear(6, 6).double(), 0, torch.Generator().manual_seed(0)
+        self.seen = torchmetrics.SumMetric()
+
+    def forward(self, x):
+        self.calls += 1
+        self.seen.update(len(x))
+        noise = torch.rand(x.shape, generator=self.generator) + random.random() + np.random.rand()
+        return (self.layer(x) * noise / self.calls).tanh()
+
+
+def test_a_checkpointed_modules_own_generators_counters_and_metrics_move_once():
+    (model := BySGD()).net.insert(1, Stateful())
+    trainer().fit(expected := copy.deepcopy(model), loader())
+    trainer(Strategy(activation_checkpointing=Stateful), 1).fit(model, loader())
+    assert_same(model, expected)
+    assert (model.net[1].calls, model.net[1].seen.compute()) == (5, 29)
+
+
+class Careless(BySGD):
+    def on_before_optimizer_step(self, optimizer):
+        self.net[0].weight.grad.norm().item()
+        self.net[0].weight.grad[:2].zero_()
+
+    def on_train_end(self):
+        torch.save(self.state_dict(), f"rank{self.global_rank}.pt")
+        with self.trainer.whole_model():
+            self.net[0].bias.data.fill_(1 + self.global_rank)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["squares"] = checkpoint["state_dict"]["net.0.weight"].square().sum()
+
+
+def test_code_that_takes_a_shard_for_the_whole_is_named():
+    own = trainer("fsdp", enable_checkpointing=True, callbacks=instep.RunCheckpoint(format="sharded"))
+    with pytest.warns(UserWarning) as said:
+        own.fit(model := Careless(), loader(14))
+    for words in ("only this rank's part", "Indexing one gives a copy", "`torch.save`, at", "`net.0.bias` differently"):
+        assert sum(words in str(own.message) for own in said) == 1, words
+    assert model.net[0].bias.tolist() == [1] * 6
+    saved = torch.load("checkpoints/last.ckpt/index")["squares"]
+    assert saved.item() == pytest.approx(model.net[0].weight.square().sum().item())
 
 
 class Showing(Tiny):

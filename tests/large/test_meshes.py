@@ -83,6 +83,20 @@ def test_a_parameter_between_split_layers_is_named_and_then_summed():
     assert_same(model, expected)
 
 
+class Noting(nn.Module):
+    def forward(self, x):
+        self.penalty = x.abs().mean()
+        return x
+
+
+def test_a_later_call_takes_a_model_of_which_only_some_layers_were_split_and_verify_finds_a_difference():
+    own = on_mesh((1, 1, 2), {"tensor_plan": {name: style for name, style in PLAN.items() if "mlp" in name}})
+    own.fit(model := Tiny(), texts(7))
+    torch.testing.assert_close(own.predict(model, texts(7)), [model.predict_step(texts(7).dataset).detach()])
+    model.errors = lambda ids, errors=model.errors: errors(ids) * len(ids)
+    assert not on_mesh((1, 2, 2)).verify(model, texts(7), steps=1)
+
+
 def test_what_does_not_divide_or_cannot_be_split_is_refused():
     with pytest.raises(instep.ConfigError, match=r"6 / \(2 × 2\) = 1.5 shards"):
         trainer(FSDP(replicas=2, tensor_parallel=2), 6)
@@ -92,8 +106,10 @@ def test_what_does_not_divide_or_cannot_be_split_is_refused():
     ]:
         with pytest.raises(instep.ConfigError, match=message):
             FSDP(**bad)
-    mixing = Tiny()
-    mixing.net.blocks[1].mlp[1] = nn.Softmax(-1)
+    mixing, noting = Tiny(), Tiny()
+    mixing.net.blocks[1].mlp[1], noting.net.blocks[0].mlp[1] = nn.Softmax(-1), Noting()
+    for layer in mixing.net.blocks[1].mlp[::3]:
+        layer.weight.data.zero_(), layer.bias.data.zero_()
     for model, plan, message in [
         (Tiny(heads=3), PLAN, r"heads of `net.blocks.0.attention`: n_heads is 3, and 3 / 2 = 1.5. Choose from: 1, 3"),
         (Tiny(), "auto", "no plan of its own"),
@@ -101,6 +117,7 @@ def test_what_does_not_divide_or_cannot_be_split_is_refused():
         (Tiny(), {"net.head": "colwise"}, "its weight is tied"),
         (Tiny(), {"net.blocks.0.mlp.0": "colwise"}, "no 'rowwise' layer joins them"),
         (mixing, PLAN, "`net.blocks.1.mlp` gives another result"),
+        (noting, PLAN, "another result, for its attribute `1.penalty`"),
     ]:
         with pytest.raises(instep.ConfigError, match=message):
             on_mesh((1, 1, 2), {"tensor_plan": plan}).fit(model, texts())

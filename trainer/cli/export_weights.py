@@ -53,7 +53,7 @@ def export(source: str, out: Path, submodule: str | None, shard_bytes: int) -> l
             f"{source} holds no weights of `{submodule}`.{suggest(submodule, known).partition(' Choose')[0]}"
         )
     tensors, ties = _untied(weights)
-    configs = checkpoint.get(schema.KEY, {}).get(schema.CONFIGS, {})
+    configs = {} if left_out else checkpoint.get(schema.KEY, {}).get(schema.CONFIGS, {})  # it is no whole model
     if out.suffix == ".safetensors":
         _write_safetensors(tensors, ties, out)
     else:

@@ -18,19 +18,20 @@ from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError, listed
 from instep.strategies.regions import Region, sizes_of
 
+from . import recording, transformers_compat
+
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|base_layer|original_module)\.|^base_model\.model\.")
 """What `torch.compile` and PEFT put into the names of weights."""
-_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _USUAL = "model.safetensors"
 
 
 def load(module: nn.Module, path: str, source: Any, taken: Container[Tensor], world: World) -> None:
-    """A collective of `world`: load `source` into `module`, the submodule at `path`, but not into what is `taken`."""
+    """A collective of `world`: load `source` into `module`, the submodule at `path`, but what is `taken` may lack."""
     what = f"`initial_weights` gives {f'`{path}`' if path else 'the model'} {source}"
     stored = _tensors(_files(os.fspath(source), what, world), what)
     own = {name: t for name, t in module.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
-    keys = _match(own, stored, getattr(module, "base_model_prefix", ""))
+    keys = _match(own, transformers_compat.renamed(module, stored), getattr(module, "base_model_prefix", ""))
     if not keys:
         raise ConfigError(
             f"{what}, which holds none of its weights: it has {listed(list(stored), most=3)}, and the module has "
@@ -41,31 +42,25 @@ def load(module: nn.Module, path: str, source: Any, taken: Container[Tensor], wo
         raise ConfigError(f"{what}, but {listed(wrong, quoted=False)}. Build the module with the saved sizes.")
     covered = {own[name] for name in keys}
     missing = [name for name, t in own.items() if t.is_meta and t not in covered and t not in taken]
-    if missing := _unexpected(missing, module, "missing"):
+    if missing := transformers_compat.unexpected(missing, module, "missing"):
         warnings.warn(f"{what}, which lacks {listed(missing)}. The module initialises those.", stacklevel=1)
-    if spare := _unexpected(sorted(stored.keys() - keys.values()), module, "unexpected"):
+    if spare := transformers_compat.unexpected(sorted(stored.keys() - keys.values()), module, "unexpected"):
         warnings.warn(f"{what}, which also holds {listed(spare)}. The module has no place for those.", stacklevel=1)
     with torch.no_grad():
         for name, key in keys.items():
-            if own[name] not in taken and (own[name].is_meta or not isinstance(own[name], nn.Parameter)):
+            if own[name].is_meta:
+                recording.as_if_built_with(own[name], stored[key])
+            elif own[name] not in taken and not isinstance(own[name], nn.Parameter):
                 own[name].copy_(stored[key])
 
 
-def _unexpected(names: list[str], module: nn.Module, kind: str) -> list[str]:
-    """A transformers model says which differences of this `kind` are usual."""
-    usual = getattr(module, f"_keys_to_ignore_on_load_{kind}", None) or ()
-    return [name for name in names if not any(re.search(pattern, name) for pattern in usual)]
-
-
-def _match(names: Iterable[str], stored: Mapping[str, Tensor], prefix: str) -> dict[str, str]:
-    """The key in `stored` for each of `names` that has one. transformers saves with or without a base's `prefix`."""
+def _match(names: Iterable[str], stored: Mapping[str, str], prefix: str) -> dict[str, str]:
+    """The key for each of `names` that has one. `stored` has each key's present name, with or without `prefix`."""
 
     def plain(name: str) -> str:
-        for old, new in _OLD_NAMES.items():
-            name = name.replace(old, new)
         return _WRAPPERS.sub("", name)
 
-    keys, found = {plain(key): key for key in stored}, {}
+    keys, found = {plain(name): key for key, renamed in stored.items() for name in (key, renamed)}, {}
     for name in names:
         forms = (plain(name), plain(name).removeprefix(f"{prefix}."), f"{prefix}.{plain(name)}")
         if (key := name if name in stored else next((keys[own] for own in forms if own in keys), None)) is not None:

@@ -24,6 +24,10 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     random: bool = False
+    drawn_from: Tensor | None = None
+    """The state of the generator, if the draw has really been made."""
+    is_kept: bool = False
+    """Whether a buffer holds what was drawn then, so that a new draw will not do."""
 
 
 @dataclass(eq=False)
@@ -134,7 +138,9 @@ class _Player:
             return torch.device("cpu") if isinstance(value, torch.device) else value
 
         args, kwargs = tree.replaced((call.args, call.kwargs), given)
-        if call.random:
+        if call.is_kept and call.drawn_from is not None:
+            torch.default_generator.set_state(call.drawn_from.clone())
+        elif call.random:
             torch.default_generator.manual_seed(self._seed_of(call))
         home = torch.nn if call.name.startswith("init.") else torch.ops
         return reduce(getattr, call.name.split("."), home)(*args, **kwargs)  # type: ignore[operator]

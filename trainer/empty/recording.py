@@ -1,8 +1,10 @@
 """`empty_weights`, and the parameters that it makes. They have no values, but remember what is done to them."""
 
 import inspect
+import re
 import sys
 import threading
+import traceback
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -15,8 +17,10 @@ from torch import Tensor, nn
 
 from instep.checkpoints.stored import StoredTensor
 from instep.strategies import torch_compat, tracing_compat, tree
+from instep.strategies.errors import ConfigError
+from instep.strategies.own_code import at_own_line
 
-from .recipes import Call, History, Step, View
+from .recipes import Call, History, Step, View, random_calls
 
 _OVERWRITE = ("aten.normal_", "aten.uniform_", "aten.fill_", "aten.zero_", "aten.copy_", "init.")
 _NO_OP_WARNING = ".*copying from a non-meta parameter in the checkpoint to a meta parameter"
@@ -78,6 +82,8 @@ class _Recorder(tracing_compat.TorchDispatchMode):
             call = self.call(str(func), args, kwargs, torch.Tag.nondeterministic_seeded in func.tags, followed)
             if on_meta and not (func.overloadpacket.__name__.startswith("new_") or str(func).count("_like.")):
                 args, kwargs = tree.replaced((args, kwargs), _moved_to_meta)
+            elif call.random:
+                call.drawn_from = (kwargs.get("generator") or torch.default_generator).get_state()
             result = func(*args, **kwargs)
             for tensor in written:
                 self.wrote(call, tensor)
@@ -151,8 +157,19 @@ class EmptyTensor(Tensor):
                 if func == Tensor.is_meta.__get__:  # type: ignore[attr-defined]
                     _note_skipped(sys._getframe(1))
                 return read
-            with _recording(building=False):
-                result = func(*args, **kwargs or {})
+            try:
+                with _recording(building=False):
+                    if func == Tensor.data.__set__ and args[0].is_meta and not args[1].is_meta:  # type: ignore[attr-defined]
+                        args = args[0], torch.empty(args[1].shape, dtype=args[1].dtype, device="meta").copy_(args[1])
+                    result = func(*args, **kwargs or {})
+            except (RuntimeError, TypeError) as error:
+                if "meta" not in str(error):
+                    raise
+                line = at_own_line(traceback.walk_stack(sys._getframe()))
+                raise ConfigError(
+                    f"Your code reads a parameter that has no values yet{line}. "
+                    "Build that module outside `instep.empty_weights()`, or read it in `on_fit_start` or later."
+                ) from error
             for own in tree.leaves(result) if isinstance(result, Tensor | tuple | list) else ():
                 if type(own) is Tensor and own.is_meta:
                     in_parameter = sys._getframe(1).f_globals is vars(nn.parameter)  # `Parameter(x)` insists on it
@@ -195,6 +212,20 @@ def _unpickled(kind: type, view: View, requires_grad: bool) -> Tensor:
     return torch_compat.as_subclass(kind, _on_meta_with(view), requires_grad)
 
 
+def as_if_built_with(tensor: Tensor, values: Tensor) -> None:
+    """Give the empty `tensor` these `values`, and also what has been copied from it since it last changed.
+
+    So a teacher that the constructor has copied from a student gets the student's `initial_weights`.
+    """
+    view: Tensor | View | None = view_of(tensor)
+    while isinstance(view, View) and view.covers and 0 < view.time == len(view.history.steps):
+        steps, is_converted = view.history.steps, view.steps()[0].call.name == "aten._to_copy.default"
+        earlier = view.copied() if is_converted else None
+        steps[-1] = Step(_Recorder(building=False).call("aten.copy_.default", (view, values), {}, False), forgets=True)
+        view = earlier
+    tensor.detach().copy_(values)
+
+
 def follow(tensor: Tensor) -> None:
     """From now on, record what is done to `tensor`, which is on `meta`."""
     if type(tensor) in (Tensor, nn.Parameter, EmptyTensor):
@@ -204,8 +235,8 @@ def follow(tensor: Tensor) -> None:
 @contextmanager
 def loading_quietly() -> Iterator[None]:
     """A context without torch's warning that `load_state_dict` does nothing on `meta`. Here it is recorded."""
-    warnings.filterwarnings("ignore", _NO_OP_WARNING)
-    added = warnings.filters[0]
+    added = ("ignore", re.compile(_NO_OP_WARNING), Warning, None, 0)
+    warnings.filters.insert(0, added)  # type: ignore[attr-defined]  # `filterwarnings` would drop an outer context's
     try:
         yield
     finally:  # only that one, since the user's code may have added filters of its own
@@ -236,8 +267,9 @@ def empty_weights() -> Iterator[None]:
 
         def on_buffer(module: nn.Module, name: str, buffer: Any) -> None:
             is_real = _thread.recorder is recorder and buffer is not None and not buffer.is_meta
-            if is_real and recorder.history_of(buffer) is not None:  # it keeps these values, so copies must too
-                del recorder.on_host[buffer.untyped_storage()]
+            if is_real and (history := recorder.history_of(buffer)) is not None:
+                for call in random_calls(View(buffer, history), set()):  # a parameter may come from the same draw
+                    call.is_kept = call.drawn_from is not None and buffer.is_cpu
 
         hooks.enter_context(nn.modules.module.register_module_parameter_registration_hook(on_parameter))
         hooks.enter_context(nn.modules.module.register_module_buffer_registration_hook(on_buffer))

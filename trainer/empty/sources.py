@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from instep.checkpoints.stored import StoredTensor
 from instep.core.rng import seed_of
+from instep.strategies import tree
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError, listed, suggest
 from instep.strategies.torch_compat import without_compile_prefix
@@ -19,19 +20,19 @@ from instep.strategies.torch_compat import without_compile_prefix
 from . import pretrained, recipes, recording
 
 _MARK = "_instep_built_empty"
+_MOST = 10_000  # a longer list is data
 
 
 def empty_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The parameters and buffers of `model` that have no values, and the plain attributes that were made from them."""
-    attributes = [
-        (f"{path}.{name}".lstrip("."), own)
-        for path, module in model.named_modules()
-        for name, own in vars(module).items()
-        if isinstance(own, recording.EmptyTensor)
-    ]
-    return {
-        name: own for name, own in chain(model.named_parameters(), model.named_buffers(), attributes) if own.is_meta
-    }
+    found = {name: own for name, own in chain(model.named_parameters(), model.named_buffers()) if own.is_meta}
+    known = set(found.values())
+    for path, module in model.named_modules() if found else ():
+        held = {name: own for name, own in vars(module).items() if not isinstance(own, list | dict) or len(own) < _MOST}
+        for at, own in tree.places(held):
+            if isinstance(own, recording.EmptyTensor) and own.is_meta and own not in known:
+                found[".".join(map(str, (path, *at))).lstrip(".")] = own
+    return found
 
 
 def was_built_empty(model: nn.Module) -> bool:

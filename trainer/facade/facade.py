@@ -489,7 +489,8 @@ class Facade(Settings):
 
     def saves_sharded(self) -> bool:
         """Whether a checkpoint that is saved now is a folder of parts."""
-        asked = "auto" if self.run_checkpoint is None else self.run_checkpoint.format
+        default = "file" if self.conventions.saves_objects else "auto"  # Lightning's own readers know only files
+        asked = default if self.run_checkpoint is None else self.run_checkpoint.format
         if asked == "sharded" and self.storage.plugin is not None:
             raise ConfigError("A CheckpointIO plugin writes one file. Drop it, or RunCheckpoint(format='sharded').")
         in_shards = self.active_run is not None and self.strategy.shards_weights and self.storage.plugin is None

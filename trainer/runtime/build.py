@@ -175,12 +175,7 @@ def build(
         wrapping.checkpoint_activations(logs.context.repeating)
     wrapping.begin()
     cleanup.callback(wrapping.undo, with_weights=False)
-    may_round = strategy.shards_weights and precision.half == torch.bfloat16
-    writer = rounding.writer_of_weights(module, trainer.callbacks) if may_round else None
-    strategy.may_round_weights = may_round and writer is None
-    placement = strategy.place(module)
-    if writer is not None:
-        placement = f"{placement} | gathering in float32, since `{writer}` seems to change weights"
+    placement = _place(trainer, precision)
     bundle = Bundle(module, precision.autocast)
     bundle.skips_none = trainer.conventions.skips_empty
     if strategy.compile is not None:
@@ -207,12 +202,6 @@ def build(
     transfer = Transfer(datamodule, module, model.device, precision, reseed, world.heartbeat)
     batcher = MicroBatcher(transfer, strategy.replica_devices, trainer.micro_batch_size)
     noise = active.noise = ExactNoise(model, transfer) if trainer.exact_noise else None
-    if noise is not None and strategy.compile is not None and world.mesh.ranks_per_share > 1:
-        warnings.warn(
-            "exact_noise: a compiled step hides where tensor parallelism has split the features, so dropout between a "
-            "colwise and a rowwise layer differs from one process's. Without `compile` it is exact.",
-            stacklevel=1,
-        )
     if noise is not None:
         bundle.noise = noise.in_replica
 
@@ -258,6 +247,22 @@ def build(
         placement=placement,
         weights_fingerprint=of_weights,
     )
+
+
+def _place(trainer: Facade, precision: Precision) -> str | None:
+    """Have the strategy place the model. Returns its plan, for the user."""
+    module, strategy = trainer.lightning_module, trainer.strategy
+    if trainer.exact_noise and strategy.compile is not None and strategy.world.mesh.ranks_per_share > 1:
+        warnings.warn(
+            "exact_noise: a compiled step hides where tensor parallelism has split the features, so dropout between a "
+            "colwise and a rowwise layer differs from one process's. Without `compile` it is exact.",
+            stacklevel=1,
+        )
+    may_round = strategy.shards_weights and precision.half == torch.bfloat16
+    writer = rounding.writer_of_weights(module, trainer.callbacks) if may_round else None
+    strategy.may_round_weights = may_round and writer is None
+    plan = strategy.place(module)
+    return plan if writer is None else f"{plan} | gathering in float32, since `{writer}` seems to change weights"
 
 
 def _check_same_start(trainer: Facade) -> None:

@@ -14,7 +14,7 @@ from instep.empty.recording import loading_quietly
 from instep.facade.facade import Facade
 from instep.folders.atomic import FilePath
 from instep.loops.fit import FitLoop
-from instep.strategies import gathering
+from instep.strategies import gathering, regions, tree
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError, listed
 from instep.strategies.watchdog.heartbeat import Phase
@@ -167,7 +167,9 @@ class Saver:
             checkpoint = assemble(trainer, whole(state) if gathers and not late else state)
             if trainer.storage.trainable_only:
                 base_model.leave_out(checkpoint, self.base, world)
-            return whole(checkpoint) if gathers else checkpoint  # hooks may have added shards
+            if gathers:  # hooks may have added shards
+                return whole(checkpoint)
+            return tree.replaced(checkpoint, lambda _, own: regions.whole_of(own) if regions.is_partial(own) else own)
 
     def wait(self) -> None:
         """A collective: wait for a save in the background."""

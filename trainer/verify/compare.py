@@ -12,6 +12,7 @@ from instep.core import lightning_compat
 from instep.core.settings import Settings
 from instep.facade.facade import Facade
 from instep.strategies import torch_compat
+from instep.strategies.base import Strategy
 from instep.strategies.ddp import DDP
 from instep.strategies.errors import ConfigError
 
@@ -136,7 +137,7 @@ class Comparison:
             return verdict
         if ours.noisy and not self.exact_noise:
             return self._past_noise(verdict)
-        if trainer.rank_layout.cluster is None and strategy.multiprocess:
+        if trainer.rank_layout.cluster is None and strategy.multiprocess and _runs_in_one_rank(strategy):
             one = self._record(self.model, strategy=strategy, devices=indices[: strategy.devices_per_rank], **alone)
             if (in_one := self._first(ours, one)) is not None:
                 verdict.causes = [causes.not_from_sharing(in_one, ours, one, verdict.tolerance)]
@@ -184,3 +185,11 @@ class Comparison:
         finally:
             self._preserved.restore()
         return recorder
+
+
+def _runs_in_one_rank(strategy: Strategy) -> bool:
+    try:
+        strategy.check_ranks(1)
+    except ConfigError:
+        return False
+    return True
