@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 COPY := $(CURDIR)/build/gpu
 ON_GPU := PYTHONPATH="$(COPY)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: run test test-quick test-backend test-extras test-gpu test-libraries test-oldest lint bench bench-gpu gpu-copy install clean
+.PHONY: run test test-quick test-backend test-simulated test-extras test-gpu test-libraries test-oldest lint bench bench-gpu gpu-copy install clean
 
 run: install
 	$(BIN)/instep fit strategy=ddp trainer.accelerator=cpu trainer.devices=2
@@ -25,6 +25,10 @@ test-quick: install
 # The parity tests again, with every sum through gloo, as a GPU's goes through NCCL.
 test-backend: install
 	INSTEP_SHARED_MEMORY=0 $(PYTEST) tests/parity tests/ordinary
+
+# The GPU tests, on the simulated accelerator.
+test-simulated: install
+	$(BIN)/pytest -m simulated tests/devices
 
 # These two install nothing. They run a copy of this checkout in the environment that PYTHON belongs to.
 test-gpu: gpu-copy

@@ -4,6 +4,7 @@ The default data is the Python language reference, as the standard library's `he
 """
 
 import json
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -33,6 +34,8 @@ def from_hub(kind: str, name: str) -> Any:
         import transformers
     except ImportError:
         raise instep.ConfigError("This experiment needs transformers: install instep with the `lm` extra.") from None
+    for client in ("httpx", "httpx2"):  # the Hub's would log every request
+        logging.getLogger(client).setLevel(logging.WARNING)
     try:
         return getattr(transformers, kind).from_pretrained(os.path.expanduser(name))
     except (OSError, ValueError) as error:

@@ -105,7 +105,8 @@ def _log_levels() -> dict[str, int]:
 
 def _set_log_levels(levels: dict[str, int]) -> None:
     for name, level in levels.items():
-        logging.getLogger(name).setLevel(level)
+        if (logger := logging.getLogger(name)).level != level:  # setting one clears a cache in every logger
+            logger.setLevel(level)
 
 
 def _flushes_denormals() -> bool:

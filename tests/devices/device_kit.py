@@ -1,4 +1,4 @@
-"""Devices for the tests that `make test-gpu` runs on CUDA, and `make test` on the simulated accelerator.
+"""Devices for the tests that `make test-gpu` runs on CUDA, and `make test-simulated` on a simulated one.
 
 With fewer GPUs than a test asks for, devices repeat: one GPU can carry two gloo ranks or two replicas.
 """
