@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -320,6 +321,12 @@ def give_data(tensor: Tensor, values: Tensor) -> None:
         for name, table in hooks.items():
             if table:
                 setattr(tensor, name, table)
+
+
+def follow_weights(layer: Any, *_: Any) -> None:
+    """Have a recurrent `layer` take up the parameters that it holds now. It keeps lists of them."""
+    layer._flat_weights = [getattr(layer, name, None) for name in layer._flat_weights_names]
+    layer._flat_weight_refs = [None if own is None else weakref.ref(own) for own in layer._flat_weights]
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -19,6 +19,7 @@ from instep.strategies.errors import ConfigError
 from . import fsdp_compat, half
 from .block_order import BlockOrder
 from .layout import Layout, device_mesh, shard
+from .split import split
 from .wholes import Weight, Wholes
 
 _COMPARE_EVERY = 100
@@ -66,6 +67,9 @@ class ShardedModel(nn.Module):
         for name, scalar in model.named_parameters():
             if scalar.ndim == 0 and scalar.requires_grad:
                 scalar.register_hook(partial(self._on_gradient, name))
+        for rnn in [own for own in model.modules() if isinstance(own, nn.RNNBase)]:
+            torch_compat.follow_weights(rnn)
+            rnn.register_forward_pre_hook(torch_compat.follow_weights)  # undoing a pass may put shards in its lists
         named: list[str] = []
         for name, layer in layout.in_half.items():
             half.widen_outside_autocast(name, layer, self.device.type, named)
@@ -84,7 +88,7 @@ class ShardedModel(nn.Module):
         if self.gathered and self._changed_shards():  # through an optimiser, as a schedule-free one does
             self.release()
         self.gather()
-        self.in_step = True
+        self.in_step, split.output = True, None  # a pass that failed may have left it open
         self.order.begin(step)
         try:
             outputs: list[Any] = self.root(step, UserList(calls))  # FSDP would take a plain list apart, and move it

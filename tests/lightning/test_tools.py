@@ -154,8 +154,14 @@ def test_what_a_strategy_or_a_plugin_would_do_in_its_own_way_is_named():
 
     with pytest.warns(UserWarning, match="does not use `configure_ddp`, `ddp_comm_hook`"):
         trainer(Custom(ddp_comm_hook=print))
-    with pytest.warns(UserWarning, match="does not use `cpu_offload`"):
-        trainer(strategies.FSDPStrategy(cpu_offload=True))
+    with pytest.warns(UserWarning, match=r"does not use `limit_all_gathers`\.$"):
+        options = {
+            "cpu_offload": True,
+            "activation_checkpointing_policy": {torch.nn.Linear},
+            "limit_all_gathers": False,
+        }
+        ours = trainer(strategies.FSDPStrategy(**options)).strategy
+    assert (ours.cpu_offload, ours.activation_checkpointing) == (True, ["Linear"])
     with pytest.raises(instep.ConfigError, match="The precision plugin Mine"):
         trainer(plugins=type("Mine", (plugins.Precision,), {})())
     own = instep.Trainer(plugins=[plugins.MixedPrecision("bf16-mixed", "cpu"), plugins.TorchSyncBatchNorm()])

@@ -123,7 +123,7 @@ def test_under_torchrun_every_strategy_joins_the_cli_has_one_folder_and_a_hang_i
     (folder,) = Path().glob("outputs/*/*")
     assert {"metrics.csv", "summary.json", "checkpoints"} <= set(os.listdir(folder))
     assert "At fault: rank 1 is behind, in the forward pass at step 1, at " in err
-    assert "script.py:21 in loss" in err
+    assert "script.py:23 in loss" in err
     assert "Rank 0 waits for it" in Path("hang.txt").read_text()
 
 

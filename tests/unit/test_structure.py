@@ -60,7 +60,7 @@ def test_every_package_that_we_import_is_declared(imports):
     declared = {name(own) for own in [*PROJECT["dependencies"], *extras["plot"], *extras["tables"], *extras["lm"]]}
     foreign = {own for own in imports.modules if not own.startswith("instep")} - sys.stdlib_module_names
     providers = packages_distributions()
-    missing = {own for own in foreign if not declared & set(map(name, providers[own]))}
+    missing = {own for own in foreign if not declared & set(map(name, providers.get(own, [own])))}
     assert missing == {"IPython"}  # imported only inside a notebook
 
 

@@ -16,6 +16,7 @@ named after their save, so a new one never touches those that the old index need
 import math
 import os
 import posixpath
+import re
 import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -42,6 +43,7 @@ INDEX = "index"
 SHARDS = "shards"
 
 _LARGE = ("state_dict", "optimizer_states")
+_OUR_FILE = re.compile(r"[0-9a-f]{16}-\d+\.part|\..*\.partial")
 _TAG = "the saving of the state"
 _SECONDS_TO_SHOW = 60.0  # a network file system may be slow to show what another machine has written
 
@@ -175,7 +177,7 @@ def _publish(folder: str, path: str, index: bytes, parts: Sequence[str]) -> None
     with locations.writing(f"{path}/{INDEX}") as file:
         file.write(index)
     for name in set(locations.names_in(path)) - set(parts):
-        if name.endswith((".part", ".partial")):
+        if _OUR_FILE.fullmatch(name):
             locations.remove(f"{path}/{name}")
     return None
 

@@ -43,7 +43,7 @@ def partial_path(path: FilePath, token: str | None = None) -> str:
 
 def replace(new: FilePath, path: FilePath) -> None:
     """Put the file or folder `new` in the place of `path`. It is one step, unless a checkpoint changes its kind."""
-    was_folder = os.path.isfile(os.path.join(path, "index")) and not os.path.islink(path)
+    was_folder = str(path).endswith(".ckpt") and os.path.isdir(path) and not os.path.islink(path)
     aside = partial_path(path) if was_folder or (os.path.isdir(new) and os.path.lexists(path)) else None
     if aside is not None:
         os.replace(path, aside)
