@@ -24,6 +24,19 @@ def test_every_mesh_gives_a_plain_loops_weights_and_logs(mesh):
     assert model.net.blocks[0].attention.n_heads == whole.net.blocks[0].attention.n_heads
 
 
+class InFloat32(nn.Module):
+    def forward(self, x):
+        return x.float().tanh().to(x.dtype)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_float64_model_with_a_float32_layer_is_exact_at_three_ranks(strategy):
+    (model := Tiny()).net.blocks[0].mlp[1] = InFloat32()
+    expected = plain(model, texts())
+    trainer(strategy, 3).fit(model, texts())
+    assert_same(model, expected)
+
+
 class Limited(Tiny):
     def __init__(self):
         super().__init__(dropout=0.2)

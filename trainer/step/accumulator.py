@@ -84,6 +84,12 @@ class GradientAccumulator:
         self._on_cpu = self.model.device.type == "cpu"
         precise = any(p.dtype == torch.float64 for p in self.model.module.parameters())
         self._control_dtype = torch.float64 if precise else torch.float32
+        shares = self.world.mesh.data_size
+        ours_alone = not (hooks.override("backward") or hooks.override("optimizer_zero_grad"))
+        may_scale = precise and self._on_cpu and ours_alone
+        self._to_power_of_two = 2 ** (shares - 1).bit_length() / shares if may_scale else 1.0
+        """A further factor on the loss, for float64 on the CPU. Some layers compute in float32 even then, as Llama's
+        norms do. They round a gradient as one process would only if it is a power of two times that one's."""
 
     def begin(self) -> None:
         """Start on the window that has just begun."""
@@ -140,7 +146,7 @@ class GradientAccumulator:
 
     def factor(self, control: Sequence[float]) -> float:
         """What the averaged gradients must be multiplied by, for the weights in `control` and the loss scale."""
-        return weight_factor(control) / self.model.precision.scale
+        return weight_factor(control) / (self.model.precision.scale * self._to_power_of_two)
 
     def rescale(self, factor: float | Tensor) -> Gradients:
         """Multiply the averaged gradients by `factor`, which makes them those of the update's mean loss."""
@@ -173,7 +179,7 @@ class GradientAccumulator:
                 "The loss of `training_step` depends on no trainable parameter. Look for `.detach()`, `.item()` or "
                 "`torch.no_grad()` on its way, or return None to skip the batch."
             )
-        factor, scaler = result.weight * self._per_weight, self.model.precision.scaler
+        factor, scaler = result.weight * self._per_weight * self._to_power_of_two, self.model.precision.scaler
         if loss.element_size() < 4 and (factor != 1 or scaler is not None):
             loss = loss.float()
         if factor != 1:
