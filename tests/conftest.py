@@ -28,6 +28,7 @@ server.preload += ("pytest", "kit", "models", "sklearn.datasets", "networkx", "s
 server.preload += ("torch._inductor.compile_fx", "torch._dynamo.backends.debugging")
 server.preload += ("torch.distributed.tensor.experimental", "torch._dynamo.backends.distributed")
 server.preload += ("hydra", "lightning_fabric", "torch.utils.serialization")
+server.preload += ("torch._dynamo.repro.after_dynamo", "torch.export._trace", "torch.fx.experimental.validator")
 TIERS = [
     "libraries",
     "extras",

@@ -35,7 +35,7 @@ def detect(plugin: Any = None, nodes: int = 1) -> Cluster | None:
         rank, size = dist.get_rank(), dist.get_world_size()
     elif {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys():
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-    elif not is_default and SLURMEnvironment.detect() and "SLURM_STEP_ID" in env and int(env["SLURM_NTASKS"]) > 1:
+    elif not is_default and "SLURM_STEP_ID" in env and SLURMEnvironment.detect() and int(env["SLURM_NTASKS"]) > 1:
         return _slurm()  # inside srun; a batch script alone has no step, and starts its own ranks
     else:
         return None

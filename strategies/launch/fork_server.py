@@ -15,6 +15,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
@@ -133,6 +134,8 @@ def serve(descriptor: int, preload: Sequence[str]) -> None:
             os._exit(0)
         importlib.import_module(name)
     importlib.import_module(f"{__package__}.imported.survey").pristine.take()
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False  # each rank would unregister all of torch's operators on its way out
     gc.freeze()  # the collector would otherwise touch, and so copy, every preloaded object in every rank
     gc.enable()
     ranks: dict[socket.socket, int] = {}

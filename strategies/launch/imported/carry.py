@@ -109,7 +109,7 @@ def _without_librarys(variables: list[Variable]) -> list[Variable]:
     names, theirs = {own.path[-1] for own in variables if type(own.value) not in ATOMS}, set()
     for name, module in list(sys.modules.items()) if names else ():
         held = getattr(module, "__dict__", {})
-        if (common := names.intersection(held)) and not is_own_module(name) and name != "__mp_main__":
+        if (common := held.keys() & names) and not is_own_module(name) and name != "__mp_main__":
             theirs |= {(key, id(held[key])) for key in common}
     return [own for own in variables if type(own.value) in ATOMS or (own.path[-1], id(own.value)) not in theirs]
 
