@@ -54,7 +54,7 @@ class MappedFile(mmap.mmap):
         """Tensors of the shapes and dtypes of `like`, one after another in the file."""
         pairs = zip(like, _starts(like), strict=False)
         return [
-            self.bytes_at(start, _size(own)).view(own.dtype).view(own.shape) if own.numel() else _empty(own)
+            self.bytes_at(start, own.nbytes).view(own.dtype).view(own.shape) if own.numel() else _empty(own)
             for own, start in pairs
         ]
 
@@ -68,17 +68,13 @@ def _empty(like: Tensor) -> Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="cpu")
 
 
-def _size(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
 def _starts(tensors: Sequence[Tensor]) -> list[int]:
-    return [0, *accumulate(-(-_size(own) // 64) * 64 for own in tensors)]
+    return [0, *accumulate(-(-own.nbytes // 64) * 64 for own in tensors)]
 
 
 def is_small(tensors: Sequence[Tensor]) -> bool:
     """Whether the wholes of `tensors` are not worth a file."""
-    return sum(map(_size, tensors)) <= SMALL_BYTES
+    return sum(own.nbytes for own in tensors) <= SMALL_BYTES
 
 
 def create(like: Sequence[Tensor], folder: str) -> str | None:

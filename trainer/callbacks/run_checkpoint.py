@@ -12,12 +12,23 @@ from torch import nn
 
 from instep.checkpoints import files, schema
 from instep.constraints import multipliers, standing
+from instep.empty import sources
 from instep.folders import locations
 from instep.folders.atomic import FilePath
 from instep.strategies.errors import ConfigError, suggest
 from instep.strategies.watchdog.heartbeat import Phase
 
 _FORMATS = ("auto", "file", "sharded")
+
+
+def saves_sharded(trainer: Any) -> bool:
+    """Whether a checkpoint that `trainer` saves now is a folder of parts."""
+    default = "file" if trainer.conventions.saves_objects else "auto"  # Lightning's own readers know only files
+    asked = default if trainer.run_checkpoint is None else trainer.run_checkpoint.format
+    if asked == "sharded" and trainer.storage.plugin is not None:
+        raise ConfigError("A CheckpointIO plugin writes one file. Drop it, or RunCheckpoint(format='sharded').")
+    in_shards = trainer.active_run is not None and trainer.strategy.shards_weights and trainer.storage.plugin is None
+    return in_shards and sources.was_built_empty(trainer.lightning_module) if asked == "auto" else asked == "sharded"
 
 
 class RunCheckpoint(Checkpoint):
@@ -205,7 +216,7 @@ class RunCheckpoint(Checkpoint):
         ordered = [*(own for own in self._own if own != name), name]
         self._own = [own for own in ordered if own in ordered[-self.keep :] or own == self._best]
         self._saved_step, path = step, os.path.join(self.dirpath, name)
-        automatic = trainer.saves_sharded() and trainer.strategy.root_device.type != "cpu"
+        automatic = saves_sharded(trainer) and trainer.strategy.root_device.type != "cpu"
         in_background = trainer.active_run is not None and (
             automatic if self.asynchronous == "auto" else self.asynchronous
         )
@@ -225,7 +236,7 @@ class RunCheckpoint(Checkpoint):
     def _tidy(self, trainer: Any, path: str, outdated: set[str], score: float | None) -> None:
         """On rank 0, once `path` is whole."""
         if self.every_epoch and trainer.storage.plugin is None:
-            files.link(path, self.last_model_path)
+            trainer.storage.link(path, self.last_model_path)
         for name in outdated:
             trainer.storage.remove(os.path.join(self.dirpath, name))
         self.current_score = score

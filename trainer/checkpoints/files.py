@@ -118,13 +118,10 @@ def decoded(checkpoint: Any, path: FilePath) -> dict[str, Any]:
 
 
 def link(source: str, target: str) -> None:
-    """Make `target` the same checkpoint as its neighbour `source`, at no cost in space.
+    """Make `target` the same file as its neighbour `source`, at no cost in space.
 
     A small file is copied, so that damage to one leaves the other. So is a file where there are no hard links.
     """
-    if sharded.is_sharded(source):
-        index = torch.load(locations.local_copy(_sealed_file(source)), weights_only=False)  # this process wrote it
-        return sharded.link(source, target, index)
     with suppress(OSError):
         if not locations.is_remote(source) and os.path.getsize(source) > _COPIED_BYTES:
             return atomic.link(source, target)

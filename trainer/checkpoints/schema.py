@@ -27,6 +27,8 @@ from .weights import with_plain_names
 
 KEY = "instep"
 VERSION = 1
+LARGE = ("state_dict", "optimizer_states")
+"""The keys that hold nearly all of a checkpoint's bytes."""
 BUILT_EMPTY = "built_empty"
 CONFIGS = "configs"
 """For `instep export`: the `config.json` of each transformers model, by its path."""

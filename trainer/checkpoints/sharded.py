@@ -13,6 +13,7 @@ A tied weight has several places. A folder is a checkpoint once it has an index,
 named after their save, so a new one never touches those that the old index needs.
 """
 
+import io
 import math
 import os
 import posixpath
@@ -35,14 +36,13 @@ from instep.strategies.errors import ConfigError
 from instep.strategies.launch.transport import bytes_at
 
 from . import seals
-from .schema import KEY
+from .schema import KEY, LARGE
 from .stored import StoredTensor
 
 VERSION = 2
 INDEX = "index"
 SHARDS = "shards"
 
-_LARGE = ("state_dict", "optimizer_states")
 _OUR_FILE = re.compile(r"[0-9a-f]{16}-\d+\.part|\..*\.partial")
 _TAG = "the saving of the state"
 _SECONDS_TO_SHOW = 60.0  # a network file system may be slow to show what another machine has written
@@ -57,7 +57,7 @@ def _goes_to_a_part(at: tree.Place, value: Any) -> bool:
     if isinstance(value, DTensor):
         return True
     is_plain = type(value) in (Tensor, torch.nn.Parameter, StoredTensor) and value.layout == torch.strided
-    return is_plain and at[0] in _LARGE and value.ndim > 0 and not (value.is_meta or value.is_quantized)
+    return is_plain and at[0] in LARGE and value.ndim > 0 and not (value.is_meta or value.is_quantized)
 
 
 class Save:
@@ -182,11 +182,12 @@ def _publish(folder: str, path: str, index: bytes, parts: Sequence[str]) -> None
     return None
 
 
-def link(source: str, target: str, index: dict[str, Any]) -> None:
-    """Make `target` the same checkpoint as its neighbour `source`, which has this `index`, without copying parts.
+def link(source: str, target: str, written: bytes) -> None:
+    """Make `target` the same checkpoint as its neighbour `source`, whose index this process has `written`.
 
-    They are hard links. Where there are none, the new index points into `source`.
+    The parts are hard links. Where there are none, the new index points into `source`.
     """
+    index = torch.load(io.BytesIO(written), weights_only=False)  # not from the folder, where others may write
     shards = index[KEY][SHARDS]
     folder = target if locations.is_remote(target) else atomic.partial_path(target)
     names = [name for name, _ in shards["parts"]]

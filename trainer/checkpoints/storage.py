@@ -40,6 +40,8 @@ class Storage:
         self._on_a_cluster = on_a_cluster
         self._checked: set[tuple[str, int]] = set()
         self._saving: Saving | None = None
+        self._indexes: dict[str, bytes] = {}
+        """Those of the sharded saves since the latest `saving`, by their paths."""
         self.plugin = plugin
         self._saves_objects = saves_objects
         self._named: set[str] = set()
@@ -91,6 +93,7 @@ class Storage:
     def saving(self, in_background: bool, trainable_only: bool) -> Iterator[None]:
         """A context in which saves are `in_background`, and hold the `trainable_only` weights, if those are set."""
         self.in_background, self.trainable_only = in_background and self.plugin is None, trainable_only
+        self._indexes = {}
         try:
             yield
         finally:
@@ -121,11 +124,17 @@ class Storage:
         save = sharded.Save(checkpoint, locations.full(path), world, copies=self.in_background)
         ours = {"version": sharded.VERSION, sharded.SHARDS: save.shards}
         index = seals.dumps(self._encoded(save.rest, *owners, ours)) if world.rank == 0 else b""
+        self._indexes[save.path] = index
         self._saving = saving = Saving(save.path, save.write_part, save.is_committed)
         if world.rank == 0:
             saving.then(partial(save.commit, index, saving.others_have_written))
         if not self.in_background:
             self.wait(world)
+
+    def link(self, source: str, target: str) -> None:
+        """Make `target` the same checkpoint as its neighbour `source`, the latest that rank 0 has written."""
+        index = self._indexes.pop(locations.full(source), None)
+        files.link(source, target) if index is None else sharded.link(source, target, index)
 
     def after_save(self, work: Callable[[], object]) -> None:
         """Do `work` once the latest save is whole: now, or else in the background."""
@@ -198,7 +207,7 @@ def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
     moved: dict[object, Tensor] = {}
 
     def move(at: tree.Place, value: Any) -> Any:
-        if at[0] not in ("state_dict", "optimizer_states") or not isinstance(value, Tensor):
+        if at[0] not in schema.LARGE or not isinstance(value, Tensor):
             return value
         if value.device.type not in ("cpu", "meta") and gathering.identity(value) not in moved:
             moved[gathering.identity(value)] = value.cpu()

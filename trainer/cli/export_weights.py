@@ -82,10 +82,6 @@ def _untied(weights: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str,
     return {name: weights[name] for name in first.values()}, {name: own for name, own in names.items() if name != own}
 
 
-def _size(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
 def _values(tensor: Tensor) -> Tensor:
     """A copy in memory. The pages of a mapped file are given back at once."""
     if (values := loaded(tensor)) is tensor:
@@ -100,7 +96,7 @@ def _write_safetensors(tensors: Mapping[str, Tensor], ties: Mapping[str, str], p
     names, end = sorted(tensors, key=lambda name: -tensors[name].element_size()), 0
     for name in names:
         own, start = tensors[name], end
-        end += _size(own)
+        end += own.nbytes
         header[name] = {"dtype": _DTYPES[own.dtype], "shape": list(own.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -119,7 +115,7 @@ def _write_folder(
         raise ConfigError(f"{folder} is a file. Name a folder, or a file that ends in .safetensors or .ckpt.")
     shards: list[dict[str, Tensor]] = [{}]
     for name, own in tensors.items():
-        if shards[-1] and sum(map(_size, shards[-1].values())) + _size(own) > shard_bytes:
+        if shards[-1] and sum(own.nbytes for own in shards[-1].values()) + own.nbytes > shard_bytes:
             shards.append({})
         shards[-1][name] = own
     count, index = len(shards), folder / f"{_WEIGHTS}.index.json"
@@ -134,7 +130,7 @@ def _write_folder(
     if count > 1:
         homes = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
         atomic.write_json(
-            index, {"metadata": {"total_size": sum(map(_size, tensors.values()))}, "weight_map": homes}, 2
+            index, {"metadata": {"total_size": sum(own.nbytes for own in tensors.values())}, "weight_map": homes}, 2
         )
     if config is not None:
         atomic.write_text(folder / "config.json", config)

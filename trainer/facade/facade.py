@@ -22,10 +22,7 @@ from instep.core import gather
 from instep.core.lightning_compat import is_callback
 from instep.core.precision import LossScale, Precision
 from instep.core.progress import Progress, SavePoint, Status
-from instep.core.seeder import Seeder
 from instep.core.settings import Settings
-from instep.data.loaders import Loaders
-from instep.empty import sources
 from instep.empty.recording import empty_weights
 from instep.folders.atomic import FilePath
 from instep.metrics.history import History
@@ -33,13 +30,12 @@ from instep.metrics.writer import Results
 from instep.optim.forms import parse
 from instep.optim.optimizers import Optimizers
 from instep.strategies.base import Strategy
-from instep.strategies.distributed.mesh import Mesh
-from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 from instep.strategies.launch.job import Layout
 
 from . import connectors, hardware, loops
 from .active_run import ActiveRun
+from .counts import count_batches
 
 
 def _in_stage(stage: RunningStage) -> Any:
@@ -314,31 +310,6 @@ class Facade(Settings):
     num_test_batches = _batch_counts("test")
     num_predict_batches = _batch_counts("predict")
 
-    def count_batches(self, stage: str) -> None:
-        """Fetch the loaders of `stage`. Between runs that calls their hook, without `setup`, and keeps the counts."""
-        if self.active_run is not None:
-            self.active_run.loaders.lengths(stage)
-            return
-        if self.lightning_module is None:
-            raise ConfigError("The Trainer has no data yet. Count its batches in `configure_optimizers`, or later.")
-        world, replicas = World(), len(self.rank_layout.ranks[0]) // self.strategy.devices_per_rank
-        world.mesh = Mesh(0, self.rank_layout.world_size)
-        loaders = Loaders(
-            passed=self.attached_loaders,
-            datamodule=self.datamodule,
-            model=self.lightning_module,
-            originals=self.attached_loaders,
-            settings=self,
-            progress=Progress() if stage in ("train", "val") else None,
-            world=world,
-            seeder=Seeder(self.run_seed, self.run_seed, [torch.device("cpu")]),
-            replicas=replicas,
-        )
-        counts = loaders.lengths(stage)
-        loaders.close()
-        name = "num_training_batches" if stage == "train" else f"num_{stage}_batches"
-        self.final_counts[name] = sum(counts) if stage == "train" else counts
-
     @property
     def num_sanity_val_batches(self) -> list[int | float]:
         """The batches that the sanity check takes of each validation loader."""
@@ -377,7 +348,7 @@ class Facade(Settings):
     def estimated_stepping_batches(self) -> int | float:
         """The updates of the whole fit, from `num_training_batches`. It is the same under every strategy."""
         if self.active_run is None and "num_training_batches" not in self.final_counts:
-            self.count_batches("train")
+            count_batches(self, "train")
         batches, epochs = self.num_training_batches, -1 if self.max_epochs is None else self.max_epochs
         limits: list[int | float] = [math.inf, *[self.max_steps] * (self.max_steps >= 0)]
         if batches < math.inf and epochs >= 0:
@@ -486,15 +457,6 @@ class Facade(Settings):
         """What saves when a signal, whose number it gets, or the time since the last save asks for it."""
         checkpoint = self.run_checkpoint
         return None if checkpoint is None else lambda _: checkpoint.save(self)
-
-    def saves_sharded(self) -> bool:
-        """Whether a checkpoint that is saved now is a folder of parts."""
-        default = "file" if self.conventions.saves_objects else "auto"  # Lightning's own readers know only files
-        asked = default if self.run_checkpoint is None else self.run_checkpoint.format
-        if asked == "sharded" and self.storage.plugin is not None:
-            raise ConfigError("A CheckpointIO plugin writes one file. Drop it, or RunCheckpoint(format='sharded').")
-        in_shards = self.active_run is not None and self.strategy.shards_weights and self.storage.plugin is None
-        return in_shards and sources.was_built_empty(self.lightning_module) if asked == "auto" else asked == "sharded"
 
     def way_on(self, path: str) -> str:
         """The argument of `fit` that goes on from the checkpoint `path`, which `stop_saver` has written."""

@@ -14,6 +14,8 @@ from instep.core import lightning_compat
 from instep.data.combine import CYCLE, IN_TURN
 from instep.strategies.errors import ConfigError
 
+from .counts import count_batches
+
 _OURS = "instep_progress"
 
 
@@ -114,7 +116,7 @@ class _LoopView(View):
 
     def setup_data(self) -> None:
         """Fetch the loaders, unless that has been done."""
-        self.trainer.count_batches(self.stage)
+        count_batches(self.trainer, self.stage)
 
     @property
     def _data_source(self) -> DataSource:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from instep.callbacks.run_checkpoint import saves_sharded
 from instep.checkpoints import base_model, files, hyperparameters, lightning_counters, schema, seals, selection
 from instep.checkpoints.registry import CHECKPOINT, WEIGHTS_ONLY, Kind, Resume, State, StateRegistry
 from instep.checkpoints.weights import transformers_configs
@@ -132,7 +133,7 @@ def assemble(trainer: Facade, state: State) -> dict[str, Any]:
 def write(trainer: Facade, checkpoint: dict[str, Any], path: FilePath, options: Any) -> None:
     """Between the runs of `trainer`, write `checkpoint` to `path`, with the storage `options` of a plugin."""
     owners = trainer.lightning_module, trainer.datamodule
-    if not trainer.saves_sharded():
+    if not saves_sharded(trainer):
         trainer.storage.write(checkpoint, path, owners, options, trainer.is_global_zero)
     elif trainer.is_global_zero:
         trainer.storage.write_sharded(checkpoint, path, owners, World())
@@ -165,7 +166,7 @@ class Saver:
             gathers = strategy.shards_weights and not as_shards
             late = trainer.storage.trainable_only  # what is left out need not be gathered
             checkpoint = assemble(trainer, whole(state) if gathers and not late else state)
-            if trainer.storage.trainable_only:
+            if late:
                 base_model.leave_out(checkpoint, self.base, world)
             if gathers:  # hooks may have added shards
                 return whole(checkpoint)
@@ -180,7 +181,7 @@ class Saver:
     def save(self, path: FilePath, weights_only: bool, options: Any) -> None:
         """A collective: write `dump(weights_only)` to `path`, with the storage `options` of a plugin."""
         self.wait()
-        trainer, world, sharded = self.trainer, self.trainer.strategy.world, self.trainer.saves_sharded()
+        trainer, world, sharded = self.trainer, self.trainer.strategy.world, saves_sharded(self.trainer)
         owners = trainer.lightning_module, trainer.datamodule
         hooked = any(lightning_compat.override(own, "on_save_checkpoint") for own in (owners[0], *trainer.callbacks))
         checkpoint = self.dump(weights_only, as_shards=sharded, everywhere=world.joined and world.any(hooked))
