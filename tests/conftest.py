@@ -2,6 +2,7 @@ import gc
 import importlib
 import logging
 import os
+import shutil
 import sys
 import time
 import warnings
@@ -28,14 +29,17 @@ server.preload += ("pytest", "kit", "models", "sklearn.datasets", "networkx", "s
 server.preload += ("torch._inductor.compile_fx", "torch._dynamo.backends.debugging")
 server.preload += ("torch.distributed.tensor.experimental", "torch._dynamo.backends.distributed")
 server.preload += ("hydra", "lightning_fabric", "torch.utils.serialization")
-server.preload += ("torch._dynamo.repro.after_dynamo", "torch.export._trace", "torch.fx.experimental.validator")
+if os.environ.get("INSTEP_TEST_ACCELERATOR") != "sim" and not shutil.which("nvidia-smi"):
+    server.preload += ("compile_once",)  # with an accelerator, its backward would start threads that no fork keeps
 TIERS = [
+    "slurm",
     "libraries",
     "extras",
     "devices",
     "processes",
     "large",
     "parity",
+    "plan",
     "runs",
     "ordinary",
     "lightning",
