@@ -1,9 +1,12 @@
 """From the `accelerator` and `devices` arguments to torch devices."""
 
+import os
+import socket
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -54,7 +57,7 @@ def resolve_devices(kind: str, spec: DeviceSpec, cpu_default: int) -> list[torch
     wanted = parse_devices(spec)
     if kind == "cpu":
         count = cpu_default if wanted is None else wanted if isinstance(wanted, int) else len(wanted)
-        most = max(8, 2 * core_count())
+        most = max(8, 2 * core_count(), cpu_default)
         if count > most:
             raise ConfigError(
                 f"devices={spec!r}, but this machine has {core_count()} CPU cores and no accelerator in use. "
@@ -71,11 +74,30 @@ def resolve_devices(kind: str, spec: DeviceSpec, cpu_default: int) -> list[torch
     return [torch.device(kind, index) for index in indices]
 
 
+def is_host(device: torch.device) -> bool:
+    """Whether `device` is the host itself. A CPU with an index is one of the fake devices of `plan`."""
+    return device.type == "cpu" and device.index is None
+
+
+def identity_of(device: torch.device) -> str:
+    """A name for the accelerator `device` that all processes agree on. Each may see its own as number 0."""
+    properties = getattr(torch.get_device_module(device), "get_device_properties", None)
+    uuid = getattr(properties(device), "uuid", None) if properties else None
+    visible = [own for name, own in sorted(os.environ.items()) if name.endswith("_VISIBLE_DEVICES")]
+    return f"{uuid or ' of '.join([str(device), *visible])} on {socket.gethostname()}"
+
+
+def default_backend(device: torch.device, shared: bool) -> str:
+    """That of the process group, for devices such as `device`. NCCL refuses one that is `shared` by two ranks."""
+    native: str = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    return "gloo" if shared or not dist.is_backend_available(native) else native
+
+
 def move_between_devices(value: Any, device: torch.device) -> Any:
     """Move the tensors in `value` that are on an accelerator. Those on the host, such as an RNN's lengths, stay."""
 
     def move(item: Any) -> Any:
-        return item if isinstance(item, Tensor) and item.device.type == "cpu" else item.to(device)
+        return item if isinstance(item, Tensor) and is_host(item.device) else item.to(device)
 
     return tree.map_where(lambda item: isinstance(item, Tensor | PackedSequence), move, value)
 

@@ -5,6 +5,10 @@ from collections.abc import Iterable, Sequence
 
 OUT_OF_MEMORY = " That is often the kernel's answer to running out of memory: see `dmesg`."
 """Follows the news of a SIGKILL."""
+SEE_PLAN = (
+    " To see what would fit, run `instep plan` with the same overrides and `--device-memory`, or "
+    "`trainer.plan(model, loader)`."
+)
 
 
 class InstepError(Exception):

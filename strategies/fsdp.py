@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 from . import gathering, gradients, mapped, regions, submodules, system
 from .base import Strategy
 from .bundle import Bundle
+from .devices import is_host
 from .distributed.mesh import Mesh
 from .errors import ConfigError
 from .own_code import at_own_line
-from .sharding import half, tensor_plans, views
+from .sharding import fsdp_compat, half, tensor_plans, views
 from .sharding.guards import Guards
 from .sharding.layout import Layout
 from .sharding.model import ShardedModel
@@ -58,6 +59,7 @@ class FSDP(Strategy):
     }
     _guards: Guards | None = None
     _sources: Mapping[Tensor, Tensor] | None = None
+    _blocks: Sequence[nn.Module] = ()
     _keeps_shards = False
 
     def __init__(
@@ -99,7 +101,7 @@ class FSDP(Strategy):
 
     def place(self, model: nn.Module) -> str | None:
         blocks, columns = self._find_blocks(model), self.tensor_parallel
-        self.lockstep = bool(blocks)
+        self.lockstep, self._blocks = bool(blocks), list(blocks.values())
         if blocks and (self.compile or {}).get("fullgraph"):
             raise ConfigError("FSDP gathers each block between graphs, so it cannot compile with fullgraph=True.")
         if gradients.sparse_parameters(model):
@@ -114,7 +116,7 @@ class FSDP(Strategy):
             cpu_offload=self.cpu_offload,
             sources=self._sources or {},
         )
-        if self.devices[0].type == "cpu" and not mapped.is_small(list(model.parameters())):
+        if is_host(self.devices[0]) and not mapped.is_small(list(model.parameters())):
             system.return_freed_memory()
         plan = [f"sharding {len(blocks)} block(s) one at a time, and the rest together"]
         if layout.mesh[1] < self.world.size:
@@ -150,10 +152,12 @@ class FSDP(Strategy):
 
     def unwrap(self) -> list[tuple[Tensor, Tensor]]:
         if self._guards is None:
+            fsdp_compat.release(self._blocks)
             return []
         self._guards.remove()
         self._guards = None
         self._sharded.root.reshard()
+        fsdp_compat.release(self._blocks)
         if self._sharded.tensor_parallel is not None:
             self._sharded.tensor_parallel.show_heads()
         return [(own.whole, own.shard) for own in self._sharded.weights if own.memory is not None]

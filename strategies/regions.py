@@ -1,6 +1,8 @@
 """Which part of a whole tensor a rank's shard is, and the ways from one to the other, on any mesh."""
 
 import math
+from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -40,14 +42,37 @@ def _cuts(shard: DTensor) -> list[tuple[int, int]]:
 
 def region_of(tensor: Tensor) -> Region:
     """Where this rank's values of `tensor` lie in the whole."""
-    region = list(everything(tensor))
-    if isinstance(tensor, DTensor):
-        mesh = tensor.device_mesh
-        for number, axis in _cuts(tensor):
-            start, stop, place = region[axis].start, region[axis].stop, mesh.get_local_rank(number)
-            each = -(-(stop - start) // mesh.size(number))
-            region[axis] = slice(min(start + place * each, stop), min(start + (place + 1) * each, stop))
+    if not isinstance(tensor, DTensor):
+        return everything(tensor)
+    mesh = tensor.device_mesh
+    return _region_at(tensor.shape, _cuts(tensor), mesh.shape, mesh.get_coordinate() or ())
+
+
+def _region_at(shape: Sequence[int], cuts: list[tuple[int, int]], mesh: Sequence[int], at: Sequence[int]) -> Region:
+    region = [slice(0, size) for size in shape]
+    for number, axis in cuts:
+        start, stop, place = region[axis].start, region[axis].stop, at[number]
+        each = -(-(stop - start) // mesh[number])
+        region[axis] = slice(min(start + place * each, stop), min(start + (place + 1) * each, stop))
     return tuple(region)
+
+
+def holders(tensor: Tensor, turn: int, only: int | None = None) -> dict[int, Region]:
+    """Ranks that between them hold each value of `tensor` once, with their regions. All ranks come to the same answer.
+
+    Where there are several copies, `turn` chooses one. With `only`, this rank's number, no others are looked for.
+    """
+    if not isinstance(tensor, DTensor):
+        return {} if only else {0: everything(tensor)}
+    mesh, cuts = tensor.device_mesh, _cuts(tensor)
+    ranks, cutting = mesh.mesh.numpy(), dict(cuts)
+    if ranks.min():  # another group of ranks has a copy of it all, and rank 0 is in that
+        return {}
+    axes = [range(size) if number in cutting else [turn % size] for number, size in enumerate(ranks.shape)]
+    if only is not None:
+        axes = [[place] * (place in own) for place, own in zip(mesh.get_coordinate() or (), axes, strict=True)]
+    found = {int(ranks[at]): _region_at(tensor.shape, cuts, ranks.shape, at) for at in product(*axes)}
+    return {rank: region for rank, region in found.items() if all(sizes_of(region))}
 
 
 def copies_of(tensor: Tensor, ranks: int) -> int:

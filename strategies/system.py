@@ -10,10 +10,12 @@ import mmap
 import os
 import select
 import signal
+import socket
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
@@ -35,6 +37,7 @@ END_SIGNAL: int = DUMP_SIGNAL + 1 if hasattr(signal, "SIGRTMIN") else getattr(si
 
 _PR_SET_PDEATHSIG = 1
 _M_MMAP_THRESHOLD = -3
+_SIOCGIFADDR = 0x8915
 
 
 def core_count() -> int:
@@ -110,6 +113,24 @@ def return_freed_memory() -> None:
 @cache
 def _libc() -> Any:
     return ctypes.CDLL(None)
+
+
+# The network.
+
+
+def interfaces() -> dict[str, str]:
+    """The IPv4 address of each network interface that has one. Empty on another system."""
+    found: dict[str, str] = {}
+    if IS_LINUX:
+        import fcntl
+
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            for _, name in socket.if_nameindex():
+                with suppress(OSError):
+                    found[name] = socket.inet_ntoa(
+                        fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24]
+                    )
+    return found
 
 
 # Processes.

@@ -6,12 +6,14 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -20,11 +22,25 @@ from torch.utils.data import DataLoader
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 _GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+PLAIN_PARAMETERS = (nn.Parameter, FakeTensor)
+"""The second stands for the first in a plan."""
 
 
 def default_store() -> dist.Store:
     """The store of the default process group."""
     return dist.distributed_c10d._get_default_store()
+
+
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    """Have the collectives of `group` fail after `timeout`."""
+    if dist.get_backend(group) != "fake":
+        dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def abort_groups() -> None:
+    """End NCCL's collectives without waiting for other ranks. gloo has nothing to abort."""
+    if "nccl" in dist.get_backend_config():
+        dist.distributed_c10d._abort_process_group()
 
 
 def no_buffer_broadcast() -> dict[str, Any]:

@@ -4,6 +4,7 @@ import io
 import pickle
 import threading
 import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,9 +17,15 @@ from torch import Tensor
 from instep.strategies import torch_compat
 from instep.strategies.watchdog.heartbeat import Heartbeat
 
-NO_TIMEOUT = timedelta(days=20)  # the watchdog decides when a wait is a hang
-_MESSAGE_BYTES = 1024  # most messages fit, and then take one collective
+from . import rank_tree
+
+_MESSAGE_BYTES = 1024  # most messages fit, and then take one transfer
 _LENGTH_BYTES = 8
+_ATOMS = (type(None), bool, int, float, str)
+_NOTHING = pickle.dumps(None)
+
+Combine = Callable[[list[Any]], Any]
+"""Makes one value of several ranks', in their order. It gets its own results too, for consecutive ranks."""
 
 
 class Message(NamedTuple):
@@ -54,6 +61,31 @@ class _Unpickler(pickle.Unpickler):
         return partial(_arrived, device=self.device) if found is _arrived else found
 
 
+class _GlooWire:
+    """A `rank_tree.Wire` over the gloo `group`. The receiver must know a length, so a first transfer tells it."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def send(self, data: bytes, peers: Sequence[int]) -> None:
+        framed = bytearray((len(data).to_bytes(_LENGTH_BYTES) + data).ljust(_MESSAGE_BYTES, b"\0"))
+        whole = torch.frombuffer(framed, dtype=torch.uint8)
+        for part in [whole] if len(framed) == _MESSAGE_BYTES else [whole[:_MESSAGE_BYTES], whole[_MESSAGE_BYTES:]]:
+            for work in [self._group.send([part], peer, 0) for peer in peers]:
+                work.wait()
+
+    def receive(self, peer: int) -> bytes:
+        data = self._receive(peer, _MESSAGE_BYTES)
+        end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES])
+        if end > _MESSAGE_BYTES:
+            data += self._receive(peer, end - _MESSAGE_BYTES)
+        return data[_LENGTH_BYTES:end]
+
+    def _receive(self, peer: int, length: int) -> bytes:
+        self._group.recv([torch.frombuffer(data := bytearray(length), dtype=torch.uint8)], peer, 0).wait()
+        return bytes(data)
+
+
 class HostChannel:
     """Sends each rank's message to all ranks. It has a group of its own, so a message never pairs with a gradient.
 
@@ -62,57 +94,63 @@ class HostChannel:
     and its calls of `advance`, and is the same on all ranks at the same point of a run.
     """
 
-    def __init__(self, heartbeat: Heartbeat, device: torch.device) -> None:
+    def __init__(self, heartbeat: Heartbeat, device: torch.device, timeout: timedelta) -> None:
         self.heartbeat = heartbeat
         self.device = device
         """Where tensors arrive that were on another rank's accelerator. Its device must never be opened here."""
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         with heartbeat.waiting:
-            self._group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+            self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self.wire: rank_tree.Wire = _GlooWire(self._group)
         self._position = 0
-        opened_at = self.exchange(Message("start-up", content=time.time_ns()))[0].content
+        opened_at = self.exchange(Message("start-up", content=None if self.rank else time.time_ns()))[0].content
         self._store = dist.PrefixStore(f"instep/{opened_at}", torch_compat.default_store())
         self._closed = threading.Event()
         self._publisher = threading.Thread(target=self._publish_stalls, name="instep-position", daemon=True)
         self._publisher.start()
 
-    def exchange(self, message: Message) -> list[Message]:
-        """A collective: every rank's message, in rank order, whatever its tag."""
-        self._position += 1
-        stream = io.BytesIO()
-        (cloudpickle.Pickler if self.device.type == "cpu" else _Pickler)(stream).dump(tuple(message))
-        data = stream.getvalue()
-        room = _MESSAGE_BYTES - _LENGTH_BYTES
-        heads = self._gather_bytes(len(data).to_bytes(_LENGTH_BYTES) + data[:room], _MESSAGE_BYTES)
-        longest = max(int.from_bytes(head[:_LENGTH_BYTES]) for head in heads)
-        pickles = [head[_LENGTH_BYTES:] for head in heads]
-        if longest > room:
-            rests = self._gather_bytes(data[room:], longest - room)
-            pickles = [head + rest for head, rest in zip(pickles, rests, strict=True)]
-        return [message if rank == self.rank else self._load(own) for rank, own in enumerate(pickles)]
+    def exchange(self, message: Message, combine: Combine | None = None, to_first: bool = False) -> list[Message]:
+        """A collective: every rank's `message`, in rank order, whatever its tag.
 
-    def _load(self, data: bytes) -> Message:
+        With `combine`, each has what that makes of all contents. With `to_first`, only rank 0 gets the contents.
+        """
+        self._position += 1
+        own = rank_tree.Run(self._dump((message.tag, message.subject)), self._dump(message.content))
+        merge = None if combine is None else lambda parts: self._dump(combine(list(map(self._load, parts))))
+        with self.heartbeat.waiting:
+            runs = rank_tree.exchange(self.wire, self.rank, self.size, own, merge, _NOTHING if to_first else None)
+        replies: list[Message] = []
+        for head, content, ranks in runs:
+            tag, subject = self._load(head)
+            reply = Message(tag, subject, self._load(content))
+            if combine is not None or type(reply.content) in _ATOMS:
+                replies += [reply] * ranks
+            else:  # the receiver may change one of them
+                replies += [reply, *(Message(tag, subject, self._load(content)) for _ in range(ranks - 1))]
+        if combine is None:
+            replies[self.rank] = message
+        return replies
+
+    def _dump(self, value: Any) -> bytes:
+        stream = io.BytesIO()
+        (cloudpickle.Pickler if self.device.type == "cpu" else _Pickler)(stream).dump(value)
+        return stream.getvalue()
+
+    def _load(self, data: bytes) -> Any:
         unpickler = _Unpickler(io.BytesIO(data))
         unpickler.device = self.device
-        return Message(*unpickler.load())
-
-    def _gather_bytes(self, data: bytes, length: int) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8)
-        rows = [torch.empty_like(mine) for _ in range(self.size)]
-        with self.heartbeat.waiting:
-            dist.all_gather(rows, mine, group=self._group)
-        return [row.numpy().tobytes() for row in rows]
+        return unpickler.load()
 
     def rendezvous(self, tag: str) -> list[int]:
         """Wait until every rank has called this with `tag`, or some have gone past. Returns those that went past."""
-        key = f"arrived/{self._position}/{tag}"
+        key, pause = f"arrived/{self._position}/{tag}", 0.001
         self._store.add(key, 1)
         with self.heartbeat.waiting:
             while self._store.add(key, 0) < self.size:
-                if ahead := self._ranks_ahead():  # they may have arrived, and gone on, since the last look
-                    return [] if self._store.add(key, 0) == self.size else ahead
-                time.sleep(0.002)
+                if self._store.add("furthest", 0) > self._position:  # it may have arrived since the last look
+                    return [] if self._store.add(key, 0) == self.size else self._ranks_ahead()
+                time.sleep(pause := min(1.2 * pause, 0.1))
         return []
 
     def advance(self) -> None:
@@ -135,6 +173,8 @@ class HostChannel:
             if self._position == seen != published:
                 try:
                     self._store.set(f"position/{self.rank}", str(seen))
+                    while (furthest := self._store.add("furthest", 0)) < seen:
+                        self._store.compare_set("furthest", str(furthest), str(seen))
                 except RuntimeError:  # the store's host is gone, and the next collective will say so
                     return
                 published = seen

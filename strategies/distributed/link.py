@@ -1,18 +1,27 @@
 """The process group between the ranks' devices: its name, the check that it works, and its end."""
 
 import os
+import sys
 import threading
+import weakref
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from instep.strategies import torch_compat
 from instep.strategies.devices import bind
 from instep.strategies.errors import ConfigError, HangError
 
 _SECONDS = 45.0
 _VALUES = 1 << 18  # enough to go the way that gradients go
-_stalled = threading.Event()
+_SECONDS_TO_CLOSE = 10.0
+_MOST_IN_FULL_MESH = 16
+_failed = threading.Event()
+_ours = weakref.WeakSet[Any]()
 
 
 def backend_for(device: torch.device) -> str:
@@ -40,7 +49,6 @@ def check_link(device: torch.device) -> None:
     try:
         is_right = result.result(seconds)
     except TimeoutError:
-        _stalled.set()
         slow = "If connecting is only slow, set INSTEP_CONNECT_TIMEOUT to more seconds."
         raise HangError(f"{where} did not finish in {seconds:g} s. {advice} {slow}") from None
     except RuntimeError as error:
@@ -65,7 +73,37 @@ def barrier_on(device: torch.device) -> None:
     dist.barrier(device_ids=[device.index] if backend_for(device) == "nccl" else None)
 
 
-def close_group() -> None:
-    """Destroy the default group, unless that would wait for a collective which never ends."""
-    if dist.is_initialized() and not _stalled.is_set():
-        dist.destroy_process_group()
+def connect_on_demand(ranks: int) -> None:
+    """Among many `ranks`, have gloo connect two when they first talk. Each group would take a socket for every rank."""
+    if ranks > _MOST_IN_FULL_MESH:
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+
+
+def adopt_group() -> Callable[[], None]:
+    """Note that we have made the default group. Returns what closes it, for the end of the process."""
+    _ours.add(dist.group.WORLD)
+    return _close_group
+
+
+def is_ours() -> bool:
+    """Whether the default group was made by us, and not by the user."""
+    return dist.group.WORLD in _ours
+
+
+@contextmanager
+def noting_failure() -> Iterator[None]:
+    """The context of a run. After an error, other ranks may be in collectives that this one will never join."""
+    _failed.set()
+    yield
+    _failed.clear()
+
+
+def _close_group() -> None:
+    """Destroying a group waits for its collectives, and so for the other ranks. After an error, it is aborted."""
+    if dist.is_initialized() and is_ours():
+        failed = _failed.is_set() or hasattr(sys, "last_value")
+        thread = threading.Thread(
+            target=torch_compat.abort_groups if failed else dist.destroy_process_group, daemon=True
+        )
+        thread.start()
+        thread.join(_SECONDS_TO_CLOSE)

@@ -4,9 +4,10 @@ Tensors go over the devices' own process group: `all_reduce` and `broadcast_tens
 channel, with a tag: `gather`, and all that is built on it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from datetime import timedelta
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from instep.strategies import torch_compat
 from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Heartbeat
 
-from .host_channel import NO_TIMEOUT, HostChannel, Message
+from .host_channel import Combine, HostChannel, Message
 from .link import backend_for, check_link
 from .mesh import Mesh
 from .shared_memory import SharedMemoryReduce
@@ -25,6 +26,7 @@ from .usage import Usage
 T = TypeVar("T")
 
 _UNTAGGED = "a barrier, broadcast or gather"
+_MOST_NAMED = 8
 _GATHERED_BYTES = 1 << 18  # up to here latency rules, and a gather has half the hops of gloo's ring reduce
 
 
@@ -46,6 +48,8 @@ class World:
     """The run folder, on whose disk large tensors may be kept."""
     link = ""
     """What they go over, for the user."""
+    timeout = timedelta.max
+    """Of a collective. The watchdog's limits come first."""
     exchanges = 0
     """How many messages this rank has sent on the host."""
 
@@ -83,24 +87,41 @@ class World:
     def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
         """A collective: overwrite `tensors` with rank 0's."""
 
-    def exchange(self, message: Message) -> list[Message]:
-        """A collective: every rank's `message`, in rank order. The caller deals with tags that differ."""
+    def exchange(self, message: Message, combine: Combine | None = None, to_first: bool = False) -> list[Message]:
+        """A collective: `HostChannel.exchange` of `message`, with `combine` and `to_first`. Tags may differ."""
         return [message]
 
-    def gather(self, value: T, tag: str = _UNTAGGED) -> list[T]:
-        """A collective: every rank's `value`, in rank order, on every rank."""
-        replies = self.exchange(Message(tag, content=value))
+    def _contents(self, value: Any, tag: str, **how: Any) -> list[Any]:
+        replies = self.exchange(Message(tag, content=value), **how)
         if any(reply.tag != tag for reply in replies):
-            places = ", ".join(f"rank {rank} is at {reply.tag}" for rank, reply in enumerate(replies))
+            firsts = {reply.tag: rank for rank, reply in reversed(list(enumerate(replies)))}
+            shown = range(self.size) if self.size <= _MOST_NAMED else sorted(firsts.values())
+            places = ", ".join(f"rank {rank} is at {replies[rank].tag}" for rank in shown)
             raise ConfigError(
                 f"The ranks make different collective calls: {places}. Make each collective (barrier, all_gather, "
                 "save_checkpoint, a metric's compute) on every rank, in the same order."
             )
         return [reply.content for reply in replies]
 
+    def gather(self, value: T, tag: str = _UNTAGGED) -> list[T]:
+        """A collective: every rank's `value`, in rank order, on every rank. Equal values travel once."""
+        return self._contents(value, tag)
+
     def gather_shares(self, value: T, tag: str) -> list[T]:
         """A collective: `value` from one rank of each share, in the order of the samples."""
         return self.mesh.one_per_share(self.gather(value, tag))
+
+    def gather_to_first(self, value: T, tag: str) -> list[T]:
+        """A collective: on rank 0, every rank's `value`. The others get a list of just their own."""
+        everyone = self._contents(value, tag, to_first=True)
+        return [value] if self.rank else everyone
+
+    def reduce(self, value: T, combine: Callable[[list[T]], T], tag: str) -> T:
+        """A collective: what `combine` makes of every rank's `value`, with no rank getting them all.
+
+        `combine` also gets its own results, and is not called for one value alone.
+        """
+        return self._contents(value, tag, combine=combine)[0]  # type: ignore[no-any-return]
 
     def broadcast(self, value: T, source: int = 0, tag: str = _UNTAGGED) -> T:
         """A collective: the `value` of the rank `source`."""
@@ -129,20 +150,29 @@ class World:
 
 
 class DistributedWorld(World):
-    """The ranks of torch's default process group. `device` is this rank's first."""
+    """The ranks of torch's default process group. `device` is this rank's first, and `timeout` that of a collective."""
 
     has_process_group = True
 
-    def __init__(self, heartbeat: Heartbeat, device: torch.device, local_rank: int, node_rank: int, joined: bool):
+    def __init__(
+        self,
+        heartbeat: Heartbeat,
+        device: torch.device,
+        timeout: timedelta,
+        local_rank: int,
+        node_rank: int,
+        joined: bool,
+    ):
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         super().__init__(heartbeat)
         self.local_rank = local_rank
         self.node_rank = node_rank
         self.joined = joined
+        self.timeout = timeout
         self.device = device
         self._group_device = torch.device("cpu") if "gloo" in dist.get_backend() else device  # NCCL takes no others
-        self._channel = HostChannel(heartbeat, device)
+        self._channel = HostChannel(heartbeat, device, timeout)
         self._step_group: dist.ProcessGroup | None = None
         self._shared_memory = None
         if device.type == "cpu":
@@ -160,7 +190,7 @@ class DistributedWorld(World):
     def all_reduce_in_step(self, tensor: Tensor, wait: bool = True) -> dist.Work | None:
         if self._step_group is None and self.reduces_in_background(tensor):
             with self.heartbeat.waiting:
-                self._step_group = dist.new_group(timeout=NO_TIMEOUT)
+                self._step_group = dist.new_group(timeout=self.timeout)
         return self._all_reduce(tensor, wait, self._step_group)
 
     def _all_reduce(self, tensor: Tensor, wait: bool, group: dist.ProcessGroup | None) -> dist.Work | None:
@@ -186,9 +216,9 @@ class DistributedWorld(World):
                     if self.rank and (data.device != tensor.device or not tensor.is_contiguous()):
                         tensor.copy_(data)
 
-    def exchange(self, message: Message) -> list[Message]:
+    def exchange(self, message: Message, combine: Combine | None = None, to_first: bool = False) -> list[Message]:
         self.exchanges += 1
-        return self._channel.exchange(message)
+        return self._channel.exchange(message, combine, to_first)
 
     def rendezvous(self, tag: str) -> list[int]:
         return self._channel.rendezvous(tag)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
-from lightning.fabric.plugins.environments import SLURMEnvironment
+
+from . import slurm
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,15 @@ def detect(plugin: Any = None, nodes: int = 1) -> Cluster | None:
     is_default = type(plugin).__name__ == "LightningEnvironment"
     if plugin is not None and not is_default and not hasattr(plugin, "auto_requeue"):
         return _of_plugin(plugin, nodes) if plugin.creates_processes_externally else None
-    env = os.environ
+    env, step = os.environ, None if is_default else slurm.current_step()
     if dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()
     elif {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys():
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-    elif not is_default and "SLURM_STEP_ID" in env and SLURMEnvironment.detect() and int(env["SLURM_NTASKS"]) > 1:
-        return _slurm()  # inside srun; a batch script alone has no step, and starts its own ranks
     else:
-        return None
+        return None if step is None else _of_step(step)
+    if step is not None and (step.rank, sum(step.tasks)) == (rank, size) and "LOCAL_WORLD_SIZE" not in env:
+        return _of_step(step)  # a script that has taken its rank from SLURM
     local_size = int(env.get("LOCAL_WORLD_SIZE", size))
     local_rank = int(env.get("LOCAL_RANK", rank % local_size))
     nodes = int(env.get("GROUP_WORLD_SIZE", size // local_size))
@@ -52,9 +53,8 @@ def _of_plugin(plugin: Any, nodes: int) -> Cluster:
     return Cluster(plugin.global_rank(), size, local_rank, local_size, node_rank, size // local_size, address)
 
 
-def _slurm() -> Cluster:
-    slurm = SLURMEnvironment(auto_requeue=False)
-    size, nodes = slurm.world_size(), int(os.environ.get("SLURM_NNODES", 1))
-    local_size = max(-(-size // nodes), slurm.local_rank() + 1)
-    address = (slurm.main_address, slurm.main_port)
-    return Cluster(slurm.global_rank(), size, slurm.local_rank(), local_size, slurm.node_rank(), nodes, address)
+def _of_step(step: slurm.Step) -> Cluster:
+    tasks = step.tasks
+    return Cluster(
+        step.rank, sum(tasks), step.local_rank, tasks[step.node_rank], step.node_rank, len(tasks), step.address
+    )

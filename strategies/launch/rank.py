@@ -13,6 +13,7 @@ import traceback
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -24,7 +25,7 @@ import torch.distributed as dist
 
 from instep.strategies import system
 from instep.strategies.devices import bind
-from instep.strategies.distributed.host_channel import NO_TIMEOUT
+from instep.strategies.distributed.link import connect_on_demand
 from instep.strategies.distributed.world import DistributedWorld, World
 from instep.strategies.watchdog.heartbeat import STOP, Heartbeat, dump_stacks_on_request
 
@@ -43,6 +44,8 @@ class RankSpec:
     size: int
     devices: list[torch.device]
     backend: str | None
+    timeout: timedelta
+    """Of a collective."""
     folder: str
     stop_signals: list[int]
     """Those that the caller takes for a request to stop. The rank ignores the others."""
@@ -142,11 +145,12 @@ def _connect(spec: RankSpec, heartbeat: Heartbeat, store_file: int) -> World:
     if spec.backend is None:
         return World(heartbeat)
     os.environ.update(GLOO_SOCKET_IFNAME=system.LOOPBACK, NCCL_SOCKET_IFNAME=system.LOOPBACK)
+    connect_on_demand(spec.size)
     with heartbeat.waiting:
         store = dist.FileStore(system.path_of(store_file), spec.size)  # unnamed, so that no kill leaves it behind
-        store.set_timeout(NO_TIMEOUT)
-        dist.init_process_group(spec.backend, store=store, rank=spec.rank, world_size=spec.size, timeout=NO_TIMEOUT)
-    return DistributedWorld(heartbeat, spec.devices[0], spec.rank, node_rank=0, joined=False)
+        store.set_timeout(spec.timeout)
+        dist.init_process_group(spec.backend, store=store, rank=spec.rank, world_size=spec.size, timeout=spec.timeout)
+    return DistributedWorld(heartbeat, spec.devices[0], spec.timeout, spec.rank, node_rank=0, joined=False)
 
 
 class _Remade:

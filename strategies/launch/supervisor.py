@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from instep.strategies.errors import OUT_OF_MEMORY, HangError, RankDiedError
+from instep.strategies.errors import OUT_OF_MEMORY, SEE_PLAN, HangError, RankDiedError
 from instep.strategies.system import path_of, scratch_file
 from instep.strategies.watchdog import report
 from instep.strategies.watchdog.clock import StallClock
@@ -51,11 +51,20 @@ def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Super
         settings = ProcessSettings(len(devices), devices[0][0].type)
         supervisor = _Supervisor(supervision, shipment, accelerated=devices[0][0].type != "cpu")
         stack.callback(supervisor.end_all)
+        timeout = supervision.limits.collective_timeout(on_a_cluster=False)
         stop.on_first = _announce_stop
         for rank, own in enumerate(devices):
             on_terminal = rank == 0 and getattr(sys.stdout, "isatty", bool)()
             spec = RankSpec(
-                rank, len(devices), own, backend, supervision.folder, stop.caught, shipment.payload, on_terminal
+                rank,
+                len(devices),
+                own,
+                backend,
+                timeout,
+                supervision.folder,
+                stop.caught,
+                shipment.payload,
+                on_terminal,
             )
             supervisor.add(_Rank(settings, spec, bulk, store))
         return supervisor.run()
@@ -164,7 +173,7 @@ class _Rank:
             return f"The process that starts the ranks ended, and rank {self.number} with it. See the output above."
         if code >= 0:
             return f"Rank {self.number} exited with status {code} at step {step}, without an exception."
-        hint = OUT_OF_MEMORY * (code == -signal.SIGKILL)
+        hint = (OUT_OF_MEMORY + SEE_PLAN) * (code == -signal.SIGKILL)
         return f"Rank {self.number} was killed by {signal.Signals(-code).name} at step {step}.{hint}"
 
     def close(self) -> None:

@@ -1,16 +1,16 @@
 """The private names of FSDP2 and of DTensor's collectives that instep touches."""
 
 from collections.abc import Callable, Container, Iterable
+from importlib import import_module
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import _composable_state
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
-from instep.strategies.distributed.host_channel import NO_TIMEOUT
+contract = import_module("torch.distributed._composable.contract")  # its package has a function of that name
 
 
 def _group(module: Any) -> Any:
@@ -30,6 +30,14 @@ def forget(parameters: Iterable[Tensor]) -> None:
     """Remove FSDP's numbers from `parameters`. Another process counts anew, and would take two for the same."""
     for parameter in parameters:
         vars(parameter).pop("_fsdp_orig_uid", None)
+
+
+def release(blocks: Iterable[nn.Module]) -> None:
+    """Have FSDP forget that it has sharded `blocks`. It would refuse them in the next run of this process."""
+    for block in blocks:
+        _composable_state._module_state_mapping.pop(block, None)
+        for key in (contract.STATE_KEY, contract.REGISTRY_KEY):
+            vars(block).pop(key, None)
 
 
 def reduce_alike(module: nn.Module, is_root: bool) -> None:
@@ -89,12 +97,6 @@ def replace_resharding_hooks(model: nn.Module, hook: Callable[..., None]) -> Non
         for table in (module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
             ours = {key: hook for key, own in table.items() if getattr(own, "__name__", None) == "to_sharded_hook"}
             table.update(ours)
-
-
-def never_time_out(mesh: DeviceMesh) -> None:
-    """Leave it to the watchdog to decide when a wait in one of the groups of `mesh` is a hang."""
-    for group in mesh.get_all_groups():
-        dist.distributed_c10d._set_pg_timeout(NO_TIMEOUT, group)
 
 
 def waited(module: nn.Module, args: Any, output: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
-from instep.strategies import regions
+from instep.strategies import regions, torch_compat
 from instep.strategies.bundle import Bundle
 from instep.strategies.distributed.world import World
 
@@ -41,7 +41,8 @@ def device_mesh(layout: Layout, world: World) -> DeviceMesh:
     axes = {name: size for name, size in axes.items() if size > 1 or name == "shard"}
     with world.heartbeat.waiting:
         mesh = init_device_mesh(layout.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
-    fsdp_compat.never_time_out(mesh)
+    for group in mesh.get_all_groups():  # torch's default would come before the watchdog's limits
+        torch_compat.set_timeout(group, world.timeout)
     return mesh
 
 
@@ -64,7 +65,7 @@ def shard(bundle: Bundle, layout: Layout, mesh: DeviceMesh, world: World) -> tup
     units: list[Any] = [fully_shard(block, ignored_params=scalars, **options) for block in layout.blocks.values()]
     units.append(fully_shard(bundle, reshard_after_forward=False, ignored_params=scalars, **options))
     buffers = on_host.Buffers()
-    for unit in units if layout.device.type == "cpu" and shards > 1 else ():
+    for unit in units if layout.device.type == "cpu" and "gloo" in world.link and shards > 1 else ():
         unit.set_custom_all_gather(on_host.Gather(buffers))
         unit.set_custom_reduce_scatter(on_host.Reduce(buffers, world))
     weights = [own for own in _weights_of(model) if own.shard.ndim]

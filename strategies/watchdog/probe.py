@@ -6,6 +6,7 @@ import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import IntEnum
 
 from instep.strategies.system import DUMP_SIGNAL, children_of, process_status, signal_thread
 
@@ -13,6 +14,14 @@ from . import heartbeat
 from .heartbeat import Phase
 
 _ESCAPED = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")  # how faulthandler writes all but ASCII
+
+
+class Contact(IntEnum):
+    """Whether a rank's own watcher is in reach."""
+
+    HEARD = 0
+    SILENT = 1
+    ENDED = 2
 
 
 @dataclass
@@ -29,6 +38,8 @@ class RankStatus:
     stack: str | None = None  # only once the time is up
     on_device: bool = False  # it waits for its own device
     sent: int = 0  # the collectives that it has handed to that
+    host: str = ""
+    contact: int = Contact.HEARD
 
 
 class Probe:
@@ -39,6 +50,11 @@ class Probe:
         self.thread: int | None = None
         """The thread that does the rank's work, if that is not the main one."""
 
+    @property
+    def step(self) -> int:
+        """The one that the rank is at."""
+        return self.board[heartbeat.STEP]
+
     def look(self) -> RankStatus:
         """The rank's status now. It does not disturb the rank."""
         board, status = self.board, process_status(self.pid)
@@ -46,7 +62,7 @@ class Probe:
             self.rank,
             board[heartbeat.BEAT],
             board[heartbeat.PHASE] if board[heartbeat.BEAT] else Phase.STARTUP,
-            board[heartbeat.STEP],
+            self.step,
             bool(board[heartbeat.WAITING] or board[heartbeat.ON_DEVICE]),
             bool(board[heartbeat.UNWATCHED]) or status.get("State", "").startswith("t"),  # "t": held by a debugger
             status.get("State", "").startswith("T"),

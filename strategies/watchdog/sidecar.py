@@ -1,59 +1,41 @@
 """Watches a rank that has no supervisor: the caller's own process, or one that torchrun or SLURM started.
 
-The watcher is a small process of its own, so it works while the rank holds the GIL. Watchers of one job
-see each other's ranks through files in the run folder.
+The watcher is a small process of its own (`watcher.py`), so it works while the rank holds the GIL.
 """
 
 import ctypes
 import json
 import os
-import select
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO
 
 from instep.strategies import system
 from instep.strategies.errors import HangError
 
-from . import report
-from .clock import Limits, StallClock
-from .heartbeat import RESPONSIVE, Heartbeat, dump_stacks_on_request
-from .probe import Probe, RankStatus
+from .clock import Limits
+from .heartbeat import Heartbeat, dump_stacks_on_request
+from .watcher import WatchTarget
 
-_TICK = 0.25
 # It imports this package by its place, and else only the standard library, so no file of the user's can get in its way.
 _START = f"""
 import sys, types
 for name in ("instep", "instep.strategies"):
     sys.modules[name] = types.ModuleType(name)
     sys.modules[name].__path__ = sys.argv[2:]
-from {__name__} import main
+from {__package__}.watcher import main
 main()
 """
 
 _wakeup_descriptors: set[int] = set()
-
-
-@dataclass(frozen=True)
-class WatchTarget:
-    """The rank that a sidecar watches, and where it reports."""
-
-    folder: str
-    rank: int = 0
-    ranks: int = 1
-    meeting: str | None = None  # the folder through which the job's watchers meet
-    accelerated: bool = False
-    may_kill: bool = True
-    thread: int | None = None  # that of the run, if it is not the main thread
 
 
 @contextmanager
@@ -75,9 +57,12 @@ def watched(heartbeat: Heartbeat, limits: Limits, target: WatchTarget) -> Iterat
             stack.callback(os.close, descriptor)
         arguments = {"pid": os.getpid(), "limits": asdict(limits), "target": asdict(target), "files": files}
         command = [sys.executable, "-I", "-S", "-c", _START, json.dumps(arguments), Path(__file__).parents[1]]
+        sockets = [] if target.meeting is None else target.meeting.descriptors
         watcher = stack.enter_context(
-            subprocess.Popen(command, stdin=signals[0], stdout=subprocess.PIPE, pass_fds=files)  # type: ignore[arg-type]
+            subprocess.Popen(command, stdin=signals[0], stdout=subprocess.PIPE, pass_fds=files + sockets)  # type: ignore[arg-type]
         )
+        for descriptor in sockets:  # so that the other watchers notice when this one ends
+            os.close(descriptor)
         assert watcher.stdout is not None
         if in_main:
             _raise_on_signal(verdict, stack)
@@ -89,12 +74,6 @@ def watched(heartbeat: Heartbeat, limits: Limits, target: WatchTarget) -> Iterat
         yield
         if watcher.poll() is not None:
             warnings.warn(f"The watchdog ended before the run, with status {watcher.returncode}.", stacklevel=1)
-        if target.meeting is not None:
-            watcher.kill()
-            watcher.wait()
-            with suppress(OSError):
-                Path(target.meeting, f"{target.rank}.json").unlink(missing_ok=True)
-                os.rmdir(target.meeting)
 
 
 def _read(verdict: int) -> str:
@@ -141,101 +120,3 @@ def _keep_signals_to_yourself() -> None:
 
 
 system.after_fork(_keep_signals_to_yourself)
-
-
-def main() -> None:
-    """The watcher's process."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
-    given = json.loads(sys.argv[1])
-    _Watcher(given["pid"], Limits(**given["limits"]), WatchTarget(**given["target"]), *given["files"]).run()
-
-
-def _say(text: str) -> None:
-    with suppress(OSError):  # nobody may be reading
-        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
-
-
-class _Watcher:
-    """Looks at one rank four times a second, and reports or ends it when the job hangs."""
-
-    def __init__(self, pid: int, limits: Limits, target: WatchTarget, board: int, stacks: int, verdict: int) -> None:
-        self.pid, self.target, self.verdict = pid, target, verdict
-        self.probe = Probe(target.rank, board, stacks, pid)
-        self.probe.thread = target.thread
-        self.clock = StallClock(limits, target.ranks)
-        self.signals = select.poll()
-        self.signals.register(sys.stdin, select.POLLIN)
-        self.interrupts = 0
-        self.reported: int | None = None
-
-    def run(self) -> None:
-        previous = RankStatus(self.target.rank)
-        while self._pause(_TICK):
-            own = self.probe.look()
-            self._publish(own)
-            seen = self._everyone(own) if own.beat == previous.beat else [own]
-            previous = own
-            self.clock.tick(seen)
-            if self.clock.notice_due() and (not own.waiting or (own.on_device and all(r.waiting for r in seen))):
-                _say(report.notice(seen, self.clock))
-            if (self.clock.expired or any(rank.stack is not None for rank in seen)) and self.reported != own.beat:
-                self._conclude()
-
-    def _pause(self, seconds: float) -> bool:
-        """False once the watched process is gone. Kills it if it cannot answer a second Ctrl-C."""
-        if self.signals.poll(1000 * seconds):
-            signals = os.read(sys.stdin.fileno(), 256)
-            if not signals:
-                return False
-            self.interrupts += signals.count(signal.SIGINT)
-            if self.interrupts >= 2:
-                self.interrupts = 1
-                self._kill_after(1.0)
-        return os.getppid() == self.pid
-
-    def _conclude(self) -> None:
-        own = self.probe.examine()
-        self._publish(own)
-        deadline = time.monotonic() + 5
-        while time.monotonic() < deadline and any(rank.stack is None for rank in self._everyone(own)):
-            time.sleep(0.1)
-        seen = self._everyone(own)
-        if report.in_debugger(seen):
-            self.clock.restart()
-            time.sleep(1)  # until the other watchers have read this one's stack
-            return
-        self.reported = own.beat
-        text = report.diagnose(seen, self.clock, self.target.folder, self.target.accelerated)
-        _say(f"instep: {text}")
-        if self.clock.limits.fatal:
-            os.write(self.verdict, text.encode(errors="backslashreplace"))
-            time.sleep(1 if self.target.meeting else 0)  # torchrun ends the others as soon as one rank ends
-            if self.target.thread is None:
-                system.signal_thread(self.pid, self.pid, system.END_SIGNAL)
-            else:
-                os.write(1, b"!")
-            if self.target.may_kill:
-                self._kill_after(5.0)
-
-    def _kill_after(self, seconds: float) -> None:
-        """A lone process in which Python runs has had its exception, and may be cleaning up or in a debugger."""
-        time.sleep(seconds)  # a process that does leave `watched` ends this one first
-        spared = self.target.ranks == 1 and RESPONSIVE in (self.probe.examine().stack or "")
-        if os.getppid() == self.pid and not spared:
-            os.kill(self.pid, signal.SIGKILL)
-
-    def _publish(self, own: RankStatus) -> None:
-        if self.target.meeting is not None:
-            path = Path(self.target.meeting, f"{own.rank}.json")
-            with suppress(OSError):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.with_suffix(".new").write_text(json.dumps(asdict(own)))
-                path.with_suffix(".new").replace(path)
-
-    def _everyone(self, own: RankStatus) -> list[RankStatus]:
-        seen = {own.rank: own}
-        for path in Path(self.target.meeting).glob("*.json") if self.target.meeting else ():
-            with suppress(OSError, ValueError):
-                seen.setdefault(int(path.stem), RankStatus(**json.loads(path.read_text())))
-        return [seen[rank] for rank in sorted(seen)]

@@ -1,39 +1,16 @@
 """Ranks that torchrun or SLURM started."""
 
 import os
-import shutil
-import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+import textwrap
+from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
 import torch
-from kit import assert_same, free_port, notes, run, started, write
+from hosts import two_hosts
+from kit import assert_same, free_port, note, notes, run, started, wait_for, write
 from resumable import Resumable, fit
-
-
-@contextmanager
-def two_hosts():
-    """Each host's command prefix, interface and address: two network namespaces, or else loopback twice."""
-
-    def ip(words):
-        return subprocess.run(["ip", *words.split()], capture_output=True).returncode == 0
-
-    names = [f"instep{os.getpid()}{side}" for side in "ab"]
-    with ExitStack() as stack:
-        made = bool(shutil.which("ip"))
-        for name in names:
-            if made := made and ip(f"netns add {name}"):
-                stack.callback(ip, f"netns del {name}")
-        made = made and ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
-        for number, name in enumerate(names, 1):
-            steps = [f"addr add 10.77.0.{number}/24 dev wire", "link set wire up", "link set lo up"]
-            made = made and all(ip(f"-n {name} {step}") for step in steps)
-        print("network namespaces:", made)
-        yield [
-            (["ip", "netns", "exec", name], "wire", f"10.77.0.{n}") if made else ([], "lo", "127.0.0.1")
-            for n, name in enumerate(names, 1)
-        ]
 
 
 def test_two_nodes_lose_one_and_torchruns_restart_ends_at_the_uninterrupted_weights():
@@ -56,29 +33,13 @@ def test_two_nodes_lose_one_and_torchruns_restart_ends_at_the_uninterrupted_weig
     """
     write("script.py", script)
     with two_hosts() as hosts, ExitStack() as stack:
-        meeting = [
-            "--nnodes=2",
-            "--max-restarts=3",
-            "--rdzv-backend=c10d",
-            f"--rdzv-endpoint={hosts[0][2]}:{free_port()}",
-        ]
-        agents = [
-            stack.enter_context(
-                started(
-                    *(
-                        *prefix,
-                        "torchrun",
-                        *meeting,
-                        f"--local-addr={address}",
-                        f"--rdzv-conf=is_host={int(node == 0)}",
-                        "script.py",
-                    ),
-                    GLOO_SOCKET_IFNAME=interface,
-                    INSTEP_SHARED_MEMORY="0",
-                )
-            )
-            for node, (prefix, interface, address) in enumerate(hosts)
-        ]
+        meeting = ["--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d"]
+        meeting.append(f"--rdzv-endpoint={hosts[0].address}:{free_port()}")
+        agents = []
+        for node, host in enumerate(hosts):
+            own = [f"--local-addr={host.address}", f"--rdzv-conf=is_host={int(node == 0)}"]
+            command = [*host.prefix, "torchrun", *meeting, *own, "script.py"]
+            agents.append(stack.enter_context(started(*command, INSTEP_SHARED_MEMORY="0")))
         for agent in agents:
             _, err = agent.communicate(timeout=200)
             assert agent.returncode == 0, err[-5000:]
@@ -95,7 +56,7 @@ def test_under_torchrun_every_strategy_joins_the_cli_has_one_folder_and_a_hang_i
         from kit import *
 
         torch.manual_seed(0)
-        for strategy in ["ddp", "model_parallel_ddp", "fsdp"]:
+        for strategy in ["ddp", "model_parallel_ddp", "fsdp", "fsdp_blocks"]:
             model, own = Regression(), trainer(strategy)
             assert_matches_plain(model, own, loader())
             own.max_epochs = 2
@@ -127,32 +88,112 @@ def test_under_torchrun_every_strategy_joins_the_cli_has_one_folder_and_a_hang_i
     assert "Rank 0 waits for it" in Path("hang.txt").read_text()
 
 
-def test_slurms_tasks_are_joined():
+FORKED = """
+    import os, sys
+    from kit import *
+    import torch._dynamo
+
+    def in_ranks(places, function):
+        '''Forking saves each rank its imports. Returns their exit codes.'''
+        children = []
+        for place in places:
+            if not (pid := os.fork()):
+                os.environ.update({name: str(value) for name, value in place.items()})
+                sys.exit(function())
+            children.append(pid)
+        return [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in children]
+"""
+
+
+def test_both_ends_of_a_cut_wire_say_so_and_a_restart_resumes_exactly():
     script = """
-        from kit import *
-        torch.manual_seed(0)
-        assert_matches_plain(Regression(), own := trainer("auto", devices="auto"), loader())
-        note("ranks", [own.global_rank, own.world_size, own.strategy.name])
+        import socket
+        from resumable import *
+
+        class Cut(Resumable):
+            def on_after_backward(self):
+                if self.global_step == 11 and not notes("cut"):
+                    note("ready", 1)
+                    wait_for(lambda: notes("cut"))
+
+        def rank():
+            own = fit(model := Cut(), "ddp", "run", devices="auto", ckpt_path="last", hang_timeout=3)
+            torch.save(model.state_dict(), f"rank{own.global_rank}.pt")
+
+        place = {"RANK": sys.argv[1], "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "MASTER_ADDR": "node01"}
+        note("ended", in_ranks([place | {"MASTER_PORT": 29500}], rank))
+        wait_for(lambda: notes("mended"))
+        assert in_ranks([place | {"MASTER_PORT": 29501}], rank) == [0]
     """
-    write("script.py", script)
-    job = {
-        "SLURM_NTASKS": "2",
-        "SLURM_NTASKS_PER_NODE": "2",
-        "SLURM_STEP_ID": "0",
-        "SLURM_STEP_NUM_TASKS": "2",
-        "SLURM_NODEID": "0",
-    }
-    job |= {
-        "SLURM_JOB_NAME": "test",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    with ExitStack() as stack:
-        tasks = [
-            stack.enter_context(started(sys.executable, "script.py", SLURM_PROCID=r, SLURM_LOCALID=r, **job))
-            for r in "01"
+    write("script.py", textwrap.dedent(FORKED) + textwrap.dedent(script))
+    with two_hosts() as hosts, ExitStack() as stack:
+        if hosts[0].namespace is None:
+            pytest.skip("There is no wire to cut without network namespaces, which need root and iproute2.")
+        nodes = [
+            stack.enter_context(started(*own.prefix, sys.executable, "script.py", rank, INSTEP_SHARED_MEMORY="0"))
+            for rank, own in enumerate(hosts)
         ]
-        for task in tasks:
-            assert (task.communicate(timeout=120)[1], task.returncode)[1] == 0
-    assert sorted(notes("ranks")) == [[0, 2, "ddp"], [1, 2, "ddp"]]
+        wait_for(lambda: len(notes("ready")) == 2)
+        hosts[1].plug("down")
+        note("cut", 1)
+        wait_for(lambda: len(notes("ended")) == 2, seconds=60)
+        hosts[1].plug("up")
+        note("mended", 1)
+        errors = [own.communicate(timeout=120)[1] for own in nodes]
+    assert [own.returncode for own in nodes] == [0, 0], errors
+    assert all(code for (code,) in notes("ended"))
+    for err, other in zip(errors, (1, 0), strict=True):
+        assert f"At fault: rank {other} (on node0{other + 1}) cannot be reached" in err
+        assert "the network between here and there" in err
+    assert {"hang.txt", "hang-rank1.txt"} <= set(os.listdir("run"))
+    fit(expected := Resumable(), "ddp", "whole")
+    for rank in range(2):
+        assert_same(torch.load(f"rank{rank}.pt"), expected, tolerance=0)
+    assert Path("run/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
+
+
+def test_slurms_tasks_are_joined_with_few_sockets_and_one_that_fails_does_not_wait():
+    script = """
+        import torch.distributed as dist
+
+        def step(number, tasks):
+            job = {"SLURM_JOB_NAME": "interactive", "SLURM_NTASKS": 64, "SLURM_NODELIST": "elsewhere[1-9],localhost"}
+            own = {"SLURM_STEP_ID": number, "SLURM_STEP_NUM_TASKS": sum(tasks), "SLURM_STEP_NODELIST": "localhost"}
+            own |= {"SLURM_STEP_TASKS_PER_NODE": ",".join(map(str, tasks)), "MASTER_PORT": free_port()}
+            places = [(node, local) for node, count in enumerate(tasks) for local in range(count)]
+            names = ("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID")
+            return [job | own | dict(zip(names, (rank, *place))) for rank, place in enumerate(places)]
+
+        class Counting(Regression):
+            def on_train_end(self):
+                sockets = len(psutil.Process().net_connections())
+                timeout = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+                own = self.trainer
+                note("ranks", [own.global_rank, own.world_size, own.num_nodes, own.strategy.name, sockets, timeout])
+
+        def train():
+            torch.manual_seed(0)
+            assert_matches_plain(Counting(), trainer("auto", devices="auto"), loader(45, 20))
+
+        class Failing(Regression):
+            def loss(self, batch):
+                if self.global_rank:
+                    dist.all_reduce(torch.ones(1), async_op=True)
+                    raise KeyError("my own mistake")
+                with self.trainer.strategy.world.heartbeat.waiting:  # as under NCCL, which does not notice
+                    time.sleep(600)
+
+        def fail():
+            torch.manual_seed(0)
+            trainer("ddp", devices="auto", hang_timeout=3).fit(Failing(), loader())
+
+        assert in_ranks(step(0, [10, 8]), train) == [0] * 18
+        assert in_ranks(step(1, [1, 1]), fail) == [1, 1]
+    """
+    _, err = run(sys.executable, write("script.py", textwrap.dedent(FORKED) + textwrap.dedent(script)))
+    ranks = sorted(notes("ranks"))
+    assert [own[:4] for own in ranks] == [[rank, 18, 2, "ddp"] for rank in range(18)]
+    assert max(own[4] for own in ranks[1:]) < 2 * 17  # two full meshes would take more. Rank 0 also serves the store.
+    assert {own[5] for own in ranks} == {2 * 3600}
+    assert "KeyError: 'my own mistake'" in err
+    assert "At fault: rank 1 has ended" in err

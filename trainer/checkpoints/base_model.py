@@ -18,11 +18,12 @@ BASE = "base"
 
 def _fingerprints(tensors: Mapping[str, Tensor], world: World) -> dict[str, int]:
     """A collective. They do not depend on how the tensors are sharded."""
-    everyone = world.gather({name: fingerprint(own) for name, own in tensors.items()}, "the comparison of the base")
-    return {
-        name: sum(theirs[name] for theirs in everyone) // regions.copies_of(own, world.size) % FINGERPRINTS
-        for name, own in tensors.items()
-    }
+    sums = world.reduce(
+        {name: fingerprint(own) for name, own in tensors.items()},
+        lambda parts: {name: sum(theirs[name] for theirs in parts) for name in tensors},
+        "the comparison of the base",
+    )
+    return {name: sums[name] // regions.copies_of(own, world.size) % FINGERPRINTS for name, own in tensors.items()}
 
 
 def _parameters(model: nn.Module) -> dict[str, Tensor]:

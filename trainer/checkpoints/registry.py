@@ -13,6 +13,8 @@ from instep.strategies.distributed.world import World
 State = dict[str, Any]
 """What some parts hold, by their names."""
 
+_TAG = "the saving of the state"
+
 
 class Kind(Enum):
     """Parts of one kind are needed for the same uses, and are restored at the same point of the set-up."""
@@ -70,11 +72,15 @@ class StateRegistry:
         """
         self._parts[name] = _Part(kind, save, load, per_share)
 
-    def save(self, *kinds: Kind) -> State:
-        """A collective: the state of all parts of these `kinds`."""
+    def save(self, *kinds: Kind, everywhere: bool = True) -> State:
+        """A collective: the state of all parts of these `kinds`. Unless `everywhere`, only rank 0 has all shares'."""
         state = {name: part.save() for name, part in self._parts.items() if part.kind in kinds}
         if own := {name: value for name, value in state.items() if self._parts[name].per_share}:
-            shares = self._world.gather_shares(tree.to_device(own, torch.device("cpu")), "the saving of the state")
+            world, own = self._world, tree.to_device(own, torch.device("cpu"))
+            if everywhere:
+                shares = world.gather_shares(own, _TAG)
+            else:
+                shares = world.gather_to_first(own, _TAG)[:: world.mesh.ranks_per_share]
             state |= {name: [share[name] for share in shares] for name in own}
         return state
 

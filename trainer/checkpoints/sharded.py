@@ -20,6 +20,7 @@ import posixpath
 import re
 import time
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -71,26 +72,30 @@ class Save:
         ties: dict[object, list[tree.Place]] = {}
         for at, own in found.items() if world.rank == 0 else ():
             ties.setdefault(gathering.identity(own), []).append(at)
-        wanted = [(places, tuple(found[places[0]].shape), found[places[0]].dtype) for places in ties.values()]
+        wanted = [(places, _outline(found[places[0]])) for places in ties.values()]
         stamp, wanted = world.broadcast((time.time_ns(), wanted), tag=_TAG)
-        tensors = [found.get(places[0]) for places, _, _ in wanted]
-        boxes = [_box(own) if isinstance(own, DTensor) or world.rank == 0 else None for own in tensors]
-        table, sizes = _lay_out(wanted, world.gather(boxes, _TAG))
+        lacking = [at for (at, *_), outline in wanted if outline[-1] and _outline(found.get(at)) != outline]
+        if lacking := [at for some in world.gather(lacking[:1], _TAG) for at in some]:
+            raise ConfigError(
+                f"Only some ranks have put a shard of `{'.'.join(map(str, lacking[0]))}` into the checkpoint. "
+                "`on_save_checkpoint` must do the same on every rank."
+            )
+        tensors = [found.get(places[0]) if outline[-1] or not world.rank else None for places, outline in wanted]
+        table, sizes = _lay_out([places for places, _ in wanted], tensors, world.rank)
         self.path, self._stamp = path, stamp
-        names = {rank: f"{stamp:016x}-{rank:05d}.part" for rank, size in enumerate(sizes) if size}
+        names = {rank: f"{stamp:016x}-{rank:05d}.part" for rank in sorted(sizes)}
         self._names, self._own_name = list(names.values()), names.get(world.rank)
         self._folder = path if locations.is_remote(path) else atomic.partial_path(path, f"{stamp:016x}")
-        mine = [
-            own for own, entry in zip(tensors, table, strict=True) if any(p[0] == world.rank for p in entry["pieces"])
-        ]
+        mine = [found[entry["places"][0]] for entry in table if any(own[0] == world.rank for own in entry["pieces"])]
         self._pieces = [regions.local(own) if isinstance(own, DTensor) else own for own in mine]
         if copies:
-            self._pieces = [own.detach().to("cpu", copy=True) for own in self._pieces]  # type: ignore[union-attr]
+            self._pieces = [own.detach().to("cpu", copy=True) for own in self._pieces]
         number = {rank: place for place, rank in enumerate(names)}
         for entry in table:
             entry["pieces"] = [(number[rank], *rest) for rank, *rest in entry["pieces"]]
         parts = [(name, sizes[rank] + seals.SEAL_BYTES) for rank, name in names.items()]
         self.shards = {"stamp": stamp, "parts": parts, "tensors": table}
+        """On rank 0. Another rank knows only of its own pieces."""
         self.rest = tree.replaced(checkpoint, lambda at, own: None if at in found else own)
         """What goes into the index."""
 
@@ -132,30 +137,22 @@ class Save:
         return has_index and set(self._names) <= set(locations.names_in(self.path))
 
 
-def _box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    region = regions.region_of(tensor)
-    return tuple(axis.start for axis in region), regions.sizes_of(region)
+def _outline(tensor: Any) -> tuple[Any, ...]:
+    """What the ranks must agree on. The last is empty for a tensor that is no shard."""
+    return (tuple(tensor.shape), tensor.dtype, str(tensor.placements)) if isinstance(tensor, DTensor) else ("",)
 
 
-def _lay_out(wanted: Sequence[Any], boxes: Sequence[Sequence[Any]]) -> tuple[list[dict[str, Any]], list[int]]:
-    """Give each piece to one of the ranks that hold it: the one with the least to write. Returns their bytes too."""
-    table, sizes = [], [0] * len(boxes)
-    for number, (places, shape, dtype) in enumerate(wanted):
-        holders: dict[Any, list[int]] = {}
-        for rank, own in enumerate(boxes):
-            if own[number] is not None and math.prod(own[number][1]):
-                holders.setdefault(own[number], []).append(rank)
-        if sum(math.prod(own[1]) for own in holders) != math.prod(shape):
-            raise ConfigError(
-                f"Only some ranks have put a shard of `{'.'.join(map(str, places[0]))}` into the checkpoint. "
-                "`on_save_checkpoint` must do the same on every rank."
-            )
-        pieces = []
-        for (starts, lengths), ranks in holders.items():
-            rank = min(ranks, key=sizes.__getitem__)
-            pieces.append((rank, sizes[rank], starts, lengths))
-            sizes[rank] += math.prod(lengths) * dtype.itemsize
-        table.append({"places": places, "shape": shape, "dtype": dtype, "pieces": pieces})
+def _lay_out(places: Sequence[Any], tensors: Sequence[Any], rank: int) -> tuple[list[dict[str, Any]], Counter[int]]:
+    """Who writes which piece, and how many bytes in all. Rank 0 finds all pieces, and another `rank` just its own."""
+    table, sizes = [], Counter[int]()
+    for number, tensor in enumerate(tensors):
+        if tensor is None:
+            continue
+        pieces, item_bytes = [], tensor.dtype.itemsize
+        for holder, region in regions.holders(tensor, number, rank or None).items() if tensor.numel() else ():
+            pieces.append((holder, sizes[holder], tuple(axis.start for axis in region), regions.sizes_of(region)))
+            sizes[holder] += math.prod(pieces[-1][3]) * item_bytes
+        table.append({"places": places[number], "shape": tuple(tensor.shape), "dtype": tensor.dtype, "pieces": pieces})
     return table, sizes
 
 

@@ -39,7 +39,8 @@ def find(trainer: Any, command: str, given: FilePath | None, model_given: bool) 
 def _requeue_signal(trainer: Any) -> int | None:
     """The signal at which this SLURM job saves, and puts itself back in the queue."""
     plugin = trainer.cluster_environment
-    if not SLURMEnvironment.detect() or (plugin is not None and not getattr(plugin, "auto_requeue", False)):
+    in_job = "SLURM_NTASKS" in os.environ and SLURMEnvironment.detect()  # outside one, it would advertise `srun`
+    if not in_job or (plugin is not None and not getattr(plugin, "auto_requeue", False)):
         return None
     return int(getattr(plugin, "requeue_signal", None) or signal.SIGUSR1)
 

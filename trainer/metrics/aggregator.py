@@ -273,7 +273,10 @@ class Aggregator:
     def reduce_step(self) -> dict[str, Reduced]:
         """A collective: the newest value of each name that is logged by step."""
         self.reduced_stamp = self.stamp
-        return _values(_combine(self.world.gather_shares(self._read(self.steps), "the logging of a step")))
+        own = self._read(self.steps)
+        own = own if self.world.mesh.leads_share else {}
+        total = self.world.reduce(own, lambda exports: _export(_combine(exports)), "the logging of a step")
+        return _values(_combine([total]))
 
     def _read(self, tallies: dict[str, Tally]) -> dict[str, Any]:
         self.spill()

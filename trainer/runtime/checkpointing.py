@@ -162,7 +162,8 @@ class Saver:
         whole = partial(gathering.with_wholes, world=world, everywhere=everywhere and world.joined)
         with world.heartbeat.during(Phase.CHECKPOINT):
             with strategy.keeping_shards():
-                state = self.registry.save(*CHECKPOINT if self.resumable and not weights_only else WEIGHTS_ONLY)
+                kinds = CHECKPOINT if self.resumable and not weights_only else WEIGHTS_ONLY
+                state = self.registry.save(*kinds, everywhere=everywhere)
             gathers = strategy.shards_weights and not as_shards
             late = trainer.storage.trainable_only  # what is left out need not be gathered
             checkpoint = assemble(trainer, whole(state) if gathers and not late else state)

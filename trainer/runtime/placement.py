@@ -2,11 +2,14 @@
 
 import warnings
 
+import torch
+
 from instep.strategies import registry
 from instep.strategies.base import Strategy
 from instep.strategies.devices import DeviceSpec, device_type, parse_devices, resolve_devices
 from instep.strategies.errors import ConfigError
 from instep.strategies.launch import cluster
+from instep.strategies.launch.cluster import Cluster
 from instep.strategies.launch.job import Layout
 
 
@@ -19,7 +22,7 @@ def choose(
     """
     kind, joined = device_type(accelerator), cluster.detect(environment, nodes)
     if isinstance(strategy, str) and strategy.lower() == "auto":
-        several = len(resolve_devices(kind, devices, cpu_default=1)) > 1 or (joined is not None and joined.size > 1)
+        several = (joined is not None and joined.size > 1) or len(resolve_devices(kind, devices, cpu_default=1)) > 1
         strategy = "ddp" if several else "single"
     if not isinstance(strategy, Strategy):
         strategy = registry.by_name(strategy)
@@ -32,20 +35,38 @@ def choose(
         joined = None
     if nodes > 1 and (joined is None or joined.nodes != nodes):
         found = "was not started by torchrun or srun" if joined is None else f"was started on {joined.nodes} node(s)"
-        raise ConfigError(f"num_nodes={nodes}, but this job {found}. Start it with `torchrun --nnodes={nodes} ...`.")
-    given = parse_devices(devices) is not None
-    on_cpu = (2 if joined is None else joined.local_size) * strategy.devices_per_rank
-    found_devices = resolve_devices(kind, devices, cpu_default=on_cpu)
-    ranks = strategy.assign(found_devices)
-    if given and sum(map(len, ranks)) < len(found_devices):
-        warnings.warn(f"strategy={strategy.name} uses only the first of devices={devices!r}.", stacklevel=3)
-    if joined is not None and len(ranks) == 1 and not given:
-        ranks *= joined.local_size  # the scheduler shows each rank only its own devices
-    if joined is not None and (len(ranks) < joined.local_size or (given and len(ranks) != joined.local_size)):
         raise ConfigError(
-            f"{joined.local_size} ranks were started on this machine, but devices={devices!r} gives {len(ranks)} "
-            "ranks their devices. Make the two agree, or use devices='auto'."
+            f"num_nodes={nodes}, but this job {found}. Start it with `torchrun --nnodes={nodes} ...`. To see from here "
+            f"what would fit there, use `instep plan`, or `Trainer().plan(model, loader, num_nodes={nodes}, ...)`."
         )
+    ranks = _own_ranks(strategy, kind, devices) if joined is None else _joined_ranks(strategy, kind, devices, joined)
     layout = Layout(ranks, joined)
     strategy.check_ranks(layout.world_size)
     return strategy, layout
+
+
+def _own_ranks(strategy: Strategy, kind: str, devices: DeviceSpec) -> list[list[torch.device]]:
+    found = resolve_devices(kind, devices, cpu_default=2 * strategy.devices_per_rank)
+    ranks = strategy.assign(found)
+    if parse_devices(devices) is not None and sum(map(len, ranks)) < len(found):
+        warnings.warn(f"strategy={strategy.name} uses only the first of devices={devices!r}.", stacklevel=4)
+    return ranks
+
+
+def _joined_ranks(strategy: Strategy, kind: str, devices: DeviceSpec, joined: Cluster) -> list[list[torch.device]]:
+    wanted, each, count = parse_devices(devices), strategy.devices_per_rank, joined.local_size
+    if kind != "cpu" and torch.accelerator.device_count() == each and wanted in (None, each, each * count):
+        return strategy.assign(resolve_devices(kind, each, each)) * count  # the scheduler shows each rank only its own
+    ranks = strategy.assign(resolve_devices(kind, devices, cpu_default=count * each))
+    if len(ranks) < count or (wanted is not None and len(ranks) != count):
+        raise ConfigError(
+            f"{count} ranks were started on this machine, but devices={devices!r} gives {len(ranks)} "
+            "ranks their devices. Make the two agree, or use devices='auto'."
+        )
+    if len(ranks) > count == 1 and joined.address is not None and joined.rank == 0:
+        warnings.warn(
+            f"One task was started on this machine, so {len(ranks) - 1} of its {len(ranks)} devices stay idle. Start a "
+            f"task for each, as with `--ntasks-per-node={len(ranks)}`.",
+            stacklevel=4,
+        )
+    return ranks

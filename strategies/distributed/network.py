@@ -1,0 +1,42 @@
+"""The address under which other machines reach this one."""
+
+import ipaddress
+import os
+import socket
+
+from instep.strategies import system
+
+INTERFACE = "GLOO_SOCKET_IFNAME"
+_LOOPBACK = "127.0.0.1"
+
+
+def is_loopback(address: str) -> bool:
+    """Whether only this machine can reach `address`."""
+    return ipaddress.ip_address(address).is_loopback
+
+
+def own_address() -> str:
+    """Where gloo listens: on the interface that its variable names, or else at the address of the host's name."""
+    if (chosen := system.interfaces().get(os.environ.get(INTERFACE, "").partition(",")[0])) is not None:
+        return chosen
+    try:
+        return str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0])
+    except OSError:
+        return _LOOPBACK
+
+
+def address_towards(host: str) -> str:
+    """This machine's address on its route to `host`. Nothing is sent."""
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))
+            return str(probe.getsockname()[0])
+    except OSError:
+        return _LOOPBACK
+
+
+def listen_at(address: str) -> None:
+    """Have gloo listen on the interface that has `address`."""
+    for name, own in system.interfaces().items():
+        if own == address:
+            os.environ[INTERFACE] = name
