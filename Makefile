@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 COPY := $(CURDIR)/build/gpu
 ON_GPU := PYTHONPATH="$(COPY)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: run test test-quick test-backend test-simulated test-extras test-gpu test-libraries test-oldest lint bench bench-gpu gpu-copy install clean
+.PHONY: run test test-quick test-backend test-simulated test-slurm test-extras test-gpu test-libraries test-oldest lint bench bench-gpu gpu-copy install clean
 
 run: install
 	$(BIN)/instep fit strategy=ddp trainer.accelerator=cpu trainer.devices=2
@@ -29,6 +29,10 @@ test-backend: install
 # The GPU tests, on the simulated accelerator.
 test-simulated: install
 	$(BIN)/pytest -m simulated tests/devices
+
+# A real SLURM, on two nodes in network namespaces. It needs root, and Debian's slurm-wlm and iproute2.
+test-slurm: install
+	$(BIN)/pytest -m slurm tests/slurm
 
 # These two install nothing. They run a copy of this checkout in the environment that PYTHON belongs to.
 test-gpu: gpu-copy
@@ -85,6 +89,10 @@ bench: install
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/sharded_step.py
 	$(BIN)/python benchmarks/host_memory.py
+	$(BIN)/python benchmarks/plan_accuracy.py
+	PYTHONPATH=$(abspath $(VENV)/peers) $(BIN)/python benchmarks/plan_large.py
+	$(BIN)/python benchmarks/watchdog_scale.py
+	$(BIN)/python benchmarks/rank_counts.py
 
 install: $(INSTALLED)
 

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
@@ -81,6 +81,24 @@ class Contents:
     def restore(self) -> None:
         """Make `target` hold the same objects again."""
         Contents(self.target).change_to(self).apply()
+
+
+def replace_in(holders: Iterable[Any], replacements: Mapping[int, Any]) -> None:
+    """Wherever one of `holders` has an object whose `id` is in `replacements`, give it the other one."""
+
+    def new(value: Any) -> Any:
+        if type(value) is tuple and replacements.keys() & map(id, value):
+            return tuple(map(new, value))
+        return replacements.get(id(value), value)
+
+    for holder in holders if replacements else ():
+        now, wanted = Contents(holder), Contents(holder)
+        wanted.attributes = {name: new(own) for name, own in now.attributes.items()}
+        if isinstance(now.items, dict):
+            wanted.items = {new(key): new(own) for key, own in now.items.items()}
+        elif now.items is not None:
+            wanted.items = list(map(new, now.items))
+        now.change_to(wanted).apply()
 
 
 def _differences(old: Mapping[Any, Any], new: Mapping[Any, Any], same: Callable[[Any, Any], bool]) -> dict[Any, Any]:

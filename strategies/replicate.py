@@ -47,8 +47,8 @@ class Replica:
     def _tensor(self, tensor: Tensor | None) -> Tensor | None:
         """Always a copy, since the step may write to it."""
         if tensor is not None and id(tensor) not in self._made:
-            self._made[id(tensor)] = tensor.clone() if tensor.device == self.device else tensor.to(self.device)
-            vars(self._made[id(tensor)]).update(vars(tensor))
+            copy = self._made[id(tensor)] = tensor.clone() if tensor.device == self.device else tensor.to(self.device)
+            vars(copy).update(vars(tensor) | vars(copy))
         return self._made.get(id(tensor))
 
     def _attributes(self, module: nn.Module, replica: nn.Module) -> None:

@@ -20,6 +20,8 @@ from .core import lightning_compat
 from .core.settings import Settings, check_names
 from .folders import locations
 from .folders.atomic import FilePath, absolute
+from .plan.planner import Planner
+from .plan.report import Plan
 from .runtime import arguments_compat, checkpointing, placement, run_folder
 from .runtime.arguments_compat import Arguments
 from .runtime.caller import Caller, as_list, obeying_signals
@@ -66,7 +68,7 @@ class Trainer(Caller):
         of_subclass = set(vars(self))
         given = arguments_compat.translate(Arguments(strategy, accelerator, devices, settings), as_list(plugins))
         super().__init__(**given.settings)
-        self.cluster_environment = given.environment
+        self.cluster_environment, self._given_accelerator = given.environment, given.accelerator
         self.strategy, self.rank_layout = self._place(given)
         self.strategy.trainer = self
         self.storage = Storage(
@@ -232,6 +234,48 @@ class Trainer(Caller):
         """
         data = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "datamodule": datamodule}
         return verify(self, Trainer, model, data, steps)
+
+    def plan(
+        self,
+        model: Any,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: Any = None,
+        *,
+        accelerator: str | None = None,
+        devices: DeviceSpec | None = None,
+        num_nodes: int | None = None,
+        device_memory: int | str | None = None,
+        strategy: str | Strategy | None = None,
+        only: bool = False,
+    ) -> Plan:
+        """Work out the memory and the traffic under each strategy, on fake tensors. The cluster need not exist.
+
+        Args:
+            model: It is left as it was. One that has no `training_step` is planned for `predict`.
+            train_dataloaders: As in `fit`. A few batches are loaded.
+            val_dataloaders: As in `fit`.
+            datamodule: As in `fit`.
+            accelerator: "gpu" or "cpu". By default that which this Trainer was given, where "auto" means GPUs.
+            devices: On each machine. By default this Trainer's.
+            num_nodes: The machines. By default this Trainer's.
+            device_memory: That of one device, in bytes or as "80GB". By default that of this Trainer's GPU, if any.
+            strategy: The one to try first. By default this Trainer's.
+            only: Try no other.
+        """
+        return Planner(
+            trainer=self,
+            model=model,
+            loaders=[train_dataloaders, val_dataloaders],
+            datamodule=datamodule,
+            accelerator=accelerator or self._given_accelerator,
+            devices=devices,
+            num_nodes=num_nodes,
+            device_memory=device_memory,
+            strategy=strategy,
+            only=only,
+            say=self.print,
+        ).run()
 
     def save_checkpoint(
         self, filepath: FilePath, weights_only: bool | None = False, storage_options: Any = None

@@ -21,16 +21,16 @@ class Buffers:
     def __init__(self) -> None:
         self._storages: list[torch.UntypedStorage] = []
 
-    def take(self, size: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A tensor of this `size` and `dtype`, with any values."""
+    def take(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A tensor of this `size` and `dtype` on `device`, with any values."""
         needed = math.prod(size) * dtype.itemsize
         free = [own for own in self._storages if not torch_compat.is_in_use(own)]
         storage = max(free, key=torch.UntypedStorage.nbytes, default=None)
         if storage is None:
-            self._storages.append(storage := torch.UntypedStorage(needed))
+            self._storages.append(storage := torch.empty(needed, dtype=torch.uint8, device=device).untyped_storage())
         elif storage.nbytes() < needed:
             storage.resize_(0).resize_(needed)
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, [math.prod(size)], [1]).view(tuple(size))
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, [math.prod(size)], [1]).view(tuple(size))
 
 
 class Gather:
@@ -40,8 +40,8 @@ class Gather:
         self._buffers = buffers
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """The output, of this `size` and `dtype`. Its `device` is the CPU."""
-        return self._buffers.take(size, dtype)
+        """The output, of this `size` and `dtype` on `device`."""
+        return self._buffers.take(size, dtype, device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
         rows = torch_compat.bytes_of(output_tensor).view(group.size(), -1)
@@ -59,7 +59,11 @@ class Reduce:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         """First the input and then the output, of this `size` and `dtype` on `device`. The output is kept."""
         self._has_input = not self._has_input
-        return self._buffers.take(size, dtype) if self._has_input else torch.empty(size, dtype=dtype, device=device)
+        return (
+            self._buffers.take(size, dtype, device)
+            if self._has_input
+            else torch.empty(size, dtype=dtype, device=device)
+        )
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False

@@ -31,6 +31,8 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, main):
         quick = ["trainer.max_steps=1", "trainer.limit_val_batches=1", "trainer.accelerator=cpu", "verify_steps=1"]
         if command in ("compare", "export"):
             main(command, *words)
+        elif command == "plan":
+            assert "fits" in main(command, *words, "--only").out.splitlines()[-1]
         elif command in ("resume", "test") and "=" not in words[0]:
             main(command, *words, *quick)
         elif command in ("fit", "test", "verify") and "--multirun" not in words:

@@ -19,6 +19,7 @@ _COMMANDS = {
     "run": "run a Lightning script, unchanged, on instep's loop",
     "compare": "show the settings that differ between runs, their results and their curves",
     "export": "a checkpoint to safetensors, or a folder of predictions to .npy or parquet",
+    "plan": "what fits in memory under each strategy, on a cluster that you describe?",
     "verify": "does this experiment give the same numbers under this strategy?",
     "doctor": "can this machine run a distributed job?",
 }
@@ -30,6 +31,7 @@ examples:
   instep resume outputs/mine trainer.max_epochs=40
   instep test outputs/mine best
   instep compare outputs/mine outputs/other
+  instep plan experiment=detector trainer.devices=8 --device-memory 80GB
   instep run train.py --its-own-flag
   instep fit --config-dir conf experiment=mine
   instep fit --multirun optimizer.lr=1e-3,1e-2
@@ -88,6 +90,10 @@ def _dispatch(command: str, arguments: list[str]) -> int:
         from . import compare
 
         compare.main(arguments)
+    elif command == "plan":
+        from . import plan
+
+        return 0 if plan.main(arguments) else 1
     elif command == "export":
         from . import export
 

@@ -56,6 +56,27 @@ def _checked(built: Any, where: str) -> Any:
 
 def build(settings: dict[str, Any]) -> tuple[Any, Any, Any]:
     """The Trainer, the model and the data of `settings`. In `settings`, numbers that were in quotes become numbers."""
+    return trainer_of(settings), model_of(settings), data_of(settings)
+
+
+def strategy_of(settings: dict[str, Any]) -> Any:
+    """That of `settings`, or its name."""
+    strategy = settings.get("strategy") or "auto"
+    return strategy if isinstance(strategy, str) else _instantiate(strategy, "strategy")
+
+
+def model_of(settings: dict[str, Any]) -> Any:
+    """That of `settings`."""
+    return _instantiate(settings["model"], "model", **_model_arguments(settings))
+
+
+def data_of(settings: dict[str, Any]) -> Any:
+    """That of `settings`, if they have any."""
+    return _instantiate(settings["data"], "data") if settings.get("data") else None
+
+
+def trainer_of(settings: dict[str, Any]) -> Any:
+    """That of `settings`. It also seeds the global generators, for the model."""
     import numpy as np
     import torch
 
@@ -77,9 +98,8 @@ def build(settings: dict[str, Any]) -> tuple[Any, Any, Any]:
     callbacks = _named(settings, "callbacks")
     if not options.get("enable_checkpointing", True):
         callbacks.pop("checkpoint", None)
-    strategy = settings.get("strategy") or "auto"
     trainer = Trainer(
-        strategy=strategy if isinstance(strategy, str) else _instantiate(strategy, "strategy"),
+        strategy=strategy_of(settings),
         callbacks=_instantiate(callbacks, "callbacks"),
         logger=_instantiate(settings.get("logger") or {}, "logger") or False,
         **options,
@@ -88,8 +108,7 @@ def build(settings: dict[str, Any]) -> tuple[Any, Any, Any]:
         for seed in (random.seed, torch.manual_seed):
             seed(trainer.seed)
         np.random.seed(trainer.seed % 2**32)
-    model = _instantiate(settings["model"], "model", **_model_arguments(settings))
-    return trainer, model, _instantiate(settings["data"], "data") if settings.get("data") else None
+    return trainer
 
 
 def _named(settings: dict[str, Any], group: str) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def _origin(key: Key) -> tuple[int, ...]:
 def seed_all(key: Key, devices: Sequence[torch.device]) -> None:
     """Seed the host's generators and those of `devices` from `key`."""
     seed_host(key)
-    if devices[0] != _CPU:
+    if devices[0] != _CPU and devices[0].type != "cpu":  # the first is quicker, and this runs in every step
         module = torch.get_device_module(devices[0])
         for position, device in enumerate(devices):
             defaults = getattr(module, "default_generators", None)

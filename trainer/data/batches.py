@@ -107,6 +107,12 @@ class Splitter:
         """Copies of the first and the last of the `rows` samples of `batch`, for the zeros and ones in `order`."""
         return self._slice(batch, {count: [(count - 1) * own for own in order] for count in rows}, "batch")
 
+    def repeated(self, batch: Any, rows: Rows, count: int) -> tuple[Any, Rows]:
+        """`batch`, which holds `rows` samples, cut or repeated so that it has `count` from its first loader."""
+        wanted = tuple(max(1, own * count // rows[0]) for own in rows)
+        spans = {own: [row % own for row in range(new)] for own, new in zip(rows, wanted, strict=True)}
+        return batch if wanted == rows else self._slice(batch, spans, "batch"), wanted
+
     def _slice(self, node: Any, spans: Mapping[int, slice | list[int]], path: str) -> Any:
         if isinstance(node, SCALARS) or (isinstance(node, _ARRAYS) and node.ndim == 0):
             return node

@@ -1,12 +1,15 @@
 """From a loaded share to a batch on the device, through the user's transfer hooks."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from instep.core.lightning_compat import data_hook
 from instep.core.precision import Precision
+from instep.strategies import tree
+from instep.strategies.devices import is_host
 from instep.strategies.watchdog.heartbeat import Heartbeat
 
 from .batches import Splitter
@@ -39,7 +42,9 @@ class Transfer:
         self._before = data_hook(datamodule, model, "on_before_batch_transfer")
         self._move = data_hook(datamodule, model, "transfer_batch_to_device")
         self._after = data_hook(datamodule, model, "on_after_batch_transfer")
-        self._upload = None if device.type == "cpu" else Uploader(device, heartbeat or Heartbeat())
+        self._upload: Callable[[Any], Any] | None = None if is_host(device) else partial(tree.to_device, device=device)
+        if device.type != "cpu":
+            self._upload = Uploader(device, heartbeat or Heartbeat())
         self.has_hooks = bool(self._before or self._move or self._after)
         self._device = device
         self._precision = precision

@@ -274,7 +274,7 @@ def _fusable(group: dict[str, Any], sparse: set[Tensor]) -> bool:
     """A fused kernel silently gives wrong weights for a strided parameter."""
     plain = not (group.get("capturable") or group["differentiable"] or isinstance(group["lr"], Tensor))
     return plain and all(
-        (type(p) is torch.nn.Parameter or (type(p) is DTensor and not p.is_cpu))
+        (type(p) in torch_compat.PLAIN_PARAMETERS or (type(p) is DTensor and not p.is_cpu))
         and p.dtype in (torch.float32, torch.float64)
         and torch_compat.has_fused_optimizers(p.device.type)
         and p.is_contiguous()

@@ -97,7 +97,7 @@ def fit_loop(trainer: Facade, request: Request, parts: Parts, kind: type[FitLoop
 
 def evaluation_loop(trainer: Facade, parts: Parts, stage: str, in_fit: bool = False) -> EvaluationLoop:
     """The loop of `stage`, "validation" or "test", for `trainer` from `parts`. It runs alone, or `in_fit`."""
-    return EvaluationLoop(stage=stage, in_fit=in_fit, **_evaluation_parts(trainer, parts))
+    return EvaluationLoop(stage=stage, in_fit=in_fit, **evaluation_parts(trainer, parts))
 
 
 def _way_on(trainer: Facade, request: Request, path: str) -> str:
@@ -157,12 +157,13 @@ def prediction_loop(trainer: Facade, request: Request, parts: Parts) -> Predicti
     keeps = request.return_predictions
     assert trainer.active_run is not None
     trainer.active_run.prediction = PredictionLoop(
-        stage="predict", in_fit=False, folder=folder, keeps_outputs=keeps, **_evaluation_parts(trainer, parts)
+        stage="predict", in_fit=False, folder=folder, keeps_outputs=keeps, **evaluation_parts(trainer, parts)
     )
     return trainer.active_run.prediction
 
 
-def _evaluation_parts(trainer: Facade, parts: Parts) -> dict[str, Any]:
+def evaluation_parts(trainer: Facade, parts: Parts) -> dict[str, Any]:
+    """What any evaluation loop takes from `trainer` and `parts`."""
     return {
         "model": parts.model,
         "batcher": parts.batcher,

@@ -29,9 +29,10 @@ from instep.loops.reporter import Answer, Reporter
 from instep.metrics import torchmetrics_compat
 from instep.metrics.logs import Logs
 from instep.optim.optimizers import Optimizers
+from instep.step.memory_retry import is_out_of_memory
 from instep.strategies import mapped, torch_compat, tree
 from instep.strategies.distributed.world import World
-from instep.strategies.errors import OUT_OF_MEMORY, ConfigError, Interrupted, RankDiedError
+from instep.strategies.errors import OUT_OF_MEMORY, SEE_PLAN, ConfigError, Interrupted, RankDiedError
 from instep.strategies.launch.job import RankContext
 from instep.strategies.watchdog.heartbeat import Phase
 
@@ -88,7 +89,7 @@ class Job:
             registry, wrapping = StateRegistry(rank.world), Wrapping(self.model, trainer.strategy)
             outcome = self._run(rank, registry, wrapping, cleanup)
             if request.command == "fit" and not outcome.searched_only:
-                outcome.end_of_fit = registry.save(*END_OF_FIT)
+                outcome.end_of_fit = registry.save(*END_OF_FIT, everywhere=rank.in_caller)
                 if not rank.in_caller and rank.world.rank == 0:  # the caller may never need it
                     outcome.end_of_fit = mapped.state_on_disk(outcome.end_of_fit, rank.folder)
                 on_own_parameters = rank.in_caller and not trainer.strategy.alters_model
@@ -146,6 +147,8 @@ class Job:
             logs.writer.close("failed")
             if (explanation := trainer.strategy.explain(error)) is not None:
                 raise ConfigError(explanation) from error
+            if is_out_of_memory(error):
+                error.add_note(f"instep:{SEE_PLAN}")
             if death is not None:
                 where = f"A loader worker of rank {world.rank} {death} at step {trainer.global_step}."
                 raise RankDiedError(where + OUT_OF_MEMORY * ("SIGKILL" in death)) from error
@@ -222,7 +225,7 @@ class Job:
             say("The run had already reached max_epochs or max_steps. Raise the limit to train further.")
         parts.hooks.call("on_fit_end")
         metrics = trainer.run_results.callback
-        seconds = world.gather(summaries.seconds_spent(world.heartbeat), "the end of the fit")
+        seconds = world.gather_to_first(summaries.seconds_spent(world.heartbeat), "the end of the fit")
         constraints = standing.report(self.model, metrics)
         if checkpoint is not None and (note := checkpoint.note_on_best(self.model)):
             constraints.append(note)

@@ -12,7 +12,7 @@ from instep.data.batches import digest
 from instep.step.snapshot import can_be_restored, is_machinery
 from instep.strategies import mapped, recompute, regions, torch_compat, tree
 from instep.strategies.base import Strategy
-from instep.strategies.changes import ITEMS, Change, Contents
+from instep.strategies.changes import ITEMS, Change, Contents, replace_in
 from instep.strategies.object_graph import ObjectGraph
 
 from . import averaged_weights
@@ -161,22 +161,7 @@ class Wrapping:
         for shard in shards if all(own == layouts[0] for own in layouts) else ():
             whole = regions.whole_of(shard).cpu()
             wholes[id(shard)] = nn.Parameter(whole, shard.requires_grad) if isinstance(shard, nn.Parameter) else whole
-
-        def whole_of(value: Any) -> Any:
-            return (
-                tuple(map(whole_of, value))
-                if type(value) is tuple and wholes.keys() & map(id, value)
-                else wholes.get(id(value), value)
-            )
-
-        for holder in filter(can_be_restored, graph.objects):
-            now, wanted = Contents(holder), Contents(holder)
-            wanted.attributes = {name: whole_of(own) for name, own in now.attributes.items()}
-            if isinstance(now.items, dict):
-                wanted.items = {whole_of(key): whole_of(own) for key, own in now.items.items()}
-            elif now.items is not None:
-                wanted.items = list(map(whole_of, now.items))
-            now.change_to(wanted).apply()
+        replace_in(filter(can_be_restored, graph.objects), wholes)
 
     def _whole_weights(self) -> dict[Tensor, Tensor]:
         """By the user's parameter. The model's own `state_dict` may leave some out, so that is the second choice."""

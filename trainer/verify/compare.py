@@ -29,7 +29,7 @@ def verify(trainer: Any, make_trainer: Callable[..., Any], model: Any, data: Map
     """`Trainer.verify` for `trainer`, with `data` as arguments of `fit`. `make_trainer` makes one for each run."""
     if not isinstance(steps, int) or steps < 1:
         raise ConfigError(f"steps={steps!r} is not valid. It must be a whole number from 1.")
-    comparison = Comparison(trainer, make_trainer, model, data, steps, list(filter(_takes_part, trainer.callbacks)))
+    comparison = Comparison(trainer, make_trainer, model, data, steps, list(filter(takes_part, trainer.callbacks)))
     while True:
         try:
             verdict = comparison.verdict()
@@ -52,8 +52,8 @@ def verify(trainer: Any, make_trainer: Callable[..., Any], model: Any, data: Map
     return verdict
 
 
-def _takes_part(callback: Any) -> bool:
-    """Callbacks that only save, stop or report are left out."""
+def takes_part(callback: Any) -> bool:
+    """Whether a trial run needs `callback`. Those that only save, stop or report are left out."""
     saves_or_stops = any(lightning_compat.is_callback(callback, kind) for kind in ("Checkpoint", "EarlyStopping"))
     averages = lightning_compat.is_callback(callback, "WeightAveraging")
     return averages or not (saves_or_stops or lightning_compat.is_stock_callback(callback))

@@ -24,11 +24,15 @@ _OPENED_ITEMS = 10_000
 
 
 class Preserved:
-    """A copy of all that a fit may change in `roots`, at any depth. In `data`, large arrays are left out."""
+    """A copy of all that a fit may change in `roots`, at any depth. In `data`, large arrays are left out.
 
-    def __init__(self, roots: Mapping[str, object], data: Mapping[str, object]) -> None:
+    Without `with_weights`, so are the parameters.
+    """
+
+    def __init__(self, roots: Mapping[str, object], data: Mapping[str, object], with_weights: bool = True) -> None:
         graph = ObjectGraph({**roots, **data}, is_machinery, code=True, longest=_OPENED_ITEMS)
         objects = [own for own in graph.objects if can_be_restored(own)]
+        objects = [own for own in objects if with_weights or not isinstance(own, nn.Parameter)]
         self._contents = [
             Contents(own) for own in objects if not isinstance(own, ModuleType) or is_own_module(own.__name__)
         ]
