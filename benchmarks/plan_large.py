@@ -28,7 +28,7 @@ def main():
     trainer.print = lambda text: (print(text, flush=True), times.append(time.perf_counter()))
     model, data, began = Llama(), DataLoader(torch.randint(32_000, (2048, 2048)), 256), time.perf_counter()
     trainer.plan(model, data, devices=8, num_nodes=8, device_memory="80GB")
-    rows = times[1:-1]
+    rows = times[:-1]
     seconds = [f"{end - start:.0f}" for start, end in zip([began, *rows], rows, strict=False)]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(f"\nSeconds for each candidate: {', '.join(seconds)}. The process's peak: {peak:.2f} GB.")

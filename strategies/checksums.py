@@ -9,6 +9,7 @@ from . import regions
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MIXED = 0x2545F4914F6CDD1D
 _CHUNK = 1 << 20
+_SUMMED, _MOST_PARTS = 1 << 16, 16
 FINGERPRINTS = 1 << 64
 
 
@@ -20,7 +21,11 @@ def checksum(tensor: Tensor) -> Tensor:
         return torch.zeros((), dtype=torch.int64)
     values = values.dequantize() if values.is_quantized else values.to_dense()
     real = torch.view_as_real(values) if values.is_complex() else values
-    return real.view(_INTEGERS[real.element_size()]).sum(dtype=torch.int64)
+    bits = real.view(_INTEGERS[real.element_size()])
+    if bits.numel() <= _SUMMED:
+        return bits.sum(dtype=torch.int64)
+    parts = max(_SUMMED, bits.numel() // _MOST_PARTS)  # the sum makes a copy in int64
+    return torch.stack([own.sum(dtype=torch.int64) for own in bits.reshape(-1).split(parts)]).sum()
 
 
 def fingerprint(tensor: Tensor) -> int:

@@ -11,6 +11,7 @@ from instep.strategies.base import Strategy
 from instep.strategies.devices import DeviceSpec
 from instep.strategies.distributed.link import barrier_on
 from instep.strategies.errors import ConfigError
+from instep.strategies.launch import roll_call
 from instep.strategies.launch.fork_server import server
 from instep.strategies.launch.job import Layout
 
@@ -297,7 +298,8 @@ class Trainer(Caller):
 
     def unwatched(self) -> AbstractContextManager[None]:
         """A context in which no time limit runs, for long scoring or downloads."""
-        return self.strategy.world.heartbeat.unwatched()
+        between_calls = roll_call.current() if self.active_run is None else None
+        return (between_calls or self.strategy.world.heartbeat).unwatched()
 
     # The defaults. The drop-in has Lightning's in their place.
 

@@ -82,7 +82,15 @@ def connect_on_demand(ranks: int) -> None:
 def adopt_group() -> Callable[[], None]:
     """Note that we have made the default group. Returns what closes it, for the end of the process."""
     _ours.add(dist.group.WORLD)
-    return _close_group
+    ending = threading.Event()
+    closer = threading.Thread(target=_close_group, args=[ending], daemon=True)
+    closer.start()  # some releases of Python start no thread once the process is ending
+
+    def close() -> None:
+        ending.set()
+        closer.join(_SECONDS_TO_CLOSE)
+
+    return close
 
 
 def is_ours() -> bool:
@@ -98,12 +106,9 @@ def noting_failure() -> Iterator[None]:
     _failed.clear()
 
 
-def _close_group() -> None:
+def _close_group(ending: threading.Event) -> None:
     """Destroying a group waits for its collectives, and so for the other ranks. After an error, it is aborted."""
+    ending.wait()
     if dist.is_initialized() and is_ours():
         failed = _failed.is_set() or hasattr(sys, "last_value")
-        thread = threading.Thread(
-            target=torch_compat.abort_groups if failed else dist.destroy_process_group, daemon=True
-        )
-        thread.start()
-        thread.join(_SECONDS_TO_CLOSE)
+        torch_compat.abort_groups() if failed else dist.destroy_process_group()

@@ -8,7 +8,6 @@ import time
 import warnings
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import cache
 from typing import TypeVar
 
 import torch
@@ -23,12 +22,15 @@ from instep.strategies.watchdog.heartbeat import Heartbeat
 from instep.strategies.watchdog.sidecar import watched
 from instep.strategies.watchdog.watcher import WatchTarget
 
+from . import roll_call
 from .cluster import Cluster
 from .job import Job, RankContext, Supervision
 
 T = TypeVar("T")
 
-_LOST = re.compile(r"Connection (closed|reset)|Broken pipe|No route to host|remote process exited|imed out")
+_LOST = re.compile(
+    r"Connection (closed|reset)|Broken pipe|No route to host|remote process exited|imed out|Failed to recv"
+)
 
 
 def join(
@@ -42,7 +44,12 @@ def join(
             with watched(heartbeat, limits, WatchTarget(supervision.folder, cluster.rank, cluster.size)):
                 bind(devices[0])
                 with heartbeat.waiting:
-                    _connect(cluster, devices, backend, timeout)
+                    if (known := roll_call.current()) is None:
+                        _connect(cluster, devices, backend, timeout)
+                    else:
+                        known.wait_for_all(heartbeat, limits)
+                if link.is_ours():
+                    torch_compat.set_timeout(dist.group.WORLD, timeout)
                 world = DistributedWorld(heartbeat, devices[0], timeout, cluster.local_rank, cluster.node_rank, True)
                 folder = world.broadcast(supervision.folder, tag="start-up")
                 meeting = _arrange_watchers(world)
@@ -66,10 +73,9 @@ def _connect(cluster: Cluster, devices: Sequence[torch.device], backend: str | N
     """The default group stays until the process ends, for later calls and for the user's own collectives."""
     link.connect_on_demand(cluster.size)
     if dist.is_initialized():
-        if link.is_ours():
-            torch_compat.set_timeout(dist.group.WORLD, timeout)
-        else:
-            _meet_in_users_group(cluster)
+        store = _fresh(torch_compat.default_store(), cluster)
+        _meet(store, cluster, ())
+        roll_call.begin(store)
         return
     url = "env://" if cluster.address is None else "tcp://{}:{}".format(*cluster.address)
     store, _, _ = next(dist.rendezvous(url, cluster.rank, cluster.size, timeout=timeout))
@@ -84,11 +90,7 @@ def _connect(cluster: Cluster, devices: Sequence[torch.device], backend: str | N
     backend = backend or default_backend(devices[0], bool(shared))
     dist.init_process_group(backend, store=store, rank=cluster.rank, world_size=cluster.size, timeout=timeout)
     atexit.register(link.adopt_group())
-
-
-@cache
-def _meet_in_users_group(cluster: Cluster) -> None:
-    _meet(_fresh(torch_compat.default_store(), cluster), cluster, ())
+    roll_call.begin(store)
 
 
 def _meet(store: dist.Store, cluster: Cluster, devices: Sequence[torch.device]) -> str | None:

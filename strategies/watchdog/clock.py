@@ -9,8 +9,8 @@ from datetime import timedelta
 from .heartbeat import Phase
 from .probe import Contact, RankStatus
 
-_LONGEST_TICK = 1.0  # a longer gap means that the watcher was suspended along with the job
-_EARLIEST_NOTICE = 30.0
+LONGEST_TICK = 1.0  # a longer gap means that the watcher was suspended along with the job
+EARLIEST_NOTICE = 30.0
 _LONGEST_COLLECTIVE = timedelta(days=20)
 
 
@@ -52,7 +52,7 @@ class StallClock:
     def tick(self, seen: Sequence[RankStatus]) -> None:
         """Take in the ranks as they were just `seen`, and choose the limit that applies."""
         now = time.monotonic()
-        passed, self._time = min(now - self._time, _LONGEST_TICK), now
+        passed, self._time = min(now - self._time, LONGEST_TICK), now
         beats = {rank.rank: rank.beat for rank in seen}
         moved = any(beat > self._beats.get(rank, -1) for rank, beat in beats.items())  # not if one is only out of sight
         if moved or any(rank.unwatched and rank.contact == Contact.HEARD for rank in seen):
@@ -85,7 +85,7 @@ class StallClock:
         """True once for each stall that is well beyond the usual."""
         usual = 10 * (self._usual or 0.0) if self.limit_name == "hang_timeout" else math.inf
         due = not self._noticed and self.limit < math.inf
-        due = due and self.quiet >= min(max(_EARLIEST_NOTICE, usual), self.limit / 2)
+        due = due and self.quiet >= min(max(EARLIEST_NOTICE, usual), self.limit / 2)
         self._noticed |= due
         return due
 

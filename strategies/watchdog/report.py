@@ -44,6 +44,7 @@ def notice(seen: Sequence[RankStatus], clock: StallClock) -> str:
     """The early warning of a stall, from the ranks that were `seen` and the `clock`."""
     seen = _with_hosts(_with_hidden_waits(seen))
     behind = "; ".join(_lines(_at_fault(seen), _doing, " (and likewise {})"))
+    behind = f"{_ranks(seen)} still cannot reach all the others" if _is_connecting(seen, clock) else behind
     ending = "ends" if clock.limits.fatal else "is diagnosed"
     return (
         f"instep: no progress for {clock.quiet:.0f} s: {behind}. "
@@ -57,7 +58,10 @@ def diagnose(seen: Sequence[RankStatus], clock: StallClock, folder: str, acceler
     at_fault = _at_fault(seen)
     others = {rank.rank for rank in seen} - {rank.rank for rank in at_fault}
     lines = [f"No progress for {clock.quiet:.0f} s ({clock.limit_name}={clock.limit:g})."]
-    lines += _lines(at_fault, lambda rank: f"{_AT_FAULT}{_doing(rank)}{_place(rank)}.", _LIKEWISE)
+    if _is_connecting(seen, clock):
+        lines += _lines(at_fault, lambda rank: f"Rank {_name(rank)} waits for the others{_place(rank)}.", _LIKEWISE)
+    else:
+        lines += _lines(at_fault, lambda rank: f"{_AT_FAULT}{_doing(rank)}{_place(rank)}.", _LIKEWISE)
     lines += _lines([rank for rank in seen if rank.rank in others], _bystander, _LIKEWISE)
     if len(seen) < clock.ranks:
         lines.append(f"{clock.ranks - len(seen)} rank(s) cannot be seen from here: read their own output too.")
@@ -69,7 +73,8 @@ def diagnose(seen: Sequence[RankStatus], clock: StallClock, folder: str, acceler
         for stack, alike in _grouped(seen, lambda rank: rank.stack or "").items()
     ]
     if within_seconds(_write, path, "\n".join(lines) + "".join(stacks)):
-        return "\n".join([*lines, f"Every rank's stack is in {path}"])
+        whose = "Every rank's stack is" if len(seen) == clock.ranks else "The stacks that can be seen are"
+        return "\n".join([*lines, f"{whose} in {path}"])
     return "\n".join([*lines, "".join(stacks[:_MOST_LINES])])
 
 
@@ -154,6 +159,13 @@ def _waits(rank: RankStatus) -> bool:
     return rank.waiting or (bool(frames) and "/torch/distributed/" in frames[0][0])
 
 
+def _is_connecting(seen: Sequence[RankStatus], clock: StallClock) -> bool:
+    """Whether the ranks that were `seen` only wait for others to start, so that none of them is to blame."""
+    return len(seen) < clock.ranks and all(
+        _waits(rank) and rank.phase == Phase.STARTUP and rank.contact == Contact.HEARD for rank in seen
+    )
+
+
 def _at_fault(seen: Sequence[RankStatus]) -> list[RankStatus]:
     places = Counter((rank.step, rank.phase) for rank in seen)
     for contact in (Contact.ENDED, Contact.SILENT):
@@ -222,7 +234,7 @@ def _advice(at_fault: RankStatus, seen: Sequence[RankStatus], clock: StallClock,
             "Every rank waits in a collective, so their calls do not match. Make each collective (barrier, "
             "all_reduce, save_checkpoint, a metric's compute) on every rank, in the same order."
         )
-    if _waits(at_fault) and at_fault.phase == Phase.STARTUP and len(seen) < clock.ranks:
+    if _is_connecting(seen, clock):
         return (
             "The ranks have not all connected. Check that each was started and reaches the first machine, and name "
             "the network to use in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."

@@ -3,16 +3,20 @@
 import copy
 import inspect
 import json
+import os
+import random
 import shlex
 import threading
+from pathlib import Path
 
+import numpy as np
 import plan_accuracy
 import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
 from kit import Regression, Stream, assert_matches_plain, assert_same, drop_in, loader, pairs, trainer, write
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, callbacks
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -222,6 +226,123 @@ def test_what_a_callback_holds_and_a_larger_validation_batch_count():
     assert found.memory.activations >= 3 * 5000 * 4 * WIDTH
 
 
+def test_every_validation_loader_counts():
+    class Validating(Stack):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.layers(batch[0] if dataloader_idx == self.plain else batch["x"])
+
+    peaks = []
+    for plain, order in enumerate((1, -1)):
+        model, named = Validating(), DataLoader([{"x": own} for own in torch.randn(5000, WIDTH)], 5000)
+        model.plain = plain
+        peaks.append(trainer(precision=32).plan(model, data(), [data(), named][::order], only=True).estimates[0].peak)
+    assert min(peaks) > 4 * 5000 * 4 * WIDTH  # the batch, and a layer's input, product and output
+
+
+def test_a_gather_has_the_rows_of_all_micro_batches():
+    class Contrastive(Stack):
+        def loss(self, output, target):
+            gathered = self.all_gather(output, sync_grads=True)
+            return (output @ gathered.T).logsumexp(1).mean()
+
+    found = estimate(Contrastive(), "ddp", 2, batch=8000, micro_batch_size=500)
+    assert 3 < found.memory.activations / (500 * 8000 * 4) < 7  # in matrices of scores
+
+
+def test_the_users_files_are_left_as_they_were():
+    class Saving(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            torch.save(module.state_dict(), "latest.pt")
+            np.savez("rows.npz", module.layers[0][0].weight.numpy(force=True))
+            Path("new.txt").write_text(Path("rows.npz").read_text())
+            os.replace("new.txt", "best.txt")
+            Path("old.pt").unlink()
+            trainer.save_checkpoint("own.ckpt")
+
+    names = ["latest.pt", "rows.npz", "best.txt", "old.pt", "own.ckpt"]
+    for name in names:
+        write(name, name)
+    before = {own: own.read_bytes() for own in Path().glob("*.*")}
+    plan = planned(Stack(), callbacks=Saving())
+    assert plan.estimates[0].problem is None
+    assert "writes or removes `own.ckpt`, `latest.pt`, `rows.npz` and 3 more" in str(plan)
+    assert {own: own.read_bytes() for own in Path().glob("*.*")} == before
+
+
+class Late(Stack):
+    def training_step(self, batch, batch_idx):
+        return self.layers[: DEPTH if batch_idx > 5 else 1](batch[0]).mean()
+
+
+class Keeping(Stack):
+    def on_fit_start(self):
+        self.kept = []
+
+    def loss(self, output, target):
+        self.kept.append(output.detach())
+        return output.mean()
+
+
+class KeepingTheLast(Stack):
+    def loss(self, output, target):
+        self.last = output.detach()
+        return output.mean()
+
+
+class Drawing(Stack):
+    def loss(self, output, target):
+        return output.repeat(random.choice([1, 9]), 1).mean()
+
+
+class Unfreezing(Stack):
+    def setup(self, stage):
+        self.layers[0].requires_grad_(False)
+
+    def on_train_epoch_start(self):
+        self.layers[0].requires_grad_(self.current_epoch > 0)
+
+
+def test_what_later_steps_may_add_is_counted_or_named():
+    late = planned(Late(), "ddp", 2, memory="1GB")
+    assert late.estimates[0].memory.optimizer >= 2 * WEIGHTS
+    assert late.estimates[0].memory.gradients >= WEIGHTS
+    assert late.estimates[0].checkpoint == near(3 * WEIGHTS)
+    for plan, doubt in [
+        (late, "`layers.1.0.weight`, `layers.2.0.weight`, `layers.3.0.weight` had no update"),
+        (planned(Keeping(), batch=100, memory="1GB"), "Each train batch leaves 102 kB more on the device, or 205 kB"),
+        (planned(Drawing(), memory="1GB"), "The step draws from `random`"),
+        (planned(Unfreezing(), memory="1GB"), "If `Unfreezing.on_train_epoch_start` unfreezes them"),
+        (planned(Stack(), memory="1GB", callbacks=callbacks.StochasticWeightAveraging(0.1)), "was left out"),
+    ]:
+        assert [doubt in own for own in plan.doubts] == [True], doubt
+        assert str(plan).endswith("It probably fits as it is.")
+    assert not planned(KeepingTheLast(), batch=100).doubts
+
+
+def test_a_fixed_batch_size_sparse_gradients_and_lightnings_average():
+    class Fixed(Stack):
+        def loss(self, output, target):
+            return output.view(8, WIDTH).mean()
+
+    class Sparse(Stack):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Embedding(WIDTH, WIDTH, sparse=True)
+
+        def training_step(self, batch, batch_idx):
+            return self.layers(batch[1]).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SparseAdam(self.parameters())
+
+    fixed = planned(Fixed(), memory="1GB")
+    assert (fixed.estimates[0].fits, fixed.estimates[0].largest_micro_batch) == (True, 8)
+    assert line_of(Fixed.loss) in str(fixed)
+    assert estimate(Sparse()).checkpoint == 3 * LAYER
+    if hasattr(callbacks, "WeightAveraging"):
+        assert estimate(Stack(), callbacks=callbacks.WeightAveraging()).memory.weights == near(2 * WEIGHTS)
+
+
 def test_manual_optimisation_streams_and_the_drop_ins_batches():
     class Manual(Regression):
         def __init__(self):
@@ -282,8 +403,13 @@ def test_mistakes_are_named(main):
             sizes.parse(given)
     assert "`big` is no key=value" in main("plan", "big", status=2).err
     assert "num_nodes=0 is not valid" in main("plan", "trainer.num_nodes=0", status=2).err
-    with pytest.raises(instep.ConfigError, match="has no data"):
-        trainer().plan(Stack())
+    for devices in (1, 2):
+        with pytest.raises(instep.ConfigError, match="has no data"):
+            trainer().plan(Stack(), devices=devices)
+    own, other = trainer().plan(Stack(), data(), devices=2, strategy=FSDP(["absent"])).estimates[:2]
+    assert "absent" in own.problem
+    assert other.peak
+    assert "Make a new one for the real run" in str(trainer().plan(Stack(), iter(list(data())), only=True))
     with pytest.raises(instep.ConfigError, match=r"Trainer\(\).plan\(model, loader, num_nodes=4"):
         trainer(2, num_nodes=4)
 

@@ -197,3 +197,35 @@ def test_slurms_tasks_are_joined_with_few_sockets_and_one_that_fails_does_not_wa
     assert {own[5] for own in ranks} == {2 * 3600}
     assert "KeyError: 'my own mistake'" in err
     assert "At fault: rank 1 has ended" in err
+
+
+def test_a_rank_that_is_busy_or_gone_between_two_calls():
+    script = """
+        def calls(between):
+            torch.manual_seed(0)
+            own, model = trainer("ddp", devices="auto", phase_timeout=20), Regression()
+            own.fit(model, loader())
+            own.phase_timeout = 20 if between is None else 3
+            if own.global_rank == 1 and between == "gone":
+                return
+            if own.global_rank == 1 and between == "busy":
+                with own.unwatched():
+                    time.sleep(6)
+            if between is None and own.global_rank == 0:
+                os._exit(0)
+            time.sleep(between is None)
+            try:
+                own.validate(model, loader())
+            except Exception as error:
+                note("errors", [type(error).__name__, str(error), *getattr(error, "__notes__", ())])
+
+        for between in ("busy", "gone", None):
+            where = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": free_port()}
+            ranks = [where | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(2)]
+            assert in_ranks(ranks, lambda: calls(between)) == [0, 0]
+    """
+    run(sys.executable, write("script.py", textwrap.dedent(FORKED) + textwrap.dedent(script)))
+    gone, first_gone = sorted(notes("errors"), reverse=True)
+    assert gone[0] == "HangError"
+    assert "At fault: rank 1 did not begin this call" in gone[1]
+    assert "has lost its connection to another rank" in first_gone[2]

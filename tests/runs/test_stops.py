@@ -94,13 +94,19 @@ def test_a_stop_outlives_the_ranks_and_prevents_a_restart(end):
     assert len(notes("starts")) == 2
 
 
-@pytest.mark.parametrize("strategy", ["single", "ddp"])
+@pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp"])
 def test_a_stop_does_not_wait_for_a_validation_and_the_resume_runs_it_whole(strategy):
     class Stopping(Resumable):
         stops = False
 
         def val_dataloader(self):
             return loader(400, 4)
+
+        def on_validation_start(self):
+            pass
+
+        def on_validation_end(self):
+            assert not self.stops
 
         def validation_step(self, batch, batch_idx):
             self.log("val/loss", self.errors(batch).mean(), on_step=True, on_epoch=True)

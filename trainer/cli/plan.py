@@ -62,7 +62,7 @@ def _plan(settings: dict[str, Any], given: argparse.Namespace) -> Any:
     try:
         with empty_weights():
             model = instantiate.model_of(settings)
-    except ConfigError:  # its constructor may read its weights
+    except (ConfigError, RuntimeError):  # its constructor may read or replace its weights
         model = instantiate.model_of(settings)
     return Planner(
         trainer=trainer,

@@ -163,7 +163,7 @@ class EmptyTensor(Tensor):
                         args = args[0], torch.empty(args[1].shape, dtype=args[1].dtype, device="meta").copy_(args[1])
                     result = func(*args, **kwargs or {})
             except (RuntimeError, TypeError) as error:
-                if "meta" not in str(error):
+                if "meta" not in str(error) and "incompatible tensor type" not in str(error):
                     raise
                 line = at_own_line(traceback.walk_stack(sys._getframe()))
                 raise ConfigError(

@@ -190,11 +190,11 @@ class EvaluationLoop:
         try:
             getattr(module, f"on_{self.stage}_model_eval")()
             stopped = None
-            try:
-                with self._without_gradients(), self.model.strategy.evaluating(self.model.wrapped):
+            with self._without_gradients(), self.model.strategy.evaluating(self.model.wrapped):
+                try:
                     yield
-            except Stopped as error:  # the hook below may have weights to put back
-                stopped = error
+                except Stopped as error:  # the strategy, and the hook below, may have weights to put back
+                    stopped = error
             if hook := self.hooks.override(f"on_{self.stage}_model_train"):
                 modes = {}
                 hook()

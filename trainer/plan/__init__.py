@@ -3,6 +3,11 @@
 planner.py        tries the candidates, and chooses the simplest that fits
 candidates.py     which strategies and meshes are worth trying
 trial.py          one candidate: the real `build`, and a few updates
+loops.py          the real loops, on given batches
+batches.py        those batches
+state.py          weights, gradients and optimiser state
+doubts.py         signs that a real run will take more
+files.py          keeps the user's code from saving fakes
 search.py         the largest micro-batch that fits
 stand_ins.py      puts fakes in the place of the user's weights
 fake_devices.py   runs each operator without its data

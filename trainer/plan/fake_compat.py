@@ -1,6 +1,7 @@
 """The private names of torch with which a step runs on fake tensors."""
 
 import importlib
+import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -79,10 +80,10 @@ def returned_by_collective(operator: Any, args: Sequence[Any]) -> Any:
 def group_size(args: Sequence[Any]) -> int:
     """That of the process group among a collective's `args`."""
     for own in args:
-        if isinstance(own, torch.ScriptObject) and "ProcessGroup" in own._type().qualified_name():  # type: ignore[attr-defined]
+        if isinstance(own, torch.ScriptObject) and "ProcessGroup" in own._type().qualified_name():
             return int(dist.ProcessGroup.unbox(own).size())
-    last = args[-1]
-    return int((c10d._resolve_process_group(last) if isinstance(last, str) else last).size())
+    last: Any = args[-1]
+    return int((last if hasattr(last, "size") else c10d._resolve_process_group(last)).size())
 
 
 def accumulates_gradient() -> bool:
@@ -116,6 +117,9 @@ def patched(read: Callable[[Tensor], Tensor], on_resize: Callable[[torch.Untyped
         Tensor.data.__set__(tensor, data)  # type: ignore[attr-defined]
         tensor.fake_device = data.device
 
+    def swap(one: Tensor, other: Tensor) -> None:  # as `Module.to` does. Torch's fails for a tensor with a weakref.
+        one.data = other.data
+
     methods = {
         "numpy": lambda tensor, **_: read(tensor).numpy(),
         "tolist": lambda tensor: read(tensor).tolist(),
@@ -127,9 +131,21 @@ def patched(read: Callable[[Tensor], Tensor], on_resize: Callable[[torch.Untyped
         for name, method in methods.items():
             stack.enter_context(replaced(FakeTensor, name, method))
         stack.enter_context(replaced(torch.UntypedStorage, "resize_", resized))
+        stack.enter_context(replaced(torch.utils, "swap_tensors", swap))
+        stack.enter_context(
+            replaced(logging.getLogger(fake_tensor.__name__), "disabled", True)
+        )  # errors are raised too
         stack.enter_context(replaced(sharding, "_get_device_from_mesh", lambda _: torch.device("cpu", 0)))
         if hasattr(checks := sys.modules.get("transformers.utils.import_utils"), "is_fake_tensor"):
             stack.enter_context(replaced(checks, "is_fake_tensor", lambda _: False))  # it would build masks it can skip
+        yield
+
+
+@contextmanager
+def saving_replaced(open_file: Callable[[Any], Any]) -> Iterator[None]:
+    """In this context, `torch.save` only enters the context that `open_file` gives for its target."""
+    saving = torch.serialization
+    with replaced(saving, "_open_zipfile_writer", open_file), replaced(saving, "_save", lambda *_: None):
         yield
 
 

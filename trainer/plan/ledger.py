@@ -99,6 +99,10 @@ class Ledger:
             if fake_compat.is_fake(own) and (block := block_of(own)) is not None:
                 block.purpose = purpose
 
+    def live(self) -> int:
+        """The bytes on all devices now."""
+        return sum(block.size for block in list(self._live) if block.device is not None)
+
     def restart(self) -> None:
         """Forget the peaks so far."""
         self._changes = [(block, block.size) for block in list(self._live)]

@@ -30,7 +30,7 @@ from instep.strategies.launch.job import Layout, RankContext
 from instep.strategies.launch.signals import StopRequest
 from instep.verify.compare import takes_part
 
-from . import candidates, fake_compat, sizes, stand_ins
+from . import candidates, doubts, fake_compat, sizes, stand_ins
 from .candidates import Candidate, Structure
 from .fake_devices import FakeDevices
 from .mirror import MirrorWorld
@@ -65,6 +65,7 @@ class Planner:
         if type(nodes) is not int or nodes < 1:
             raise ConfigError(f"num_nodes={nodes!r} is not valid. It must be a whole number from 1.")
         count = None if self.devices is None else parse_devices(self.devices)
+        self._counts_own_devices = self.devices is not None and not count
         count = len(count) if isinstance(count, list) else count or trainer.num_devices
         self._module = torch_compat.uncompiled(self.model) if isinstance(self.model, nn.Module) else self.model
         trains = not lightning_compat.is_module(self._module) or lightning_compat.override(
@@ -83,6 +84,10 @@ class Planner:
         self._tried: list[Candidate] = []
         self._notes: dict[str, None] = {}
         self._of_data: dict[str, None] = {}
+        self._kept_files: dict[str, None] = {}
+        self._refusal: str | None = None
+        """Why the user's own strategy cannot run."""
+        self._said = 0
 
     def _on_gpus(self) -> bool:
         """A cluster is taken to have them, unless the user says "cpu"."""
@@ -111,11 +116,14 @@ class Planner:
             if plan.budget is None or self._simplest("exact") or all(own.peak is None for own in plan.estimates):
                 break
             self._try(candidate)
+        if self._refusal is not None and all(own.memory is None for own in plan.estimates):
+            raise ConfigError(self._refusal)
+        plan.doubts = list(dict.fromkeys(plan.doubts))
         plan.best = best = self._simplest("exact") or self._simplest("inexact")
         if best is not None and not best.fits and best.share and best.largest_micro_batch:
             passes = -(-best.share // best.largest_micro_batch)
             plan.micro_batch_size = -(-best.share // passes)  # as many passes as the largest would take, and even ones
-        plan.notes = [*self._notes, *self._general_notes()]
+        plan.notes = [*self._notes, *self._general_notes(), *plan.doubts]
         self.say(plan.ending())
         return plan
 
@@ -138,8 +146,9 @@ class Planner:
         try:
             self._run_trial(strategy, estimate)
         except ConfigError as error:
-            if configured is not None and not self._is_of_strategy(error):
-                raise
+            if (configured is not None and self.only) or str(error) == self._refusal:
+                raise  # no strategy helps, so the user must mend it first
+            self._refusal = str(error) if configured is not None else self._refusal
             estimate = Estimate(candidate.name, candidate.options, estimate.is_configured, problem=str(error))
         except Exception as error:
             if configured is not None:
@@ -148,17 +157,13 @@ class Planner:
             estimate = Estimate(candidate.name, candidate.options, problem=f"{type(error).__name__}: {first_line}")
         gc.collect()
         if estimate.memory is not None and estimate.problem is not None:
-            self._notes[f"The step cannot run on fake tensors, so its activations are unknown. {estimate.problem}"] = (
-                None
-            )
-        if not self._plan.estimates:
-            self.say(self._plan.heading())
+            failure = "The step fails on fake tensors, so its activations are unknown. It may fail in a real run too."
+            self._notes[f"{failure} {estimate.problem}"] = None
         self._plan.estimates.append(estimate)
-        self.say(estimate.row())
-
-    def _is_of_strategy(self, error: ConfigError) -> bool:
-        """Whether another strategy might do without `error`. Otherwise the user must mend it first."""
-        return not self.only and any(word in str(error) for word in ("strategy", "FSDP", "tensor_p", "device_map"))
+        if any(own.memory is not None for own in self._plan.estimates):  # until then, it may all end in an error
+            rows = [self._plan.heading(), *(own.row() for own in self._plan.estimates)]
+            self.say("\n".join(rows[self._said :]))
+            self._said = len(rows)
 
     def _run_trial(self, strategy: Strategy, estimate: Estimate) -> None:
         plan, devices = self._plan, FakeDevices(for_gpus=self._plan.on_gpus)
@@ -193,7 +198,10 @@ class Planner:
             trial.saves_frozen = not getattr(self.trainer.run_checkpoint, "trainable_only", False)
             world = MirrorWorld(ranks[0][0], "nccl" if plan.on_gpus else "gloo")
             trial(RankContext(world, ranks[0], trainer.default_root_dir, lambda _: None, StopRequest(), False))
+            plan.doubts += doubts.in_code(self._module, self.trainer.callbacks) if plan.command == "fit" else ()
         self._notes |= dict.fromkeys(trial.notes)
+        self._kept_files |= trial.kept_files
+        plan.doubts += trial.doubts
         self._of_data |= devices.reads.of_data
         plan.guessed_at += [line for line in devices.reads.guessed if line not in plan.guessed_at]
         if devices.has_plain_attention and plan.on_gpus:
@@ -216,10 +224,22 @@ class Planner:
         trainer.max_epochs = 1 if trainer.max_epochs is None and trainer.max_steps < 0 else trainer.max_epochs
         trainer.micro_batch_size = None if trainer.micro_batch_size == "auto" else trainer.micro_batch_size
         trainer.silent = True
+        vars(trainer)["save_checkpoint"] = lambda filepath, *_, **__: self._kept_files.setdefault(str(filepath))
         return trainer
 
     def _general_notes(self) -> Iterator[str]:
-        guessed = self._plan.guessed_at
+        plan, guessed = self._plan, self._plan.guessed_at
+        if self._counts_own_devices and plan.on_gpus and self.trainer.rank_layout.ranks[0][0].type == "cpu":
+            yield f"devices={self.devices!r} means those of this machine. Give the number on one of the cluster's."
+        if self._kept_files:
+            yield f"Your code writes or removes {listed(list(self._kept_files), most=3)}. The plan did not let it."
+        if any(isinstance(own, Iterator) for own in self.loaders):
+            yield "A loader is an iterator, from which the plan has taken batches. Make a new one for the real run."
+        if plan.micro_batch_size and plan.command == "fit":
+            yield (
+                "Micro-batches change a loss that compares the samples of a batch, as in-batch negatives do, unless it "
+                "gets them from `self.all_gather`. `instep verify` checks that."
+            )
         if of_data := [line for line in self._of_data if line not in guessed]:
             yield (
                 f"The step depends on its data's values, at {listed(of_data, quoted=False, most=3)}. The figures are "

@@ -89,6 +89,8 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     guessed_at: list[str] = field(default_factory=list)
     """The lines at which the step reads values that depend on the weights. Its activations are then uncertain."""
+    doubts: list[str] = field(default_factory=list)
+    """Those of the `notes` that say why a real run may take more."""
     best: Estimate | None = None
     """The simplest candidate that fits, if need be in micro-batches."""
     micro_batch_size: int | None = None
@@ -145,7 +147,7 @@ class Plan:
             return f"To see what fits, give the memory of one device, as in {way}."
         if self.best is None:
             return self._nothing_fits(self.budget)
-        fits = "probably fits" if self.guessed_at else "fits"
+        fits = "probably fits" if self.guessed_at or self.doubts else "fits"
         if not self.overrides:
             return f"It {fits} as it is."
         inexact = self.micro_batch_size and self.best.micro_batches == "inexact"
