@@ -11,13 +11,17 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 COPY := $(CURDIR)/build/gpu
 ON_GPU := PYTHONPATH="$(COPY)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: run test test-quick test-backend test-simulated test-slurm test-extras test-gpu test-libraries test-oldest lint bench bench-gpu gpu-copy install clean
+.PHONY: run test test-processes test-quick test-backend test-simulated test-slurm test-extras test-gpu test-libraries test-oldest lint bench bench-gpu gpu-copy install clean
 
 run: install
 	$(BIN)/instep fit strategy=ddp trainer.accelerator=cpu trainer.devices=2
 
 test: install
-	$(PYTEST)
+	$(PYTEST) --ignore tests/processes
+
+# These start fresh interpreters, or wait for a time limit.
+test-processes: install
+	$(PYTEST) tests/processes
 
 test-quick: install
 	$(PYTEST) tests/unit tests/released

@@ -501,4 +501,5 @@ def test_a_gathered_total_that_is_summed_again_and_a_gather_with_an_empty_share_
 
     with pytest.warns(UserWarning) as told:
         drop_in(2).test(Totalling(), loader(5, 2))
-    assert [str(own.message).split("`")[1] for own in told] == ["all_gather", "total"]
+    named = [str(own.message).split("`")[1] for own in told]
+    assert [own for own in named if own != "srun"] == ["all_gather", "total"]  # Lightning's hint, where SLURM is
