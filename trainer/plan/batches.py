@@ -6,7 +6,6 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +17,9 @@ from instep.strategies import tree
 
 from . import fake_compat
 from .fake_devices import FakeDevices
+from .sizes import bytes_in
 
 _LOOKED_AT = 8
-
-
-def bytes_in(batch: Any) -> int:
-    """Those of the tensors in `batch`."""
-    return sum(own.numel() * own.element_size() for own in tree.leaves(batch) if isinstance(own, Tensor))
 
 
 def _is_dense(value: object) -> bool:

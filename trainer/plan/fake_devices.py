@@ -18,6 +18,7 @@ from instep.strategies import tracing_compat, tree
 from . import fake_compat, values
 from .fake_compat import is_fake
 from .ledger import ACTIVATIONS, COMMUNICATION, GRADIENTS, OPTIMIZER, WEIGHTS, Ledger, block_of
+from .sizes import bytes_in
 
 _HOST = torch.device("cpu")
 _ATEN = torch.ops.aten
@@ -72,10 +73,6 @@ def _without_dropout(attend: Any, *args: Any, **kwargs: Any) -> Any:
     return attend(
         *args[:4], *[0.0] * (len(args) > 4), *args[5:], **{k: v for k, v in kwargs.items() if k != "dropout_p"}
     )
-
-
-def _bytes(tensors: Sequence[Tensor]) -> int:
-    return sum(own.numel() * own.element_size() for own in tensors)
 
 
 class FakeDevices(tracing_compat.TorchDispatchMode):
@@ -161,7 +158,7 @@ class FakeDevices(tracing_compat.TorchDispatchMode):
         if (outputs := list(filter(is_fake, outputs))) and torch.Tag.inplace_view not in func.tags:
             values.follow(func, args, kwargs, inputs, outputs)
         if name in ("_to_copy", "copy_") and len({own.device.index for own in (*inputs, result)} - {None}) > 1:
-            self.ledger.sent += _bytes([result])
+            self.ledger.sent += bytes_in(result)
         if name in ("detach", "add_", "add", "copy_") and fake_compat.accumulates_gradient():
             for own in filter(is_fake, _tensors_in(result, *inputs)):
                 if (block := block_of(own)) is not None:
@@ -253,7 +250,7 @@ class FakeDevices(tracing_compat.TorchDispatchMode):
         name, ranks = fake_compat.name_of(func), fake_compat.group_size(args)
         place, share = _SENT_SHARES.get(name, (0, lambda _: 0))
         if func.namespace == "c10d" or any(map(is_fake, inputs)):  # otherwise DTensor is only working out a shape
-            self.ledger.sent += _bytes(_tensors_in(args[place])) * share(ranks)
+            self.ledger.sent += bytes_in(args[place]) * share(ranks)
         if func.namespace != "c10d":
             return self._run(func, args, kwargs, inputs) if any(map(is_fake, inputs)) else func(*args, **kwargs)
         for own in _tensors_in(args[0]) if name != "broadcast_" else ():

@@ -1,7 +1,11 @@
 """Amounts of memory, as people write them."""
 
 import re
+from typing import Any
 
+from torch import Tensor
+
+from instep.strategies import tree
 from instep.strategies.errors import ConfigError
 
 _PREFIXES = "kmgt"
@@ -29,3 +33,8 @@ def show(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} TB"
+
+
+def bytes_in(value: Any) -> int:
+    """Those of the tensors in `value`."""
+    return sum(own.numel() * own.element_size() for own in tree.leaves(value) if isinstance(own, Tensor))

@@ -14,8 +14,8 @@ from instep.strategies.base import Strategy
 from instep.strategies.distributed.world import World
 
 from . import fake_compat
-from .batches import bytes_in
 from .ledger import GRADIENTS, OPTIMIZER, Ledger
+from .sizes import bytes_in
 
 _DROP_UNUSED = gradients.drop_unused
 

@@ -27,11 +27,12 @@ from instep.strategies.launch.job import RankContext
 from instep.strategies.own_code import at_own_line
 
 from . import doubts, files, search, sizes
-from .batches import Batches, bytes_in
+from .batches import Batches
 from .fake_devices import FakeDevices
 from .ledger import WEIGHTS, Memory
 from .loops import Given, GivenPredictions, Updates
 from .report import Estimate
+from .sizes import bytes_in
 from .state import TrainedState
 
 _NOTABLE_GROWTH = 0.01
