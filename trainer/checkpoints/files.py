@@ -139,7 +139,7 @@ def run_of(path: FilePath) -> str | None:
     """The id of the run that wrote `path`, if it has one. The file is neither checked nor read whole."""
     with suppress(Exception):
         local = locations.local_copy(_sealed_file(path))
-        return str(torch.load(local, map_location="cpu", weights_only=True, mmap=True)[KEY]["run"])
+        return str(objects.load_with_placeholders(local)[KEY]["run"])
     return None
 
 
@@ -180,7 +180,7 @@ def newest_whole(
             problems.append(f"{path} is damaged")
             continue
         except ConfigError:
-            resumable, writer = True, None  # whole, and loading it will say what is wrong
+            resumable, writer = True, run_of(path)  # whole, and loading it will say what is wrong
         if run not in (None, writer):
             continue
         if resumable:

@@ -7,7 +7,7 @@ and is filled without calling its constructor.
 import dataclasses
 import sys
 from argparse import Namespace
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path, PurePath
@@ -28,9 +28,11 @@ Note = tuple[Location, str, str]
 
 DROPPED = "dropped"
 PLAINED = "plained"
-"""It was of a subclass of a plain type, and nothing turns it back. No file holds such a note."""
+"""The value is saved as a plain type, and cannot be turned back. Such a note leads to a warning, and is not saved."""
 _ENUM_KEY = "enum key"
-_AS_IS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, Counter)
+_AS_IS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict, Counter)}
+"""Those with which a `defaultdict` is turned back."""
 
 
 def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
@@ -50,6 +52,8 @@ def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
                 notes.append(
                     ((*at, _key(key)), _ENUM_KEY, f"{type(key).__module__}:{type(key).__qualname__}:{key.name}")
                 )
+            elif _key(key) != key and type(key) is not float:  # NaN equals nothing
+                notes.append(((*at, _key(key)), PLAINED, type(key).__name__))
         return plain
 
     def noted(name: str, plain: Any, detail: str = "") -> Any:
@@ -78,6 +82,10 @@ def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
         if kind is OrderedDict:
             plain = OrderedDict(plain)
             vars(plain).update(vars(value))  # a state dict's module versions
+        if kind is Counter:
+            return Counter(plain)
+        if isinstance(value, defaultdict) and kind is defaultdict and value.default_factory in _FACTORIES.values():
+            return noted("defaultdict", plain, value.default_factory.__name__)  # type: ignore[union-attr]
         return plain if kind in (dict, OrderedDict) else noted(PLAINED, plain, named)
     elif isinstance(value, list | tuple | set | deque):
         items = list(parts(list(value)).values())
@@ -99,7 +107,10 @@ def for_file(notes: list[Note]) -> list[Note]:
 
 
 def _key(key: Any) -> Any:
-    return key.item() if isinstance(key, np.generic) else key if type(key) in (*_AS_IS, tuple) else str(key)
+    if isinstance(key, tuple) and type(key) not in _AS_IS:
+        return tuple(map(_key, key))
+    key = key.item() if isinstance(key, np.generic) else key
+    return key if type(key) in _AS_IS else str(key)
 
 
 def decode(value: Any, notes: list[Note]) -> Any:
@@ -133,6 +144,8 @@ def _revive(plain: Any, kind: str, detail: str) -> Any:
         return OmegaConf.create(plain, flags={"allow_objects": True})
     if kind == "array":
         return plain.numpy() if isinstance(plain, Tensor) else np.array(plain)
+    if kind == "defaultdict":
+        return defaultdict(_FACTORIES[detail], plain)
     if kind == "deque":
         return deque(plain, int(detail) if detail else None)
     if kind in ("path", "set", "namespace"):

@@ -186,10 +186,12 @@ class Storage:
     def _name_losses(self, notes: list[serialization.Note], model: Any, datamodule: Any) -> None:
         for at, kind, detail in notes:
             what, is_argument = detail.rpartition(":")[2] or kind, at[0] in objects.HYPERPARAMETERS
-            what = kind if kind in ("deque", "set") else what
+            what = kind if kind in ("deque", "set", "defaultdict") else what
             fix = _pass_again(at[1]) if is_argument and len(at) > 1 else "Save it as tensors, numbers, lists and dicts."
             if kind == serialization.DROPPED:
                 problem = f"({what}) is left out of checkpoints, because loading it would run code. {fix}"
+            elif kind == serialization.PLAINED and at[0] in _READ_BY_THE_TRAINER:
+                problem = f"({what}) is saved as plain values, and a resume gives it back as those. {fix}"
             elif _loses_type(at, kind, model, datamodule):
                 problem = f"({what}) is saved as plain values, and `load_from_checkpoint` gives it back as those. {fix}"
             else:

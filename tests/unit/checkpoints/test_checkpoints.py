@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from kit import Regression, assert_same, loader, pairs, plain, trainer
+from lightning.pytorch import Callback
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
@@ -154,3 +156,56 @@ def test_hyperparameters_are_plain_in_the_file_and_typed_when_loaded():
     np.testing.assert_array_equal(loaded.hparams.table, np.eye(2, dtype=np.int16), strict=True)
     saving().fit(Whole(config), loader())
     assert Whole.load_from_checkpoint("checkpoints/last.ckpt").hparams == config
+
+
+class Decaying(Regression):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, np.arange(1, 3), gamma=0.5)]
+
+
+class Counting(Callback):
+    def __init__(self, **state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_numpys_numbers_in_keys_and_the_usual_mappings_come_back():
+    state = {
+        "pairs": {(np.int64(1), (np.float32(0.5), "a")): 1},
+        "seen": Counter({np.int64(3): np.int64(2)}),
+        "lists": defaultdict(list, a=[np.arange(2)]),
+    }
+    saving(callbacks=Counting(**state)).fit(Decaying(), loader())
+    assert torch.load("checkpoints/last.ckpt", weights_only=True)["lr_schedulers"][0]["milestones"] == {1: 1, 2: 1}
+    own = saving(callbacks=(callback := Counting()), max_epochs=2)
+    own.fit(Decaying(), loader(), ckpt_path="last")
+    assert own.optimizers[0].param_groups[0]["lr"] == 0.025
+    assert callback.state["pairs"] == {(1, (0.5, "a")): 1}
+    assert (callback.state["seen"][3], callback.state["seen"][4]) == (2, 0)
+    assert (callback.state["lists"]["a"][0].tolist(), callback.state["lists"]["b"]) == ([0, 1], [])
+
+
+@pytest.mark.parametrize(
+    ("value", "named"),
+    [(defaultdict(lambda: 1), r"own` \(defaultdict\)"), ({Path("a"): 1}, r"own.a` \(PosixPath\)")],
+)
+def test_state_that_a_resume_gives_back_as_another_type_is_named(value, named):
+    with pytest.warns(UserWarning, match=rf"`callbacks.Counting.{named} is saved as plain values, and a resume"):
+        saving(callbacks=Counting(own=value)).fit(Regression(), loader())
+
+
+@pytest.mark.parametrize("change", [{"version": 99}, {"made": Path("an object")}])
+def test_a_runs_checkpoint_that_cannot_be_read_is_not_passed_over(change):
+    (own := saving()).fit(Regression(), loader())
+    checkpoint = torch.load("checkpoints/last.ckpt")
+    checkpoint["instep"] |= change
+    os.mkdir("other")
+    torch.save(checkpoint, "other/last.ckpt")
+    assert files.newest_whole(["other"], True, own.run_id) == "other/last.ckpt"
+    assert files.newest_whole(["other"], True, "another run") is None
