@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -192,3 +193,47 @@ def test_batch_norm_with_micro_batches_warns_or_is_refused():
         trainer(micro_batch_size=4).fit(Normed(), loader(16, 8))
     with pytest.raises(instep.ConfigError, match="cannot be exact"):
         trainer(micro_batch_size=4, sync_batchnorm=True).fit(Normed(), loader(16, 8))
+
+
+class WithActivation(nn.BatchNorm1d):
+    def forward(self, x, scale=1.0):
+        return super().forward(x).tanh() * scale
+
+
+class Functional(nn.BatchNorm1d):
+    def forward(self, x):
+        statistics = self.running_mean, self.running_var
+        trained = nn.functional.batch_norm(x, *statistics, self.weight, self.bias, self.training, momentum=0.3)
+        return trained + nn.functional.batch_norm(x, torch.zeros_like(x[0]), torch.ones_like(x[0])).sin()
+
+
+def squared(self, x):
+    return nn.BatchNorm1d.forward(self, x).square()
+
+
+class OwnNorms(BySGD):
+    def __init__(self):
+        super().__init__()
+        self.first = WithActivation(4, momentum=None).double()
+        self.net = nn.Sequential(nn.Linear(4, 6), Functional(6), nn.BatchNorm1d(6), nn.Linear(6, 1)).double()
+        self.net[2].forward = partial(squared, self.net[2])
+
+    def forward(self, x):
+        return self.net(self.first(x, scale=2.0))
+
+
+@pytest.mark.parametrize("strategy", ["dp", "ddp", "compiled_ddp"])
+def test_synchronised_batch_norm_keeps_a_layers_own_forward(strategy):
+    assert_matches_plain(model := OwnNorms(), trainer(strategy, sync_batchnorm=True), loader(21, 7))
+    assert model.net[2].forward.func is squared
+
+
+def test_batch_norm_that_takes_its_statistics_by_hand_is_named():
+    class ByHand(nn.BatchNorm1d):
+        def forward(self, x):
+            return (x - x.mean(0)) * self.weight + self.bias
+
+    model = Normed()
+    model.net[1] = ByHand(6)
+    with pytest.warns(UserWarning, match="sync_batchnorm cannot reach `ByHand`"):
+        trainer("dp", sync_batchnorm=True).fit(model, loader(8, 8))

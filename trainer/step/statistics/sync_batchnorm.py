@@ -3,14 +3,20 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from instep.core.context import CONTEXT, StepContext
+from instep.core.context import CONTEXT, Statistics, StepContext
 from instep.strategies.torch_compat import BatchNorm
+
+_STOCK = (BatchNorm.forward, nn.SyncBatchNorm.forward)
+_REPLACED = "_instep_replaced_forward"
+"""The attribute that keeps a `forward` which was assigned to the layer itself."""
 
 
 def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
@@ -36,34 +42,88 @@ def synchronised(model: nn.Module, context: StepContext) -> Iterator[None]:
     """
     layers = batch_norms(model).values()
     for layer in layers:
-        vars(layer).update({CONTEXT: context, "forward": MethodType(forward, layer)})
+        vars(layer).update({CONTEXT: context, _REPLACED: vars(layer).get("forward")})
+        vars(layer)["forward"] = MethodType(forward, layer)
     try:
         yield
     finally:
         for layer in layers:
             del vars(layer)[CONTEXT], vars(layer)["forward"]
+            if (replaced := vars(layer).pop(_REPLACED)) is not None:
+                vars(layer)["forward"] = replaced
 
 
-def forward(self: Any, x: Tensor) -> Tensor:
+def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     """A BatchNorm layer's forward, with the statistics of the global batch."""
-    context = vars(self).get(CONTEXT)
+    context, replaced = vars(self).get(CONTEXT), vars(self).get(_REPLACED)
+    own = partial(type(self).forward, self) if replaced is None else replaced
     if context is None or context.statistics is None or not (self.training or self.running_mean is None):
-        return type(self).forward(self, x)  # type: ignore[no-any-return]
-    values = x.to(torch.promote_types(x.dtype, torch.float32))
+        return own(*args, **kwargs)
+    if replaced is None and type(self).forward in _STOCK and len(args) == 1:
+        return _stock_forward(self, context.statistics, args[0])
+    mode = _GlobalBatchNorm(context.statistics)  # `with ... as` would give None after a graph break
+    with mode:
+        output = own(*args, **kwargs)
+    if not mode.called and not isinstance(self, nn.SyncBatchNorm):
+        warnings.warn(
+            f"sync_batchnorm cannot reach `{type(self).__name__}`, whose forward does not call `F.batch_norm`. Any "
+            "statistics that it takes are those of each replica's share: take them with `self.global_mean`.",
+            stacklevel=1,
+        )
+    return output
+
+
+def _stock_forward(layer: Any, statistics: Statistics, x: Tensor) -> Tensor:
+    """Torch's own forward would wait for the device if `momentum` is None, and SyncBatchNorm's needs a GPU."""
+    if not (layer.training and layer.track_running_stats):
+        return _batch_norm(statistics, x, None, None, layer.weight, layer.bias, eps=layer.eps)
+    layer.num_batches_tracked += 1
+    momentum = 1 / layer.num_batches_tracked.to(layer.running_mean) if layer.momentum is None else layer.momentum
+    running = layer.running_mean, layer.running_var
+    return _batch_norm(statistics, x, *running, layer.weight, layer.bias, True, momentum, layer.eps)
+
+
+class _GlobalBatchNorm(TorchFunctionMode):
+    """For a layer with a forward of its own, such as one with an activation: replaces its calls of `F.batch_norm`."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        self.statistics = statistics
+        self.called = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not nn.functional.batch_norm:
+            return function(*args, **(kwargs or {}))
+        self.called = True
+        return _batch_norm(self.statistics, *args, **(kwargs or {}))
+
+
+def _batch_norm(
+    statistics: Statistics,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`F.batch_norm`, over the global batch."""
+    if not training and running_mean is not None:
+        return nn.functional.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+    values = input.to(torch.promote_types(input.dtype, torch.float32))
     # Each share's moments are taken about its own mean, and joined in float64, so that nothing cancels.
-    total = context.statistics.batch_total(_sums(values))
+    total = statistics.batch_total(_sums(values))
     mean, squares = (total[:-1] / total[-1]).chunk(2)
     variance = (squares - mean.square()).clamp_min(0)
-    if self.training and self.track_running_stats:
+    if running_mean is not None and running_var is not None:
         with torch.no_grad():
-            self.num_batches_tracked += 1
-            momentum = 1 / self.num_batches_tracked.to(self.running_mean) if self.momentum is None else self.momentum
             unbiased = variance * total[-1] / (total[-1] - 1).clamp_min(1)
-            self.running_mean.lerp_(mean.to(self.running_mean), momentum)
-            self.running_var.lerp_(unbiased.to(self.running_var), momentum)
-    scale = (variance + self.eps).rsqrt().to(values)
-    scale = scale if self.weight is None else scale * self.weight
-    return _affine(values, mean.to(values), scale, self.bias).to(x.dtype)
+            running_mean.lerp_(mean.to(running_mean), momentum)
+            running_var.lerp_(unbiased.to(running_var), momentum)
+    scale = (variance + eps).rsqrt().to(values)
+    scale = scale if weight is None else scale * weight
+    return _affine(values, mean.to(values), scale, bias).to(input.dtype)
 
 
 def _affine(values: Tensor, centre: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
