@@ -183,3 +183,8 @@ def children_of(pid: int) -> list[int]:
     """The processes that `pid` has started."""
     processes = (int(path.name) for path in Path("/proc").glob("[0-9]*"))
     return [child for child in processes if process_status(child).get("PPid") == str(pid)]
+
+
+def signal_name(number: int) -> str:
+    """The name of the signal with this `number`, such as "SIGKILL". Most real-time signals have none."""
+    return next((own.name for own in signal.Signals if own == number), f"signal {number}")

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+from contextlib import suppress
 
 from instep.strategies import system
 
@@ -19,10 +20,12 @@ def own_address() -> str:
     """Where gloo listens: on the interface that its variable names, or else at the address of the host's name."""
     if (chosen := system.interfaces().get(os.environ.get(INTERFACE, "").partition(",")[0])) is not None:
         return chosen
-    try:
-        return str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0])
-    except OSError:
-        return _LOOPBACK
+    with suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(address)  # the name may lead to an address that the machine lacks, as behind NAT
+                return str(address[0])
+    return _LOOPBACK
 
 
 def address_towards(host: str) -> str:

@@ -25,8 +25,10 @@ class Cluster:
 def detect(plugin: Any = None, nodes: int = 1) -> Cluster | None:
     """This process's place among ranks that exist already. None if it is not one of them.
 
-    A `plugin`, one of Lightning's ClusterEnvironments, says so for a job of so many `nodes`. A LightningEnvironment
-    only keeps SLURM's variables from being read.
+    Args:
+        plugin: One of Lightning's ClusterEnvironments, which is asked in place of the environment's variables. A
+            LightningEnvironment only keeps SLURM's variables from being read.
+        nodes: The Trainer's `num_nodes`. It counts where the launcher does not say how many ranks a machine has.
     """
     is_default = type(plugin).__name__ == "LightningEnvironment"
     if plugin is not None and not is_default and not hasattr(plugin, "auto_requeue"):
@@ -40,7 +42,7 @@ def detect(plugin: Any = None, nodes: int = 1) -> Cluster | None:
         return None if step is None else _of_step(step)
     if step is not None and (step.rank, sum(step.tasks)) == (rank, size) and "LOCAL_WORLD_SIZE" not in env:
         return _of_step(step)  # a script that has taken its rank from SLURM
-    local_size = int(env.get("LOCAL_WORLD_SIZE", size))
+    local_size = int(env.get("LOCAL_WORLD_SIZE", max(size // nodes, 1)))
     local_rank = int(env.get("LOCAL_RANK", rank % local_size))
     nodes = int(env.get("GROUP_WORLD_SIZE", size // local_size))
     return Cluster(rank, size, local_rank, local_size, int(env.get("GROUP_RANK", rank // local_size)), nodes)

@@ -30,6 +30,7 @@ from instep.strategies.distributed.world import DistributedWorld, World
 from instep.strategies.watchdog.heartbeat import STOP, Heartbeat, dump_stacks_on_request
 
 from .fork_server import NUMBER
+from .forwarding import RankRecord, RankWarning
 from .job import RankContext
 from .shipment import unpack
 from .signals import ALWAYS_CAUGHT, StopRequest
@@ -71,12 +72,11 @@ class _SupervisorPipe:
         return True
 
     def put_nowait(self, record: logging.LogRecord) -> None:
-        if not self.send("log", record):
+        if not self.send("log", RankRecord.of(record)):
             print(record.getMessage(), file=sys.stderr)
 
     def show_warning(self, message: Any, category: type[Warning], file: str, line: int, *_: Any) -> None:
-        known = category if category.__module__ == "builtins" else UserWarning
-        if not self.send("warning", (str(message), known, file, line)):
+        if not self.send("warning", RankWarning.of(message, category, file, line)):
             sys.stderr.write(warnings.formatwarning(message, category, file, line))
 
 

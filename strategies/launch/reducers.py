@@ -244,6 +244,9 @@ def _reduce_file(file: Any) -> Any:
     text = isinstance(file, io.TextIOWrapper)
     if file.closed:
         return _closed_file, (file.name, text)
+    binary = file.buffer if text else file
+    if type(getattr(binary, "raw", binary)) is not io.FileIO:
+        raise TypeError("it is a compressed file or a stream, which a rank cannot open again at the same place")
     path = os.path.realpath(system.path_of(file.fileno()))
     if not os.path.isfile(path):
         raise TypeError("it is a pipe, a terminal or a deleted file, which a rank cannot open again")

@@ -1,7 +1,6 @@
 """The caller's side of a launch: it stays outside the group, relays output, and watches the ranks."""
 
 import codecs
-import logging
 import os
 import pickle
 import select
@@ -11,7 +10,6 @@ import sys
 import tempfile
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
@@ -20,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 
 from instep.strategies.errors import OUT_OF_MEMORY, SEE_PLAN, HangError, RankDiedError
-from instep.strategies.system import path_of, scratch_file
+from instep.strategies.system import path_of, scratch_file, signal_name
 from instep.strategies.watchdog import report
 from instep.strategies.watchdog.clock import StallClock
 from instep.strategies.watchdog.heartbeat import STOP
@@ -174,7 +172,7 @@ class _Rank:
         if code >= 0:
             return f"Rank {self.number} exited with status {code} at step {step}, without an exception."
         hint = (OUT_OF_MEMORY + SEE_PLAN) * (code == -signal.SIGKILL)
-        return f"Rank {self.number} was killed by {signal.Signals(-code).name} at step {step}.{hint}"
+        return f"Rank {self.number} was killed by {signal_name(-code)} at step {step}.{hint}"
 
     def close(self) -> None:
         for relay in self.relays:
@@ -248,11 +246,11 @@ class _Supervisor:
             if kind == "event":
                 self.supervision.on_event(content)
             elif kind == "log":
-                logging.getLogger(content.name).handle(content)
+                content.log()
             elif kind == "warning":
                 if content not in self.warned:
                     self.warned.add(content)
-                    warnings.warn_explicit(*content)
+                    content.warn()
             elif kind == "files":
                 rank.hold(content)
             else:

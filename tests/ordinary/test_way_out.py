@@ -1,6 +1,7 @@
 """What goes to the ranks arrives as it was, or is named."""
 
 import functools
+import gzip
 import importlib
 import os
 import resource
@@ -298,3 +299,12 @@ def test_a_default_dtype_that_an_import_has_set_and_the_script_has_undone(monkey
     torch.set_default_dtype(torch.float32)
     trainer(2, precision="32-true").fit(model, loader())
     assert notes("dtype") == ["torch.float32"] * 2
+
+
+@pytest.mark.parametrize("mode", ["wt", "rt"])
+def test_a_compressed_file_is_not_taken_for_a_plain_one(mode):
+    with gzip.open("rows.gz", "wt") as file:
+        file.write("a row\n")
+    model = Regression()
+    with gzip.open("rows.gz", mode) as model.file, pytest.raises(instep.ConfigError, match=r"file`.*compressed"):
+        trainer(2).fit(model, loader())

@@ -6,6 +6,7 @@ import traceback
 from multiprocessing.connection import wait
 
 from instep.strategies import torch_compat
+from instep.strategies.system import signal_name
 
 
 def explain_death(error: BaseException) -> str | None:
@@ -18,7 +19,7 @@ def explain_death(error: BaseException) -> str | None:
         return "ended without an exception" if _is_report(error) else None
     if status > 0:
         return f"exited with status {status}"
-    return f"was killed by {signal.Signals(-status).name}" + " (/dev/shm may be too small)" * (-status == signal.SIGBUS)
+    return f"was killed by {signal_name(-status)}" + " (/dev/shm may be too small)" * (-status == signal.SIGBUS)
 
 
 def _is_report(error: BaseException | None) -> bool:

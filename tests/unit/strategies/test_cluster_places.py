@@ -1,6 +1,7 @@
 """Where a process stands, from a scheduler's variables, and which devices it gets."""
 
 import os
+import socket
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ import torch.distributed as dist
 import instep
 from instep.runtime import placement
 from instep.strategies import ModelParallelDDP
+from instep.strategies.distributed import network
 from instep.strategies.launch import cluster, join
 
 STEP = {"JOB_ID": 7, "NTASKS": 64, "NNODES": 8, "NODELIST": "gpu[01-08]", "JOB_NAME": "bash", "STEP_ID": 3}
@@ -89,3 +91,17 @@ def test_ranks_share_a_gpu_only_if_it_is_the_same_one_whatever_its_number(monkey
     for rank in range(2):
         found = join._meet(store, cluster.Cluster(rank, 2, rank, 2, 0, 1), [torch.device("cuda", 0)])
     assert bool(found) == shared
+
+
+def test_num_nodes_counts_where_the_launcher_gives_only_ranks(monkeypatch):
+    for name, value in {"RANK": 3, "WORLD_SIZE": 4, "MASTER_ADDR": "first"}.items():
+        monkeypatch.setenv(name, str(value))
+    found = placement.choose("ddp", "cpu", "auto", nodes=2)[1].cluster
+    assert (found.local_rank, found.local_size, found.node_rank, found.nodes) == (1, 2, 1, 2)
+
+
+def test_an_address_of_the_hosts_name_that_the_machine_lacks_is_passed_over(monkeypatch):
+    found = [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, 0)) for address in ("192.0.2.77", "127.0.0.2")]
+    monkeypatch.delenv(network.INTERFACE, raising=False)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    assert network.own_address() == "127.0.0.2"

@@ -1,0 +1,80 @@
+"""A rank's warnings and log records, shown in the caller's process, where the user's filters and handlers are."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import reduce
+from typing import NamedTuple
+
+_Destination = tuple[str, str, str | None]
+"""The name of a logger, the class of one of its handlers, and that handler's file."""
+
+
+class RankWarning(NamedTuple):
+    """A warning that a rank has raised. Its class travels by name, since the caller may never have imported it."""
+
+    text: str
+    classes: tuple[tuple[str, str], ...]
+    """The module and name of its class, and then those of each base."""
+    file: str
+    line: int
+
+    @classmethod
+    def of(cls, message: object, category: type[Warning], file: str, line: int) -> "RankWarning":
+        """From the `message`, `category`, `file` and `line` that `warnings.showwarning` gets."""
+        bases = [kind for kind in category.__mro__ if issubclass(kind, Warning)]
+        return cls(str(message), tuple((kind.__module__, kind.__qualname__) for kind in bases), file, line)
+
+    def warn(self) -> None:
+        """Raise it again in this process, so that filters by class and by module apply."""
+        modules = list(sys.modules.items())
+        names = (name for name, own in modules if getattr(own, "__dict__", {}).get("__file__") == self.file)
+        module = next(names, self.file.removesuffix(".py"))
+        warnings.warn_explicit(self._instance(), None, self.file, self.line, module)
+
+    def _instance(self) -> Warning:
+        """An instance of the nearest class that this process has, and that can be made from the text alone."""
+        for module, name in self.classes:
+            with suppress(Exception):
+                warning: Warning = reduce(getattr, name.split("."), sys.modules[module])(self.text)  # type: ignore[operator]
+                if str(warning) == self.text:
+                    return warning
+        return Warning(self.text)
+
+
+class RankRecord(NamedTuple):
+    """A log record from a rank."""
+
+    record: logging.LogRecord
+    written: frozenset[_Destination]
+    """Where the rank has written it already. A module that adds a handler on import does so in both processes."""
+
+    @classmethod
+    def of(cls, record: logging.LogRecord) -> "RankRecord":
+        """For a `record` that has passed through this process's handlers."""
+        handlers = _handlers_of(logging.getLogger(record.name))
+        return cls(record, frozenset(place for place, own in handlers if isinstance(own, logging.StreamHandler)))
+
+    def log(self) -> None:
+        """Give the record to this process's other handlers."""
+        logger = logging.getLogger(self.record.name)
+        done = [handler for place, handler in _handlers_of(logger) if place in self.written]
+
+        def is_another(record: logging.LogRecord) -> bool:
+            return record is not self.record
+
+        for handler in done:
+            handler.addFilter(is_another)
+        if logger.hasHandlers() or not self.written:  # or logging's last resort would show it again
+            logger.handle(self.record)
+        for handler in done:
+            handler.removeFilter(is_another)
+
+
+def _handlers_of(logger: logging.Logger | None) -> Iterator[tuple[_Destination, logging.Handler]]:
+    while logger is not None:
+        for handler in logger.handlers:
+            yield (logger.name, type(handler).__name__, getattr(handler, "baseFilename", None)), handler
+        logger = logger.parent if logger.propagate else None
