@@ -1,6 +1,7 @@
 """The Strategy interface, and its simplest case: one device."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, TypeVar
@@ -33,6 +34,23 @@ FEATURES = (
 )
 """What the Trainer asks a strategy for, through `Strategy.require`, before it uses it."""
 
+_COMPILE_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def compile_options(given: bool | str | Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """The options of `torch.compile` that a strategy's `compile` argument, `given`, stands for. None for no compile."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    if given in _COMPILE_MODES:
+        return {"mode": given}
+    if given and isinstance(given, str):
+        warnings.warn(
+            f"compile={given!r} is no mode of torch.compile, so it counts as True.{suggest(given, _COMPILE_MODES)} "
+            "Other options go in a dict, such as {'backend': 'aot_eager'}.",
+            stacklevel=3,
+        )
+    return {} if given else None
+
 
 class Strategy(LightningCalls):
     """Runs a job on one device. Subclasses override only what differs.
@@ -41,7 +59,7 @@ class Strategy(LightningCalls):
     precision and clipping are the same under every strategy, and belong to the loop.
 
     Args:
-        compile: True, or options of `torch.compile`, to compile each step.
+        compile: True, or a mode or the options of `torch.compile`, to compile each step.
         activation_checkpointing: Submodules, by name, class or class name, that keep only their inputs for the
             backward, and run again in it.
     """
@@ -63,11 +81,11 @@ class Strategy(LightningCalls):
     """Set in a rank, before `place`: whether weights that autocast rounds to bf16 may be kept so during a step."""
 
     def __init__(
-        self, *, compile: bool | Mapping[str, Any] | None = None, activation_checkpointing: Names | None = None
+        self, *, compile: bool | str | Mapping[str, Any] | None = None, activation_checkpointing: Names | None = None
     ) -> None:
         if activation_checkpointing is not None:
             self.activation_checkpointing = submodules.as_names(activation_checkpointing, "activation_checkpointing")
-        self.compile = dict(compile) if isinstance(compile, Mapping) else {} if compile else None
+        self.compile = compile_options(compile)
         options = list(inspect.signature(torch.compile).parameters)[1:]
         for option in self.compile or ():
             if option not in options:

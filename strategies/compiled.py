@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from . import torch_compat
+from .base import compile_options
 from .bundle import Arguments
 from .ddp import DDP
 from .submodules import Names
@@ -24,11 +25,11 @@ class CompiledDDP(DDP):
     def __init__(
         self,
         *,
-        compile: Mapping[str, Any] | None = None,
+        compile: bool | str | Mapping[str, Any] | None = None,
         activation_checkpointing: Names | None = None,
         **torch_compile_options: Any,
     ) -> None:
-        options = {**(compile or {}), **torch_compile_options}
+        options = {**(compile_options(compile) or {}), **torch_compile_options}
         super().__init__(compile=options, activation_checkpointing=activation_checkpointing)
 
 

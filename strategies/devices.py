@@ -34,6 +34,11 @@ def device_type(accelerator: str) -> str:
     raise ConfigError(f"Unknown accelerator {accelerator!r}.{suggest(accelerator, known)}")
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, unless `device` is one of Apple's GPUs, which lack it."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 def parse_devices(spec: DeviceSpec) -> int | list[int] | None:
     """From the Trainer's `devices`: a count, a list of indices, or None for all of them."""
     try:

@@ -39,13 +39,19 @@ class Interrupted(BaseException):
     """A rank leaves an evaluation, which has nothing to save, because of a signal."""
 
 
-def suggest(word: object, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest valid one, and the list if it is short."""
+def did_you_mean(word: object, choices: Iterable[str]) -> str:
+    """The end of a message about the unknown name `word`: the nearest of `choices`, if one is near."""
     names = {name.lower(): name for name in choices}
     nearest = difflib.get_close_matches(str(word).lower(), names, n=1)
-    hint = f" Did you mean `{names[nearest[0]]}`?" if nearest else ""
-    if names and (len(names) <= 12 or not nearest):
-        hint += f" Choose from: {', '.join(names.values())}."
+    return f" Did you mean `{names[nearest[0]]}`?" if nearest else ""
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """`did_you_mean` for `word`, followed by a list of the `choices` if they are few or none of them is near."""
+    names = list(dict.fromkeys(choices))
+    hint = did_you_mean(word, names)
+    if names and (len(names) <= 12 or not hint):
+        hint += f" Choose from: {listed(names, quoted=False, most=60)}."
     return hint
 
 

@@ -133,14 +133,15 @@ def _return_output(device: torch.device, module: nn.Module, args: Any, output: A
 
 
 def _homes(model: nn.Module, plan: Mapping[str, int]) -> dict[str, int]:
-    """Each module's device index: its entry in the plan, or else its parent's."""
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    """Each module's device index: its entry in the plan, under any of its names, or else its parent's."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names = list(modules)
     for name in plan:
         if name not in names:
             raise ConfigError(f"device_map names `{name}`, which is no submodule.{suggest(name, names[1:])}")
-    homes = {"": plan.get("", 0)}
+    homes, planned = {"": plan.get("", 0)}, {id(modules[name]): index for name, index in plan.items()}
     for name in names[1:]:
-        homes[name] = plan.get(name, homes[name.rpartition(".")[0]])
+        homes[name] = plan.get(name, planned.get(id(modules[name]), homes[name.rpartition(".")[0]]))
     return homes
 
 

@@ -1,5 +1,6 @@
 """A copy of the model for one of `dp`'s threads, which lasts for one pass."""
 
+import operator
 from collections import OrderedDict
 from collections.abc import Iterator
 from functools import partial
@@ -26,8 +27,8 @@ class Replica:
         self._made: dict[int, Any] = {}
         """By the `id` of the original. It keeps shared modules and weights shared."""
         self._pairs: list[tuple[str, nn.Module, nn.Module]] = []
-        self._lists: list[tuple[list[Any], list[Any], int]] = []
-        """A module's list, the replica's copy, and its length before the step."""
+        self._lists: dict[int, tuple[list[Any], list[Any], list[Any]]] = {}
+        """By the `id` of the replica's copy of a list: the module's list, that copy, and its items before the step."""
         self.model = self._module(original, "model")
         for _, module, replica in self._pairs:
             self._attributes(module, replica)
@@ -58,7 +59,7 @@ class Replica:
                 continue
             if type(value) is list:
                 own[name] = [self._made.get(id(item), item) for item in value]
-                self._lists.append((value, own[name], len(value)))
+                self._lists[id(own[name])] = value, own[name], own[name].copy()
             elif isinstance(value, torch.device) and value.type == self.device.type:
                 own[name] = self.device  # among them, a LightningModule's `device`
             elif isinstance(value, Tensor) and value.device.type == self.device.type:
@@ -89,20 +90,32 @@ class Replica:
 
     def hand_over_appended(self, device: torch.device) -> None:
         """Add what the step has appended to the replica's lists to the original's, on `device`."""
-        for original, own, length in self._lists:
-            original += move_between_devices(own[length:], device)
+        for original, own, before in self._lists.values():
+            if self._only_grew(own):
+                original += move_between_devices(own[len(before) :], device)
+
+    def _only_grew(self, value: Any) -> bool:
+        """Whether `value` is one of the replica's lists, and still starts with the items that it had."""
+        if id(value) not in self._lists:
+            return False
+        before = self._lists[id(value)][2]
+        return len(value) >= len(before) and all(map(operator.is_, value, before))
 
     def differences(self) -> Iterator[str]:
-        """The buffers, numbers and tensors that the replica has ended with other values in than the original."""
+        """The names of the buffers, numbers, tensors and lists in which the replica now differs from the original."""
         for path, module, replica in self._pairs:
             if not isinstance(module, torch_compat.BatchNorm):  # it has a warning of its own
                 theirs = vars(module) | torch_compat.own_buffers(module) | torch_compat.own_parameters(module)
                 ours = vars(replica) | torch_compat.own_buffers(replica) | torch_compat.own_parameters(replica)
-                yield from (f"{path}.{name}" for name, own in ours.items() if _differ(own, theirs.get(name, own)))
+                for name, own in ours.items():
+                    if not self._only_grew(own) and _differ(own, theirs.get(name, own)):
+                        yield f"{path}.{name}"
 
 
 def _differ(ours: Any, theirs: Any) -> bool:
-    """An activation that is kept for the rest of the step is each replica's own affair."""
+    """Tensors with a `grad_fn` do not count: they are activations, kept only for the rest of the step."""
+    if type(ours) is list and type(theirs) is list:
+        return any(map(_differ, ours, theirs))
     if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
         return theirs.grad_fn is None and (ours.shape != theirs.shape or int(checksum(ours)) != int(checksum(theirs)))
     return isinstance(ours, int | float) and ours is not theirs and ours != theirs

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from instep.strategies import submodules
-from instep.strategies.errors import ConfigError, listed, suggest
+from instep.strategies.errors import ConfigError, did_you_mean, listed, suggest
 
 COLUMNS, ROWS, SUMMED = "colwise", "rowwise", "replicated_with_grad_allreduce"
 COLUMNS_ALONE, ROWS_ALONE = "colwise_gather_output", "rowwise_split_input"
@@ -86,7 +86,7 @@ def _by_name(modules: Mapping[str, nn.Module], given: Mapping[str, str]) -> dict
     plan: dict[str, str] = {}
     for pattern, style in given.items():
         if not (names := _matching(modules, pattern)):
-            hint = suggest(pattern, modules).partition(" Choose")[0]
+            hint = did_you_mean(pattern, modules)
             raise ConfigError(
                 f"tensor_plan names `{pattern}`, which is no submodule.{hint} Names start at your module."
             )

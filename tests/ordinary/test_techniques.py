@@ -163,3 +163,34 @@ def test_sparse_embeddings_under_dp():
     model = Looking()
     model.table = nn.Embedding(2, 4, sparse=True).double()
     assert_matches_plain(model, trainer("dp"), loader())
+
+
+def test_a_model_with_lazy_layers_is_usable_after_its_trial_step_has_failed():
+    model = Regression()
+    model.net[2] = nn.LazyLinear(1)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        trainer("dp").fit(model, DataLoader(pairs(8, features=3), 4))
+    assert model.double()(torch.ones(2, 4).double()).shape == (2, 1)
+
+
+def test_a_list_that_a_step_shortens_is_named_under_dp():
+    class Recent(Regression):
+        def loss(self, batch):
+            self.recent.append(float(batch[1].mean()))
+            self.recent.pop(0)
+            self.all.append(len(batch[1]))
+            return super().loss(batch)
+
+    model = Recent()
+    model.recent, model.all = [0.0, 0.0], []
+    with pytest.warns(UserWarning, match="gives `model.recent` another value on each replica"):
+        trainer("dp").fit(model, loader(14, 7))
+    assert sum(model.all) == 14
+
+
+def test_a_module_with_two_names_is_placed_once():
+    model = Regression()
+    model.net = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 1)).double()
+    model.body = model.net[1]
+    model.head = model.last = nn.Linear(6, 6).double()
+    assert_matches_plain(model, trainer("model_parallel_ddp", 1), loader())

@@ -271,3 +271,14 @@ def test_a_sweep_is_not_won_by_breaking_a_constraint(main, direction, sign, monk
         assert [summary[f"constraint/limit/met{own}"] for own in ("", "[a]", "[b]")] == [met, met, True]
         assert (summary["constraints_met"], summary["constraint/unused/met"]) == (met, None)
     assert "constraints_met" in out
+
+
+@pytest.mark.parametrize("by_resume", [False, True])
+def test_an_optimiser_of_multipliers_follows_a_changed_rate(by_resume):
+    rule, multiplier, violation = Ascent(torch.optim.SGD), torch.zeros(1), torch.ones(1)
+    rule.update(multiplier, violation, 0.5)
+    if by_resume:
+        state, rule = rule.state_dict(), Ascent(torch.optim.SGD)
+        rule.load_state_dict(state)
+    rule.update(multiplier, violation, 2.0)
+    assert multiplier.item() == 2.5

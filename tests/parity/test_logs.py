@@ -174,3 +174,15 @@ def test_what_cannot_be_logged_is_named(arguments, message):
 
     with pytest.raises(instep.ConfigError, match=message):
         trainer().validate(Bad(), loader())
+
+
+def test_an_evaluations_step_values_are_written_even_if_its_first_batch_has_none():
+    class Late(instep.Module):
+        def validation_step(self, batch, batch_idx):
+            if batch_idx % 2 and batch.max() < 14:
+                self.log("mean", batch.mean(), on_step=True, on_epoch=False)
+
+    own = trainer(2, logger=True)
+    own.validate(Late(), DataLoader(torch.arange(16.0), 4))
+    rows = csv.DictReader(Path("metrics.csv").read_text().splitlines())
+    assert [(row["step"], float(row["mean"])) for row in rows] == [("1", 5.5), ("3", 12.5)]

@@ -36,3 +36,10 @@ def test_auto_and_lightnings_names():
     assert type(trainer("auto", devices=1).strategy) is Strategy
     for name in ("auto", "DDP", "ddp_spawn", "ddp_notebook", "ddp_find_unused_parameters_true"):
         assert type(trainer(name).strategy) is DDP
+
+
+def test_compile_takes_a_flag_a_mode_or_options():
+    assert CompiledDDP(compile=True, dynamic=True).compile == {"dynamic": True}
+    assert DDP(compile="max-autotune").compile == {"mode": "max-autotune"}
+    with pytest.warns(UserWarning, match="counts as True. Did you mean `max-autotune`"):
+        assert DDP(compile="max_autotune").compile == {}

@@ -148,3 +148,19 @@ def test_the_users_objects_are_left_as_they_were():
     assert not model.average.any()
     assert model.net[2].has_uninitialized_params()
     assert model.float()(torch.ones(1, 4)).shape == (1, 1)
+
+
+def test_complex_weights_are_compared():
+    class Turning(instep.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4, dtype=torch.complex128))
+
+        def training_step(self, batch, batch_idx):
+            return (batch[0] * self.weight - 1j).abs().sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    verdict = trainer("dp").verify(Turning(), loader(32, 8))
+    assert not verdict and "the gradient of `weight`" in str(verdict)

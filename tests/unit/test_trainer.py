@@ -13,6 +13,7 @@ import torch
 from kit import (
     Augmented,
     BySGD,
+    Plain,
     Regression,
     assert_matches_plain,
     assert_same,
@@ -46,6 +47,7 @@ class Counting(Regression):
         ({"max_epochs": 3, "check_val_every_n_epoch": 2}, 15, [10]),
         ({"val_check_interval": 0.5}, 5, [2, 4]),
         ({"max_epochs": 2, "val_check_interval": 3, "check_val_every_n_epoch": None}, 10, [3, 6, 9]),
+        ({"max_epochs": 2, "check_val_every_n_epoch": None}, 10, [5, 10]),
         ({"max_epochs": 2, "limit_train_batches": 0.4}, 4, [2, 4]),
         ({"max_epochs": None, "max_steps": 7}, 7, [5]),
         ({"limit_val_batches": 0}, 5, []),
@@ -142,12 +144,13 @@ def test_a_batch_size_that_is_divided_by_the_world_size_gets_a_warning():
         trainer(2).fit(Dividing())
 
 
-def test_a_module_can_be_copied_and_pickled_during_and_after_a_run():
+@pytest.mark.parametrize("kind", [Regression, Plain])
+def test_a_module_can_be_copied_and_pickled_during_and_after_a_run(kind):
     class Copying(Callback):
         def on_train_end(self, trainer, module):
             self.copies = [copy.deepcopy(module), pickle.loads(pickle.dumps(module))]
 
-    trainer(callbacks=(callback := Copying()), sync_batchnorm=True).fit(model := Regression(), loader())
+    trainer(callbacks=(callback := Copying()), sync_batchnorm=True).fit(model := kind(), loader())
     for own in (*callback.copies, copy.deepcopy(model)):
         assert_same(own, model, tolerance=0)
 
@@ -248,3 +251,12 @@ def test_a_step_that_returns_no_usable_loss_is_named(change, message):
 
     with pytest.raises(instep.ConfigError, match=message):
         trainer(2).fit(Bad(), loader())
+
+
+def test_loaders_in_a_list_of_dicts_are_read_side_by_side():
+    class Nested(BySGD):
+        def loss(self, batch):
+            return super().loss(batch[0]["a"]) + super().loss(batch[1]["b"])
+
+    batches = [[{"a": own}, {"b": own}] for own in loader()]
+    assert_matches_plain(Nested(), trainer(), [{"a": loader()}, {"b": loader()}], batches)

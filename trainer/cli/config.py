@@ -61,7 +61,7 @@ def explain(error: Exception, overrides: list[str], config_dir: str | os.PathLik
 
 def _compose(overrides: list[str], config_dir: str | os.PathLike[str] | None) -> DictConfig:
     if config_dir is not None:
-        overrides = [*overrides, f"hydra.searchpath=['file://{os.path.abspath(config_dir)}']"]
+        overrides = [*overrides, f"hydra.searchpath=['file://{atomic.absolute(config_dir)}']"]
     running = GlobalHydra.instance().hydra  # as inside the user's own @hydra.main
     GlobalHydra.instance().clear()
     try:
@@ -115,11 +115,16 @@ def execute(config: DictConfig, command: str, origin: Origin) -> Run:
             result = getattr(trainer, command)(model, data, **_arguments(settings, command, root))
         finally:
             trainer._origin = Origin()
-        metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
-        done = Run(trainer, model, Path(trainer.default_root_dir), metrics, result)
+        done = Run(trainer, model, Path(trainer.default_root_dir), _metrics_of(trainer), result)
         if keeps_record and command != "verify":
             _write_results(done, command)
     return done
+
+
+def _metrics_of(trainer: Any) -> dict[str, float]:
+    from instep.metrics.writer import only_numbers  # it imports torch, which `compose` does without
+
+    return only_numbers(trainer.callback_metrics)
 
 
 def _arguments(settings: dict[str, Any], command: str, root: str) -> dict[str, Any]:

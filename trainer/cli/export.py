@@ -49,11 +49,15 @@ def _checkpoint_in(source: str, out: Path) -> str | None:
     """`source` if it is a checkpoint. Of a run folder, the newest one, unless `out` is for predictions."""
     if source.endswith(".ckpt") or files.is_checkpoint(source):
         return source
-    if out.suffix.lower() in _OF_PREDICTIONS or not (out.suffix in ("", ".safetensors", ".ckpt") or out.is_dir()):
+    if out.suffix.lower() in _OF_PREDICTIONS or (out.suffix[1:].isalpha() and not _is_for_weights(out)):
         return None
     if (newest := files.newest_whole([f"{source}/checkpoints", source], for_training=False)) is not None:
         print(f"instep: exporting {newest}")
     return newest
+
+
+def _is_for_weights(out: Path) -> bool:
+    return out.suffix in (".safetensors", ".ckpt") or out.is_dir()
 
 
 def _export_predictions(given: argparse.Namespace, out: Path) -> None:

@@ -13,7 +13,7 @@ from instep.checkpoints import base_model, files, schema, seals
 from instep.checkpoints.stored import loaded
 from instep.folders import atomic
 from instep.strategies import gathering, mapped, system, tree
-from instep.strategies.errors import ConfigError, suggest
+from instep.strategies.errors import ConfigError, did_you_mean
 from instep.strategies.launch.transport import bytes_at
 
 _DTYPES = {
@@ -49,9 +49,7 @@ def export(source: str, out: Path, submodule: str | None, shard_bytes: int) -> l
     weights, left_out = _of(checkpoint["state_dict"], submodule), len(base_model.left_out(checkpoint))
     if not weights:
         known = dict.fromkeys(name.rsplit(".", depth)[0] for name in checkpoint["state_dict"] for depth in (99, 2, 1))
-        raise ConfigError(
-            f"{source} holds no weights of `{submodule}`.{suggest(submodule, known).partition(' Choose')[0]}"
-        )
+        raise ConfigError(f"{source} holds no weights of `{submodule}`.{did_you_mean(submodule, known)}")
     tensors, ties = _untied(weights)
     configs = {} if left_out else checkpoint.get(schema.KEY, {}).get(schema.CONFIGS, {})  # it is no whole model
     if out.suffix == ".safetensors":
@@ -164,8 +162,6 @@ def _write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
             copies[key] = copy.copy_(_values(found[key]))
             system.drop_pages(source.address, len(source))
     plain = tree.replaced(checkpoint, lambda _, own: copies[gathering.identity(own)] if _is_large(own) else own)
-    if schema.KEY in plain:
-        plain[schema.KEY]["version"] = schema.VERSION
     with atomic.writing(path) as file:
         seals.dump(plain, _Dropping(file, source))  # type: ignore[arg-type]
 

@@ -7,7 +7,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 
-from instep.strategies.errors import ConfigError, suggest
+from instep.strategies.errors import ConfigError, did_you_mean, suggest
 from instep.strategies.names import ALIASES, CLASSES
 
 COMPOSE_ERRORS = (HydraException, RecursionError)
@@ -63,5 +63,5 @@ def explain(
     except (HydraException, ConfigError):
         keys = []
     nested = [own for own in keys if own.endswith(f".{key}")]
-    hint = f" Did you mean `{nested[0]}`?" if nested else suggest(key, [*keys, "experiment"]).partition(" Choose")[0]
+    hint = f" Did you mean `{nested[0]}`?" if nested else did_you_mean(key, [*keys, "experiment"])
     return ConfigError(f"The config has no key `{key}`.{hint} To add a new key, write +{key}=...")

@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from instep.checkpoints import files, selection
 from instep.folders import atomic, locations, starts
-from instep.strategies.errors import ConfigError, listed, suggest
+from instep.strategies.errors import ConfigError, did_you_mean, listed
 
 from . import resolve, yaml_files
 from .user_files import GROUPS
@@ -84,7 +84,7 @@ def _latest_start(root: Path, named: str) -> tuple[starts.Start, dict[str, Any]]
     """The config is the folder's own `config.yaml`, which the user may have edited."""
     if not root.is_dir():
         beside = [os.path.join(os.path.dirname(named), own.name) for own in root.parent.glob("*/")]
-        hint = suggest(named, beside).partition(" Choose")[0]
+        hint = did_you_mean(named, beside)
         raise ConfigError(f"There is no run folder {named}.{hint} An override is written as key=value.")
     saved = yaml_files.read(root / starts.CONFIG)[0] if (root / starts.CONFIG).is_file() else None
     found = starts.read(root)

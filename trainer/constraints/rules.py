@@ -10,6 +10,9 @@ from torch.optim import Optimizer
 
 from instep.strategies.errors import ConfigError
 
+_RATE = "constraint_lr"
+"""The key under which an optimiser's group keeps the constraint's `lr`, so that a change of it is noticed."""
+
 
 class Rule:
     """Subclass this for a rule of your own. Each constraint gets its own copy.
@@ -83,7 +86,7 @@ class Ascent(Rule):
         built = self._built
         parameters = [] if built is None else built.param_groups[0]["params"]
         stale = built is None or parameters[0].data_ptr() != multiplier.data_ptr()  # as after a move, or in a copy
-        if built is None or stale or (len(parameters) == 1 and not all(present)):
+        if built is None or stale or built.param_groups[0][_RATE] != lr or (len(parameters) == 1 and not all(present)):
             built = self._built = self._build(multiplier, lr, by_entry=not all(present))
             parameters = built.param_groups[0]["params"]
         gradients = (violation.clone() if built.defaults.get("maximize") else -violation).chunk(len(parameters))
@@ -99,7 +102,11 @@ class Ascent(Rule):
         parameters = list(multiplier.split(1)) if by_entry or was_by_entry else [multiplier]
         built = self.optimizer(parameters, **({} if "lr" in getattr(self.optimizer, "keywords", {}) else {"lr": lr}))
         if state:
+            wanted = built.param_groups[0].get("lr")
             built.load_state_dict(_by_entry(state, size) if by_entry and not was_by_entry else state)
+            if built.param_groups[0].get(_RATE, lr) != lr:
+                built.param_groups[0]["lr"] = wanted
+        built.param_groups[0][_RATE] = lr
         return built
 
     def state_dict(self) -> dict[str, Any]:

@@ -114,7 +114,8 @@ class Settings:
                 self._require(field.name, isinstance(getattr(self, field.name), bool), "True or False")
         self._require("on_nonfinite", self.on_nonfinite in ("error", "skip"), "'error' or 'skip'")
         self._require("deterministic", self.deterministic in (None, True, False, "warn"), "True, False or 'warn'")
-        by_count = self.check_val_every_n_epoch is not None or not isinstance(self.val_check_interval, float)
+        is_fraction = isinstance(self.val_check_interval, float) and self.val_check_interval < 1
+        by_count = self.check_val_every_n_epoch is not None or not is_fraction
         self._require("val_check_interval", by_count, "a count of batches when check_val_every_n_epoch is None")
         clip_algorithm(self.gradient_clip_algorithm)
         self.time_limit()

@@ -62,14 +62,16 @@ def _is_collection(value: Any) -> bool:
     """Whether a container holds loaders, and not batches."""
     if not isinstance(value, Mapping | list | tuple) or not value:
         return False
-    parts = value.values() if isinstance(value, Mapping) else value
-    return isinstance(value, Mapping) or all(
-        _is_collection(part) if isinstance(part, list | tuple) else _is_loader(part) for part in parts
-    )
+    return isinstance(value, Mapping) or all(map(_holds_loaders, value))
 
 
-def _is_loader(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, Mapping | Tensor | str) and not hasattr(value, "shape")
+def _holds_loaders(item: Any) -> bool:
+    """Whether an `item` of a list is a loader, or a container of them."""
+    if isinstance(item, list | tuple):
+        return _is_collection(item)
+    if isinstance(item, Mapping):  # most are batches
+        return any(isinstance(own, DataLoader) for own in tree.leaves(item))
+    return isinstance(item, Iterable) and not isinstance(item, Tensor | str) and not hasattr(item, "shape")
 
 
 def flatten(given: Any, stage: str, skips_empty: bool) -> tuple[list[Any], Callable[[list[Any]], Any], str]:

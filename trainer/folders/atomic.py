@@ -77,7 +77,7 @@ def link(source: FilePath, path: FilePath) -> None:
 def write_text(path: FilePath, text: str) -> None:
     """Write `text` to `path`."""
     with writing(path) as file:
-        file.write(text.encode(errors="surrogateescape"))
+        file.write(text.encode())
 
 
 def write_json(path: FilePath, content: Any, indent: int | None = None) -> None:

@@ -168,6 +168,9 @@ class EvaluationLoop:
                 self.reporter.validating(share.index + 1, self.logs.results.bar)
             else:
                 self.reporter.advance(window.samples, share.index + 1, {})
+        if batches > 1 and not self._sanity and not self._logs_steps:
+            for step, reduced in aggregator.reduce_held().items():
+                self._write_step(reduced, step)
         if not batches and loader.source.length != 0:
             raise ConfigError(
                 f"The {self._loader_stage} loader gave no batches. A generator is used up after one pass."
@@ -241,14 +244,21 @@ class EvaluationLoop:
             self.hooks.call(name, *outputs, batch, share.index, *extra)
 
     def _log_step(self, aggregator: Aggregator, first: bool) -> None:
-        """Write the values logged with on_step=True. Whether there are any is agreed once, at the `first` batch."""
+        """Write the values logged with on_step=True.
+
+        If no rank has any at the `first` batch, later ones wait for the loader's end. That saves a collective a batch.
+        """
         if first:
             self._logs_steps = self.world.any(bool(aggregator.steps), "the logging of a step")
+        step = self.progress.logged_val_steps if self.in_fit else self._logged_steps
         if self._logs_steps or (self.world.size == 1 and aggregator.steps):
-            reduced = aggregator.reduce_step()
+            self._write_step(aggregator.reduce_step(), step)
             aggregator.steps.clear()
-            self.logs.results.show(reduced, of_evaluation_step=True)
-            step = self.progress.logged_val_steps if self.in_fit else self._logged_steps
-            self.logs.writer.write(reduced, step, epoch=None)
+        else:
+            aggregator.hold_step(step)
         self._logged_steps += 1
         self.progress.logged_val_steps += self.in_fit
+
+    def _write_step(self, reduced: dict[str, Reduced], step: int) -> None:
+        self.logs.results.show(reduced, of_evaluation_step=True)
+        self.logs.writer.write(reduced, step, epoch=None)

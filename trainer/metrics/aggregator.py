@@ -149,6 +149,7 @@ class Aggregator:
         """Of those that it then added up: the ones that were the same in all shares."""
         self.loaders_of: dict[str, set[int | None]] = {}
         """The loaders in whose batches each name was logged. None stands for a hook outside them."""
+        self._held: dict[int, dict[str, Tally]] = {}
         self._plans: dict[tuple[Any, ...], list[tuple[bool, str, str, Route]]] = {}
         self._vectors: dict[tuple[str, int | None], VectorTally] = {}
 
@@ -277,6 +278,18 @@ class Aggregator:
         own = own if self.world.mesh.leads_share else {}
         total = self.world.reduce(own, lambda exports: _export(_combine(exports)), "the logging of a step")
         return _values(_combine([total]))
+
+    def hold_step(self, step: int) -> None:
+        """Set the values that are logged by step aside, as those of `step`, for `reduce_held`."""
+        if self.steps:
+            self._held[step], self.steps = self.steps, {}
+
+    def reduce_held(self) -> dict[int, dict[str, Reduced]]:
+        """A collective: the values of each step at which any share has held some, in order."""
+        own, self._held = {step: self._read(tallies) for step, tallies in self._held.items()}, {}
+        shares = self.world.gather_shares(own, "the logging of a step")
+        steps = sorted({step for share in shares for step in share})
+        return {step: _values(_combine(share.get(step, {}) for share in shares)) for step in steps}
 
     def _read(self, tallies: dict[str, Tally]) -> dict[str, Any]:
         self.spill()

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from instep.strategies.devices import widest_float
+
 _FOLD_AFTER = 64
 
 Sums = list[tuple[float, float]]
@@ -43,7 +45,7 @@ class VectorTally:
 
 def _sums(vectors: list[tuple[Tensor, Any]]) -> Tensor:
     values = torch.stack([own for own, _ in vectors])
-    values = values if values.is_mps else values.double()
+    values = values.to(widest_float(values.device))
     weights = torch.ones_like(values)
     for row, (_, own) in zip(weights, vectors, strict=True):
         row.mul_(own.to(row.device) if isinstance(own, Tensor) else own)

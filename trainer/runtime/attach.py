@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, update_wrapper
+from functools import cache, partial, update_wrapper
 from types import MethodType
 from typing import Any
 
@@ -15,6 +15,13 @@ from instep.module import Module
 
 RUN_METHODS = ("log", "all_gather", "optimizers", "manual_backward", "clip_gradients")
 """What a plain LightningModule borrows from `Module` during a run."""
+
+
+class _ForThisRun(partial[Any]):
+    """A method that the module's class lacks. A bound method would be pickled by its name, and could not be loaded."""
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
 
 
 @cache
@@ -47,7 +54,9 @@ def attached(model: nn.Module, callbacks: list[Any], context: StepContext) -> It
         if lightning_compat.is_module(module) or isinstance(module, Constraint):
             give(module, CONTEXT, context)
         if lightning_compat.is_module(module) and not isinstance(module, Module):
-            for name in (*RUN_METHODS, *["gather_objects"] * (not hasattr(type(module), "gather_objects"))):
+            if getattr(module, "gather_objects", None) is None:
+                give(module, "gather_objects", _ForThisRun(Module.gather_objects, module))
+            for name in RUN_METHODS:
                 if lightning_compat.override(module, name):
                     _redirect(lightning_compat.stock(module, "core.LightningModule"), name)
                 else:

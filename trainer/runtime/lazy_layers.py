@@ -1,7 +1,7 @@
 """Lazy layers get their shapes in their first forward. Replicas need them earlier, to be copied or sharded."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import Any
 
@@ -56,14 +56,13 @@ def materialise(
         share = next(loaders[0].source.shares(0, limit=1))
         batch = Transfer(datamodule, model, torch.device("cpu"), precision, lambda *_: None).batch_of(share, 0)
         layers = [own for own in model.modules() if isinstance(own, nn.modules.lazy.LazyModuleMixin)]
-        handles = [own.register_forward_pre_hook(stop_when_done) for own in layers]  # type: ignore[attr-defined]
         snapshot, method = Snapshot(model, except_for=layers), getattr(model, step)
         seed_host(key)
-        with suppress(_AllShaped), precision.default_dtype(), context.trial():
+        with ExitStack() as afterwards, suppress(_AllShaped), precision.default_dtype(), context.trial():
+            afterwards.callback(snapshot.restore)
+            for layer in layers:
+                afterwards.enter_context(layer.register_forward_pre_hook(stop_when_done))  # type: ignore[attr-defined]
             method(*(batch, 0)[: 1 + takes_batch_index(method)], *[0] * (len(loaders) > 1))
-        snapshot.restore()
-        for handle in handles:
-            handle.remove()
     if names := lazy_names(model):
         raise ConfigError(
             f"`{names[0]}` belongs to a lazy module, and a first batch could not give it a shape. Replicas need one: "

@@ -19,6 +19,7 @@ from instep.optim.gradients import Gradients
 from instep.optim.optimizers import needs_closure, takes_closure
 from instep.strategies import torch_compat
 from instep.strategies.changes import Contents
+from instep.strategies.devices import widest_float
 from instep.strategies.errors import ConfigError
 
 from .finite_check import UpdateRecord
@@ -199,7 +200,7 @@ class ManualStep(Step):
 
     def _average(self, loss: Tensor | None) -> None:
         home = self.model.device
-        control = torch.tensor([0.0, *self.own_flags()], dtype=torch.float64).to(home)
+        control = torch.tensor([0.0, *self.own_flags()], dtype=widest_float(home)).to(home)
         control[0] = 0.0 if loss is None else loss
         known = self.model.parameters | set(self.lightning_module.parameters())
         others = self.optimizers.beyond(known) if self.world.size > 1 else []

@@ -12,6 +12,7 @@ from instep.core.rng import Key
 from instep.data.share import Share
 from instep.optim.gradients import Gradients
 from instep.optim.optimizers import needs_closure, takes_closure
+from instep.strategies.devices import widest_float
 from instep.strategies.errors import ConfigError
 from instep.strategies.watchdog.heartbeat import Phase
 
@@ -142,7 +143,7 @@ class TrainStep(Step):
         """It gives the update's loss. Once the weights have moved, it runs the window again, with the same noise."""
 
         def loss_of(values: ControlValues) -> Tensor:
-            return torch.as_tensor(values[LOSS], dtype=torch.float64) / values[WEIGHT]
+            return torch.as_tensor(values[LOSS], dtype=widest_float(self.window.model.device)) / values[WEIGHT]
 
         def recompute() -> Tensor:
             self._check_no_loss_scale()

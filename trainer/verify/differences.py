@@ -28,8 +28,8 @@ def differences(ours: Recorder, theirs: Recorder, tolerance: float) -> Iterator[
         if kind in (GRADIENT, WEIGHT):
             if (step, kind) not in theirs.tensors:
                 break
-            filled = {name: own for name, own in expected.items() if own.numel() and own.is_floating_point()}
-            scale = max((float(own.nan_to_num(0, 0, 0).abs().max()) for own in filled.values()), default=0.0)
+            filled = {name: own for name, own in expected.items() if own.numel() and _is_continuous(own)}
+            scale = max(map(_largest, filled.values()), default=0.0)
             for name, own in filled.items():
                 yield Difference(step, kind, name, _gap(own, found.get(name, torch.zeros_like(own)), scale))
         elif ours.updates == theirs.updates:
@@ -42,16 +42,27 @@ def unlike(expected: Mapping[str, Tensor], found: Mapping[str, Tensor], toleranc
     """The names whose values differ, each with the difference relative to its own size."""
     gaps = {}
     for name, own in expected.items():
-        scale = float(own.double().nan_to_num(0, 0, 0).abs().max()) if own.numel() else 0.0
-        gaps[name] = _gap(own, found[name], max(scale, 1e-6)) if name in found else math.inf
+        gaps[name] = _gap(own, found[name], max(_largest(own), 1e-6)) if name in found else math.inf
     gaps |= dict.fromkeys(found.keys() - expected.keys(), math.inf)
     return {name: gap for name, gap in gaps.items() if not gap <= max(tolerance, _COARSE_TOLERANCE)}
+
+
+def _is_continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(_as_real(tensor).nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
 
 
 def _gap(expected: Tensor, found: Tensor, scale: float) -> float:
     if expected.shape != found.shape:
         return math.inf
-    expected, found = (torch.view_as_real(own) if own.is_complex() else own.double() for own in (expected, found))
+    expected, found = _as_real(expected), _as_real(found)
     same = (expected == found) | (expected.isnan() & found.isnan())
     return (
         0.0

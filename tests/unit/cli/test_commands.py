@@ -3,7 +3,10 @@
 import os
 
 import pytest
+import torch
 import yaml
+from kit import write
+from lightning.pytorch import Callback
 
 import instep
 
@@ -70,3 +73,18 @@ def test_hydras_own_flags_and_tab_completion(main, monkeypatch):
     ]:
         monkeypatch.setenv("COMP_LINE", line)
         assert main("-sc", "query=bash").out.splitlines()[-1].split() == [expected]
+
+
+class Histogram(Callback):
+    def on_train_end(self, trainer, module):
+        trainer.callback_metrics.update(counts=torch.arange(3), total=torch.tensor(3))
+
+
+def test_a_home_folder_a_metric_that_is_no_number_and_an_export_to_a_dotted_folder(main, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write("configs/callbacks/histogram.yaml", f"histogram: {{_target_: {__name__}.Histogram}}")
+    overrides = ["trainer.accelerator=cpu", "trainer.max_steps=1", "callbacks=histogram"]
+    done = instep.run(instep.compose(overrides, config_dir="~/configs"))
+    assert done.metrics["total"] == 3 and "counts" not in done.metrics
+    main("export", str(done.folder), "digits-1.5")
+    assert os.listdir("digits-1.5") == ["model.safetensors"]
