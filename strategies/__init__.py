@@ -1,4 +1,4 @@
-"""Strategies decide where a job runs and how its gradients meet. The results do not depend on them."""
+"""Strategies decide where a job runs and how its gradients are averaged. The results do not depend on them."""
 
 from typing import TYPE_CHECKING
 

@@ -32,7 +32,7 @@ FEATURES = (
     "the Tuner's searches",
     "micro_batch_size='auto'",
 )
-"""What the Trainer asks a strategy for, through `Strategy.require`, before it uses it."""
+"""The features that a strategy may refuse. The Trainer calls `Strategy.require` before it uses one."""
 
 _COMPILE_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -68,17 +68,17 @@ class Strategy(LightningCalls):
     multiprocess: ClassVar[bool] = False
     """True for one process per `devices_per_rank` devices; False to run in the caller's process."""
     unsupported: ClassVar[Mapping[str, str]] = {}
-    """Those of `FEATURES` that are refused at the start, each with its reason."""
+    """The `FEATURES` that this strategy refuses at the start, each with the reason."""
     lockstep = False
-    """True if every forward holds collectives, so that a rank with no samples must run a dummy batch."""
+    """True if every forward runs collectives, so that a rank with no samples must run a dummy batch."""
     alters_model: ClassVar[bool] = False
-    """True if `place` or `wrap` puts other parts into the model. The user's own are put back after the run."""
+    """True if `place` or `wrap` swaps out parts of the model. The user's own are put back after the run."""
     shards_weights: ClassVar[bool] = False
     """True if a rank holds only a part of each parameter."""
     backend: str | None = None
     activation_checkpointing: Sequence[str] = ()
     may_round_weights = False
-    """Set in a rank, before `place`: whether weights that autocast rounds to bf16 may be kept so during a step."""
+    """Whether a step may hold weights in bf16 if autocast rounds them anyway. Set in each rank, before `place`."""
 
     def __init__(
         self, *, compile: bool | str | Mapping[str, Any] | None = None, activation_checkpointing: Names | None = None
@@ -123,7 +123,7 @@ class Strategy(LightningCalls):
         return ranks if self.multiprocess else ranks[:1]
 
     def check_ranks(self, count: int) -> None:
-        """Raise ConfigError if it cannot work with this `count` of ranks, on all machines."""
+        """Raise ConfigError if the strategy cannot work with `count` ranks, counted over all machines."""
 
     def launch(self, job: Job[T], layout: Layout, supervision: Supervision) -> list[T]:
         """Run a job on every rank. Returns the results of the ranks that this process started, or its own.
@@ -138,7 +138,7 @@ class Strategy(LightningCalls):
     # In each rank, in this order. By now `self.world` and `self.devices` are the rank's own.
 
     def build_mesh(self) -> Mesh:
-        """This rank's place in the data. By default every rank takes a share of its own."""
+        """The mesh, which says what share of each batch this rank takes. By default no two ranks take the same."""
         return Mesh(self.world.rank, self.world.size)
 
     @property
@@ -147,7 +147,7 @@ class Strategy(LightningCalls):
         return self.devices[:1]
 
     def materialise(self, sources: Mapping[Tensor, Tensor]) -> None:
-        """Give each empty tensor the values of its entry in `sources`, which reads only the slices that are taken."""
+        """Fill each empty (meta) tensor from its entry in `sources`. A source reads only the slices asked of it."""
         for tensor, source in sources.items():
             self.world.heartbeat.count_collective()  # a large model takes long, and this is progress
             torch_compat.give_data(tensor, source[regions.everything(source)].contiguous())
@@ -183,7 +183,7 @@ class Strategy(LightningCalls):
         return nullcontext()
 
     def run_backward(self, wrapped: nn.Module, loss: Tensor, backward: Callable[[Tensor], None], counts: bool) -> None:
-        """Add the gradient of one pass through `wrapped`, by `backward(loss)`. Unless it `counts`, it adds zeros."""
+        """Run `backward(loss)` for one pass through `wrapped`. If `counts` is False, the pass adds zero gradients."""
         if counts:
             backward(loss)
         else:
@@ -191,7 +191,7 @@ class Strategy(LightningCalls):
                 backward(loss)
 
     def weightless(self, wrapped: nn.Module) -> AbstractContextManager[Any]:
-        """Under `lockstep`, the context of a backward through `wrapped` that has no weight: NaN must become zero."""
+        """The context of a zero-weight backward through `wrapped`, under `lockstep`. It must turn NaN into zero."""
         return nullcontext()
 
     def synchronize(self, wrapped: nn.Module, backward: Callable[[], None], control: Tensor) -> Tensor:
@@ -202,17 +202,17 @@ class Strategy(LightningCalls):
         Args:
             wrapped: What `wrap` returned.
             backward: Runs the backward. Call it once; communication may overlap it.
-            control: A short vector of the loop's, such as the loss and the wish to stop. Sending it with the
+            control: A short vector from the loop, such as the loss and the stop flag. Sending it with the
                 gradients saves a collective.
         """
         backward()
         return gradients.average(self.world, wrapped, control)
 
     def synchronize_with_statistics(self, wrapped: nn.Module, backward: Callable[[], None], control: Tensor) -> Tensor:
-        """`synchronize` of `wrapped` and `control`, for a `backward` that holds collectives, as a constraint's does.
+        """`synchronize` of `wrapped` and `control`, for a `backward` that runs collectives, as a constraint's does.
 
-        Ranks may reach those and their gradients in different orders. So by default the average comes afterwards.
-        Override this if yours never waits for another rank while `backward` runs.
+        Ranks may reach those collectives and the gradients in different orders, so by default the average comes last.
+        Override this if your `synchronize` never waits for another rank while `backward` runs.
         """
         backward()
         return self.synchronize(wrapped, lambda: None, control)
@@ -226,7 +226,7 @@ class Strategy(LightningCalls):
     # In a step under manual optimisation.
 
     def weigh_in_backward(self, weigh: Callable[[Tensor], Tensor]) -> bool:
-        """Whether gradients are reduced as a backward runs. Each must then pass through `weigh` first."""
+        """Return True if gradients are reduced during the backward, and if so pass each through `weigh` first."""
         return False
 
     def before_manual_backward(self) -> None:
@@ -243,7 +243,7 @@ class Strategy(LightningCalls):
         return nullcontext()
 
     def refresh(self, wrapped: nn.Module) -> None:
-        """A collective, within `evaluating` or a manual step: the weights in `wrapped` may have changed."""
+        """A collective, within `evaluating` or a manual step: pick up any change to the weights in `wrapped`."""
 
     def whole_model(self) -> AbstractContextManager[Any]:
         """A collective: a context in which the model has its whole weights."""
@@ -254,7 +254,7 @@ class Strategy(LightningCalls):
         return nullcontext()
 
     def explain(self, error: BaseException) -> str | None:
-        """If `error` is torch's answer to something that this strategy cannot do, a message that says so."""
+        """A clearer message for `error`, if torch raised it over something that this strategy cannot do. Else None."""
         return None
 
     # After the run.

@@ -17,7 +17,7 @@ _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool, torch
 
 
 def compile_in_pieces(graph: fx.GraphModule, in_pieces: Callable[[], Any], whole: Callable[[], Any]) -> Any:
-    """Compile `graph` by `in_pieces`, or else by `whole`. For `torch_compat.around_bucket_split`."""
+    """Compile `graph` with `in_pieces`, or with `whole` if that fails. Passed to `torch_compat.around_bucket_split`."""
     _compute_numbers_where_used(graph)
     try:
         if _has_changing_float(graph) and _parameter_bytes(graph) > _FIRST_BUCKET_BYTES:
@@ -37,7 +37,7 @@ def compile_in_pieces(graph: fx.GraphModule, in_pieces: Callable[[], Any], whole
 
 
 def _has_changing_float(module: fx.GraphModule) -> bool:
-    """torch would compile the pieces again for each of its values."""
+    """Whether the graph reads a Python float that varies. torch would recompile the pieces for each value."""
     reads = [node for node in module.graph.nodes if node.target == "item" and _is_computed_number(node)]
     return any(isinstance(node.meta["example_value"], torch.SymFloat) for node in reads)
 
@@ -48,7 +48,10 @@ def _parameter_bytes(module: fx.GraphModule) -> int:
 
 
 def _is_computed_number(node: fx.Node) -> bool:
-    """One that comes from the graph's inputs or from shapes. Reading a computed tensor's value cannot be repeated."""
+    """Whether `node` computes a number from the graph's inputs or from shapes, and so can be repeated.
+
+    Reading the value of a computed tensor does not count, since that cannot be repeated.
+    """
     if node.op not in ("call_function", "call_method") or not isinstance(node.meta.get("example_value"), _NUMBERS):
         return False
     return node.target != "item" or node.all_input_nodes[0].op == "placeholder"

@@ -1,4 +1,4 @@
-"""The one wrapper module: what a strategy compiles and wraps."""
+"""The module that holds the user's model and runs its steps. Strategies compile and wrap this module."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -28,7 +28,7 @@ class Bundle(nn.Module):
         self.noise: Callable[[], AbstractContextManager[Any]] = nullcontext
         """Makes the context in which a step's noise is keyed, under `exact_noise`."""
         self.skips_none = False
-        """Whether a training batch that is None gives None, without a call of the step."""
+        """Whether to skip `training_step` for a batch that is None, and output None."""
 
     def forward(self, step: str, calls: Sequence[Arguments], replica: nn.Module | None = None) -> list[Any]:
         """Returns an output for each call.

@@ -1,4 +1,4 @@
-"""What has changed in one object: noted in one process and repeated in another, or undone where it happened."""
+"""Records the changes to one object, so that another process can repeat them or this one can undo them."""
 
 import operator
 import warnings
@@ -15,12 +15,12 @@ from torch import Tensor
 from . import torch_compat
 from .object_graph import Step, attributes_of, container_type, items_of
 
-# The steps to the parts of an object that are neither attributes nor entries of a dict.
+# Keys in `Change.parts` for the parts of an object that are neither attributes nor dict entries.
 CLASS = "__class__"
 ITEMS = "<items>"
 """All items of a list, set or deque, or the order of a dict's keys."""
 VALUES = "<values>"
-"""Those of a tensor or an array."""
+"""The values of a tensor or an array."""
 STATE = "<state>"
 """What an object gives pickle, and takes back in `__setstate__`."""
 
@@ -55,7 +55,7 @@ class Change:
 
 
 class Contents:
-    """Remembers which objects `target` holds now, without copying those."""
+    """A shallow snapshot of the class, attributes and items of `target`."""
 
     __slots__ = ("attributes", "items", "kind", "target")
 
@@ -84,7 +84,7 @@ class Contents:
 
 
 def replace_in(holders: Iterable[Any], replacements: Mapping[int, Any]) -> None:
-    """Wherever one of `holders` has an object whose `id` is in `replacements`, give it the other one."""
+    """In the attributes and items of `holders`, swap each object whose `id` is in `replacements` for its entry."""
 
     def new(value: Any) -> Any:
         if type(value) is tuple and replacements.keys() & map(id, value):
@@ -107,7 +107,7 @@ def _differences(old: Mapping[Any, Any], new: Mapping[Any, Any], same: Callable[
 
 
 def _set_attribute(target: Any, name: str, value: Any) -> None:
-    """Past any `__setattr__`: its effects are changes of their own."""
+    """Set or delete an attribute, bypassing an instance's `__setattr__`, whose effects are recorded separately."""
     if type(target) is FunctionType and name in target.__code__.co_freevars:
         cell = (target.__closure__ or ())[target.__code__.co_freevars.index(name)]
         cell.cell_contents = None if value is Removed else value
@@ -162,7 +162,7 @@ def _set_values(target: Any, values: Any) -> None:
 
 
 def reduced(target: Any) -> Any:
-    """What `target` gives pickle."""
+    """The result of `target.__reduce_ex__`, as pickle would get it."""
     with _without_deprecation(target):
         return target.__reduce_ex__(5)
 
@@ -174,6 +174,6 @@ def set_state(target: Any, state: Any) -> None:
 
 
 def _without_deprecation(target: object) -> AbstractContextManager[Any]:
-    """The iterators of itertools warn that Python 3.14 will not pickle them, which is not the user's doing."""
+    """Silence the warning that Python 3.14 will not pickle itertools' iterators, which is not the user's doing."""
     warns = type(target).__module__ == "itertools"
     return warnings.catch_warnings(action="ignore", category=DeprecationWarning) if warns else nullcontext()

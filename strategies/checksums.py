@@ -14,7 +14,7 @@ FINGERPRINTS = 1 << 64
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """A sum of the bits as integers, which no order of addition can change. Of a shard, it covers this rank's part."""
+    """The bits of `tensor`, summed as integers so that their order is irrelevant. A shard sums its own part."""
     values = tensor.detach()
     values = values.to_local() if isinstance(values, DTensor) else values
     if values.is_meta or (values.layout == torch.strided and not values.untyped_storage().nbytes()):
@@ -29,7 +29,7 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 def fingerprint(tensor: Tensor) -> int:
-    """A number that depends on each value of `tensor` and on its place. Those of its shards add up to the whole's.
+    """A hash of the values of `tensor` and their positions. The shards' hashes add up to the whole's, modulo 2**64.
 
     Values count as float32, so a change of precision that loses nothing does not show.
     """

@@ -1,6 +1,6 @@
-"""CUDA graphs use the memory of a step's results again in the next step. Whatever outlives a step is copied out.
+"""Copies out the tensors that outlive a step, since CUDA graphs reuse their memory in the next step.
 
-That is the step's outputs, the gradients, and each tensor that the step has left in an object: a logged value, a
+Those are the step's outputs, the gradients, and each tensor that the step has left in an object: a logged value, a
 metric's state, an attribute of the model.
 """
 
@@ -26,7 +26,7 @@ from .own_code import is_own
 
 _OPENED_ITEMS = 10_000
 _FEW_ITEMS = 256
-"""Of a longer container, only the items that have been replaced are looked at, and those that are lists."""
+"""In a container longer than this, only new or replaced items are visited, unless it holds lists or deques."""
 _VALUE_HOMES = ("types", "argparse", "collections", "queue", "torch.distributions", "transformers.", "instep.examples")
 
 
@@ -60,7 +60,7 @@ def _copy_output(module: nn.Module, arguments: Any, output: Any) -> Any:
 
 
 def _is_foreign(value: Any) -> bool:
-    """Whether `value` is nothing that a step leaves tensors in."""
+    """Whether the search skips `value`, since a step leaves no tensors in such an object."""
     kind = type(value)
     if issubclass(kind, nn.Parameter | Optimizer | DataLoader | ModuleType):
         return True
@@ -70,7 +70,7 @@ def _is_foreign(value: Any) -> bool:
 
 
 class GraphMemory:
-    """Runs the steps of `model`, and copies what they leave behind, there, in `callbacks` or in the run's `lists`."""
+    """Runs the steps of `model`, and copies the tensors that they leave in it, in `callbacks` or in `lists()`."""
 
     def __init__(self, model: nn.Module, callbacks: Sequence[Any], lists: Callable[[], list[list[Any]]]) -> None:
         self.model = model
@@ -89,7 +89,7 @@ class GraphMemory:
         """Each long container, with its items at the last visit."""
 
     def run(self, step: str, call: Callable[[], Any]) -> Any:
-        """`call()`, which runs the method `step`, as the next step of the graphs."""
+        """Run `call`, the model's method `step`, as the next CUDA graph step. Returns a copy of its output."""
         self._passes[step] += 1
         if looks := self._passes[step].bit_count() == 1:
             graph = self._walk()
@@ -112,7 +112,10 @@ class GraphMemory:
         )
 
     def copy_gradients(self) -> None:
-        """Autograd takes a backward's result as a new gradient, without a copy. DDP's are views of its buckets."""
+        """Copy new gradients out of the graphs' memory, since autograd adopts a backward's result without a copy.
+
+        DDP's gradients are views of its buckets, and need no copy.
+        """
         for own in (*self.model.parameters(), *self._leaves):
             gradient = own.grad
             if type(gradient) is Tensor and not torch_compat.is_view(gradient) and gradient not in self._safe:

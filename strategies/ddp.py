@@ -102,7 +102,7 @@ class DDP(Strategy):
 class _Buckets:
     """Drives DDP's reducer: buckets are averaged during the backward, and the last one carries the control values.
 
-    Nothing waits for another rank until the backward is over, since that may hold collectives of its own.
+    Nothing waits for another rank until the backward is over, since the backward may run collectives of its own.
     """
 
     def __init__(self, ddp: DistributedDataParallel, world: World) -> None:
@@ -115,14 +115,14 @@ class _Buckets:
         """Whether buckets are averaged during the backward. None until a backward has shown that they can be."""
         self.pending: list[dist.Work] = []
         self.held: list[Tensor] = []
-        """The buckets that wait for the end of the backward."""
+        """The buckets whose all-reduce is put off until the backward ends."""
         self.used: list[bool] = []
         reach = self.reached.append
         hooks = [p.register_post_accumulate_grad_hook(lambda p: reach(id(p))) for p in self.parameters]
         removers = [weakref.finalize(self, hook.remove) for hook in hooks]
         ddp.register_comm_hook(weakref.proxy(self), _Buckets._reduce)  # a cycle through C++ would never be freed
         self.direct = False
-        """With one bucket and nothing to overlap, the reducer would only cost time, and is left out."""
+        """Whether to bypass the reducer. With one bucket and nothing to overlap, it would only cost time."""
         self._fix_layout()
         self.overlaps = None
         (first, *others), small = self.parameters, sum(p.nbytes for p in self.parameters) <= _ONE_BUCKET_BYTES

@@ -40,7 +40,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def parse_devices(spec: DeviceSpec) -> int | list[int] | None:
-    """From the Trainer's `devices`: a count, a list of indices, or None for all of them."""
+    """Parse `spec`, the Trainer's `devices`, into a count, a list of indices, or None for all devices."""
     try:
         parsed: int | list[int]
         if str(spec) in ("auto", "-1"):
@@ -93,7 +93,7 @@ def identity_of(device: torch.device) -> str:
 
 
 def default_backend(device: torch.device, shared: bool) -> str:
-    """That of the process group, for devices such as `device`. NCCL refuses one that is `shared` by two ranks."""
+    """The process group's backend for `device`. It is gloo if ranks have `shared` a device, which NCCL refuses."""
     native: str = dist.Backend.default_device_backend_map.get(device.type, "gloo")
     return "gloo" if shared or not dist.is_backend_available(native) else native
 
@@ -108,6 +108,6 @@ def move_between_devices(value: Any, device: torch.device) -> Any:
 
 
 def bind(device: torch.device) -> None:
-    """Make `device` this thread's own, before anything can open a context on device 0."""
+    """Make `device` this thread's current device, before anything can open a context on device 0."""
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)

@@ -24,7 +24,7 @@ _COMPARE_EVERY = 100
 
 
 class DataParallel(Strategy):
-    """Replicas are rebuilt from the model for each step, and their gradients flow back to it."""
+    """One process with a thread per device. Each step copies the model anew, and the gradients flow back to it."""
 
     name = "dp"
     unsupported: ClassVar[Mapping[str, str]] = {
@@ -63,7 +63,7 @@ class _Replicas(nn.Module):
         model = self.bundle.model
         copies = [Replica(model, device) for device in self.devices[1 : len(calls)]]
         replicas = [model, *(own.model for own in copies)]
-        in_turns = self.in_turns or copies[0].has_forward_hooks  # those often leave their result in one shared place
+        in_turns = self.in_turns or copies[0].has_forward_hooks  # hooks often write to one shared place
         group, grad, inference = ThreadGroup(len(calls)), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
         def run(index: int) -> Any:
@@ -99,7 +99,7 @@ class _Replicas(nn.Module):
 
 @contextmanager
 def _metrics_shared(model: nn.Module, devices: list[torch.device]) -> Iterator[None]:
-    """All replicas update the model's own metrics, on its device and in replica order."""
+    """A context in which all replicas update the original model's metrics, on its device and in replica order."""
     nested = threading.local()
 
     def shared(method: Callable[..., Any]) -> Callable[..., Any]:

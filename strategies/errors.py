@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 OUT_OF_MEMORY = " That is often the kernel's answer to running out of memory: see `dmesg`."
-"""Follows the news of a SIGKILL."""
+"""The hint appended to a message about a SIGKILL."""
 SEE_PLAN = (
     " To see what would fit, run `instep plan` with the same overrides and `--device-memory`, or "
     "`trainer.plan(model, loader)`."
@@ -12,7 +12,7 @@ SEE_PLAN = (
 
 
 class InstepError(Exception):
-    """Its message stands alone, so the command line prints it without a traceback."""
+    """The base of instep's errors. The message explains itself, so the command line prints no traceback."""
 
 
 class ConfigError(InstepError, ValueError):
@@ -36,7 +36,7 @@ class RankDiedError(InstepError, RuntimeError):
 
 
 class Interrupted(BaseException):
-    """A rank leaves an evaluation, which has nothing to save, because of a signal."""
+    """Raised when a stop signal ends an evaluation, which has nothing to save."""
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:

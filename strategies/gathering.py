@@ -1,4 +1,4 @@
-"""From shards to whole tensors on the host, one at a time, so that no process holds more than one in memory."""
+"""Gathers shards into whole tensors on the host, one at a time, so that no process holds several in memory."""
 
 import os
 from collections.abc import Sequence
@@ -64,7 +64,7 @@ def _on_meta(tensor: Tensor) -> Tensor:
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:
-    """Equal for the entries of a state dict that are one tied weight."""
+    """A key for `tensor` that is equal for the state dict entries of one tied weight."""
     if type(tensor) not in (Tensor, nn.Parameter, DTensor) or tensor.layout != torch.strided or tensor.is_quantized:
         return (id(tensor),)
     values = regions.local(tensor)

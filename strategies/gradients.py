@@ -30,13 +30,13 @@ def _as_tensor(used: tuple[bool, ...], dtype: torch.dtype, device: torch.device)
 
 
 def drop_unused(world: World, parameters: Sequence[Tensor], used: Sequence[bool], averaged: Tensor) -> Tensor:
-    """A collective: give None back to the parameters that no rank used, as a plain loop would have it.
+    """A collective: set `grad` to None on the parameters that no rank used, as a plain loop would leave it.
 
     Returns the control values.
 
     Args:
         world: The ranks.
-        parameters: Those that were averaged.
+        parameters: The parameters whose gradients were averaged.
         used: Whether each had a gradient on this rank.
         averaged: The result of `with_usage`, averaged over the ranks.
     """
@@ -64,7 +64,7 @@ def average(world: World, module: nn.Module, control: Tensor, others: Sequence[T
 
 
 def average_dense(world: World, parameters: Sequence[Tensor], control: Tensor) -> Tensor:
-    """`average` over `world` for the gradients of `parameters`, which all come out dense, and for `control`."""
+    """A collective: average the gradients of `parameters`, made dense, over `world`. Returns `control`, averaged."""
     used: list[bool] = []
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for p in parameters:

@@ -10,7 +10,7 @@ from typing import Any
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that makes many objects and little garbage, such as importing torch and Lightning."""
+    """Pause the garbage collector, for work that makes many objects and little garbage, such as importing torch."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -23,7 +23,10 @@ def collector_paused() -> Iterator[None]:
 def lazy_exports(
     package: str, homes: Mapping[str, str], before: Callable[[str], None] | None = None
 ) -> Callable[[str], Any]:
-    """A module `__getattr__` that finds each name in its home, or is that submodule itself."""
+    """A `__getattr__` for `package` that imports a name from its module in `homes` on first use.
+
+    If that module lacks the name, the module itself is the value. `before` is called with the name first.
+    """
 
     def load(name: str) -> Any:
         if name not in homes:

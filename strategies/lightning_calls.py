@@ -27,12 +27,12 @@ def _of_trainer(name: str) -> Any:
 
 
 class LightningCalls:
-    """The members of Lightning's Strategy that users' code uses. They are here, since `trainer.strategy` is ours."""
+    """The members of Lightning's Strategy that user code calls on `trainer.strategy`, which is instep's Strategy."""
 
     world: World
     devices: list[torch.device]
     trainer: Any = None
-    """The one that last took this strategy."""
+    """The Trainer that last used this strategy."""
     launcher = None
 
     lightning_module = _of_trainer("lightning_module")
@@ -42,20 +42,20 @@ class LightningCalls:
     cluster_environment = _of_trainer("cluster_environment")
 
     def __getattr__(self, name: str) -> Any:
-        """These are not properties, so that a plugin may have attributes of these names."""
+        """Forward a few names to the Trainer. They are not properties, so that a subclass may assign them."""
         if name in ("model", "accelerator", "local_rank", "node_rank", "num_nodes") and self.trainer is not None:
             return getattr(self.trainer, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     @property
     def _between_runs(self) -> bool:
-        """Whether this is one of torchrun's or SLURM's ranks, and the script goes on in all of them."""
+        """Whether this process is a torchrun or SLURM rank that is running the user's script, outside any run."""
         idle = self.trainer is not None and not self.world.has_process_group
         return idle and self.trainer.rank_layout.cluster is not None
 
     @property
     def root_device(self) -> torch.device:
-        """This rank's first device. Between runs, that of the rank which this process is or speaks for."""
+        """This rank's first device. Between runs, the first device of the Trainer's `local_rank`."""
         if self.trainer is None or self.trainer.active_run is not None:
             return self.devices[0]
         return self.trainer.rank_layout.ranks[self.trainer.local_rank][0]  # type: ignore[no-any-return]
@@ -72,7 +72,7 @@ class LightningCalls:
 
     @property
     def world_size(self) -> int:
-        """The processes of the job."""
+        """The number of processes in the job."""
         return int(self.trainer.world_size) if self._between_runs else self.world.size
 
     @property
@@ -144,11 +144,11 @@ class LightningCalls:
         return closure_loss
 
     def block_backward_sync(self) -> AbstractContextManager[None]:
-        """It changes nothing: each `manual_backward` averages, which adds up to the same gradient."""
+        """A context that does nothing. Each `manual_backward` still averages, which sums to the same gradient."""
         return nullcontext()
 
     def teardown(self) -> None:
-        """Every run has left nothing to tear down."""
+        """Do nothing, since each run cleans up after itself."""
 
     def batch_to_device(self, batch: T, device: torch.device | None = None, dataloader_idx: int = 0) -> T:
         """`batch` on `device`, by default this rank's, through the transfer hooks for `dataloader_idx`."""
@@ -166,7 +166,7 @@ class LightningCalls:
         return [self.trainer.built_optimizers().wrapper_of(own) for own in self.optimizers]
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        """Where a LightningOptimizer's `step` comes to under automatic optimisation, with `closure` and `kwargs`."""
+        """Step `optimizer` with `closure` and `kwargs`. LightningOptimizer calls it under automatic optimisation."""
         return optimizer.step(closure=closure, **kwargs)
 
     # Checkpoints.
@@ -192,5 +192,5 @@ class LightningCalls:
 
 
 def is_everyone(group: Any) -> bool:
-    """Whether the process `group` is that of all ranks, as None is."""
+    """Whether the process `group` holds all ranks. None stands for that group."""
     return group is None or group is dist.group.WORLD

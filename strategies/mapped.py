@@ -1,6 +1,6 @@
-"""Whole tensors that lie in a file and not in memory. The kernel reads their pages when it must, and may drop them.
+"""Tensors in a memory-mapped file. The kernel reads their pages on demand, and may drop them again.
 
-Such a file has no name, so no kill leaves it behind. Other processes reach it through /proc.
+The file is unlinked, so a killed process leaves nothing behind. Other processes reach it through /proc.
 """
 
 import ctypes
@@ -23,17 +23,17 @@ from . import system, tree
 T = TypeVar("T")
 
 SMALL_BYTES = 1 << 25
-"""Up to here, memory is the better place."""
+"""Tensors up to this total size stay in memory."""
 
 _shared: "weakref.WeakSet[MappedFile]" = weakref.WeakSet()
 
 
 class MappedFile(mmap.mmap):
-    """The file `path`. Unless it is `private`, what is written to it reaches the file, and so every later reader."""
+    """A memory map of the file `path`. Unless it is `private`, writes reach the file, and so every later reader."""
 
     address: int
     path: str
-    """One that other processes of this machine can open, for as long as this is alive."""
+    """A path by which other processes on this machine can open the file, for as long as this object lives."""
 
     def __new__(cls, path: str, private: bool) -> Self:
         descriptor = os.open(path, os.O_RDWR)
@@ -73,7 +73,7 @@ def _starts(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def is_small(tensors: Sequence[Tensor]) -> bool:
-    """Whether the wholes of `tensors` are not worth a file."""
+    """Whether `tensors`, at their unsharded size, are too small to be worth a file."""
     return sum(own.nbytes for own in tensors) <= SMALL_BYTES
 
 

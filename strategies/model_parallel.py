@@ -150,7 +150,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _blocks(module: nn.Module, most: float, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The submodules to place whole, in order. One above `most` bytes is opened, unless it owns parameters."""
+    """The submodules to place whole, in order. One above `most` bytes is split up, unless it owns parameters."""
     for name, child in module.named_children():
         if next(child.parameters(), None) is None:
             continue
@@ -161,7 +161,10 @@ def _blocks(module: nn.Module, most: float, prefix: str = "") -> Iterator[tuple[
 
 
 def _balance(model: nn.Module, count: int) -> dict[str, int]:
-    """Consecutive blocks share a device, which keeps copies few. Tied weights stay together."""
+    """A plan that balances `model` by size over `count` devices.
+
+    Consecutive blocks share a device, which keeps copies few. Tied weights stay together.
+    """
     blocks = list(_blocks(model, _size(model) / count))
     total, before = sum(_size(block) for _, block in blocks), 0
     plan: dict[str, int] = {}

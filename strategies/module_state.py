@@ -1,4 +1,4 @@
-"""Running a module's forward again as it first ran, and without a trace. It is cheap enough for every forward."""
+"""Snapshots a module's state, so that its forward can be repeated without side effects. Cheap enough for each pass."""
 
 import copy
 import random
@@ -52,7 +52,7 @@ def _replace(table: dict[str, Any], values: dict[str, Any]) -> None:
 
 
 class ModuleState:
-    """The attributes and buffers in `module`, the default dtype, and the generators of Python and numpy, as they are.
+    """A snapshot of the attributes and buffers in `module`, the default dtype, and Python's and numpy's RNG state.
 
     Objects that the attributes lead to are not looked into, and large tensors are not copied.
     """
@@ -75,7 +75,7 @@ class ModuleState:
 
     @contextmanager
     def again(self) -> Iterator[None]:
-        """A context in which all that is as it was. Afterwards it is as before the context."""
+        """A context that restores the snapshot. On exit, the state from before the context is put back."""
         now, globals_now = list(map(_own, self._tables)), self._read_globals()
         for table, values in zip(self._tables, self._values, strict=True):
             _replace(table, {name: _copy(value) for name, value in values.items()})

@@ -27,11 +27,11 @@ _NESTED_PER_ITEM = 10
 _METHODS = (staticmethod, classmethod)
 
 Step = str | tuple[Any]
-"""From an object to one of its parts: an attribute's name, or a key or index in a tuple of its own."""
+"""One hop from an object to a part: an attribute's name, or a key or index wrapped in a 1-tuple."""
 
 
 def own_dict(value: object) -> dict[str, Any]:
-    """The `__dict__` of `value`, past any code of its own. Some types from C have room for one, and show none."""
+    """The `__dict__` of `value`, bypassing its `__getattribute__`. Empty if it exposes none, as some C types do."""
     try:
         return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
@@ -87,7 +87,10 @@ def _parts(value: Any, code: bool, with_items: bool) -> Iterable[tuple[Step, Any
 
 
 def _parts_of_code(value: Any) -> Iterator[tuple[Step, Any]]:
-    """Libraries' code is not opened. Of a module, only what some code names is reached."""
+    """The objects that one of the user's classes or functions refers to.
+
+    Library code is not followed. In a module, only the variables that some code names are reached.
+    """
     if isinstance(value, type) and is_own(value):
         yield from [("__module__", home_of(value)), ("__bases__", value.__bases__)]
         for name, own in vars(value).items():
@@ -105,7 +108,7 @@ def _parts_of_code(value: Any) -> Iterator[tuple[Step, Any]]:
 
 
 def _parts_of_module(module: ModuleType, names: tuple[str, ...] | None) -> Iterator[tuple[Step, Any]]:
-    """What code with these `names` may take from one of the user's modules. With None or `getattr`: any data."""
+    """The variables that code using `names` may read from the user's `module`. With None or `getattr`: all data."""
     if not is_own_module(module.__name__) or module.__name__ == "__main__":
         return
     yield module.__name__, module
@@ -121,11 +124,11 @@ class ObjectGraph:
     """The objects that can be reached from some roots, nearest first.
 
     Args:
-        roots: By the names that their parts' paths start with. An object belongs to the first root that reaches it.
+        roots: The starting objects, by the names that paths begin with. An object belongs to the first that reaches it.
         stop: Says which objects to leave out, with all that only they lead to.
         code: Whether to follow the user's classes and functions too, to the variables that they name.
         longest: A container with more items is bulk data, and is not opened, unless it holds layers or parameters.
-            Nor are containers within containers, once there have been many times as many of those.
+            Nested containers are not opened either, once ten times this many of them have been seen.
     """
 
     def __init__(
@@ -137,7 +140,7 @@ class ObjectGraph:
     ) -> None:
         self.objects: list[Any] = []
         self._routes: dict[int, tuple[int | None, Step, str]] = {}
-        """For each object's id: that of the object which leads to it, the step, and the root's name."""
+        """For each object's id: its parent's id, the step from that parent, and the root's name."""
         self.unopened: set[int] = set()
         """The `id` of each container that was taken for bulk data."""
         self._longest, self._nested_left = longest, _NESTED_PER_ITEM * longest
@@ -147,7 +150,7 @@ class ObjectGraph:
         self._visit(later, None, stop, code)
 
     def _visit(self, queue: deque[Any], later: deque[Any] | None, stop: Any, code: bool) -> None:
-        """Code waits in `later`, so that an object which a root holds as data is named by that path."""
+        """Walk breadth first. Code is put off to `later`, so that an object also held as data is named by that path."""
         while queue:
             value, parent, step, root = entry = queue.popleft()
             if type(value) in ATOMS or id(value) in self._routes or stop(value):

@@ -56,7 +56,7 @@ def at_own_line(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 
 def wrapped_by(value: Any) -> list[Any]:
-    """What a method, partial, property, closure or tuple holds."""
+    """The objects that `value` wraps, if it is a method, partial, property, closure or tuple."""
     kind = type(value)
     if kind in (MethodType, staticmethod, classmethod):
         return [value.__func__]

@@ -16,7 +16,7 @@ Context = Callable[[], AbstractContextManager[Any]]
 
 
 class _Again(ExitStack):
-    """Enters new `contexts` each time: the backward of a graph that is kept may run several times."""
+    """A reusable context that enters fresh `contexts` each time, since a retained graph's backward may run again."""
 
     def __init__(self, *contexts: Context) -> None:
         super().__init__()
@@ -28,7 +28,10 @@ class _Again(ExitStack):
 
 
 def _recomputing(kind: Any, muted: Context) -> type:
-    """A subclass, so that weights keep their names, and each replica of `dp` runs its own forward."""
+    """A subclass of `kind` whose forward is checkpointed.
+
+    With a subclass, weights keep their names, and each replica of `dp` runs its own forward.
+    """
 
     @wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:

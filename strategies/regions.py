@@ -1,4 +1,4 @@
-"""Which part of a whole tensor a rank's shard is, and the ways from one to the other, on any mesh."""
+"""Where a rank's shard lies in the whole tensor, and conversions between shard and whole, on any mesh."""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def is_partial(value: object) -> bool:
 
 
 def _cuts(shard: DTensor) -> list[tuple[int, int]]:
-    """Each axis of the mesh that cuts `shard`, with the axis that it cuts. Tensor parallelism cuts before FSDP."""
+    """The (mesh axis, tensor axis) pairs along which `shard` is split. Tensor parallelism comes before FSDP."""
     cuts = [(number, own.dim) for number, own in enumerate(shard.placements) if hasattr(own, "dim")]
     return sorted(cuts, key=lambda cut: hasattr(shard.placements[cut[0]], "split_factor"))
 
@@ -60,7 +60,7 @@ def _region_at(shape: Sequence[int], cuts: list[tuple[int, int]], mesh: Sequence
 def holders(tensor: Tensor, turn: int, only: int | None = None) -> dict[int, Region]:
     """Ranks that between them hold each value of `tensor` once, with their regions. All ranks come to the same answer.
 
-    Where there are several copies, `turn` chooses one. With `only`, this rank's number, no others are looked for.
+    Where there are several copies, `turn` chooses one. Pass this rank's number as `only` to get just its own entry.
     """
     if not isinstance(tensor, DTensor):
         return {} if only else {0: everything(tensor)}
@@ -82,7 +82,7 @@ def copies_of(tensor: Tensor, ranks: int) -> int:
 
 
 def as_shard(values: Tensor, like: Tensor) -> Tensor:
-    """`values` as this rank's part of a tensor that is laid out `like` another. They stay on their device."""
+    """Wrap `values` as this rank's shard of a tensor with the layout of `like`. They stay on their device."""
     if not isinstance(like, DTensor):
         return values
     spec = like._spec
@@ -91,7 +91,7 @@ def as_shard(values: Tensor, like: Tensor) -> Tensor:
 
 
 def shard_of(whole: Tensor, like: Tensor) -> Tensor:
-    """A copy of this rank's part of `whole`, laid out and placed `like` another. Only that part is read."""
+    """A copy of this rank's part of `whole`, with the layout and device of `like`. Only that part is read."""
     part = whole.detach()[region_of(like)]
     return as_shard(part.to(local(like).device, memory_format=torch.contiguous_format, copy=True), like)
 

@@ -19,13 +19,13 @@ from .own_code import cells_of
 
 
 class Replica:
-    """A copy of `original` on `device`, in `model`. Its gradients flow back, and its metrics are the original's."""
+    """Holds in `model` a copy of `original` on `device`. Gradients flow back to the original. Metrics are shared."""
 
     def __init__(self, original: nn.Module, device: torch.device) -> None:
         self.device = device
         self.has_forward_hooks = False
         self._made: dict[int, Any] = {}
-        """By the `id` of the original. It keeps shared modules and weights shared."""
+        """The copies made so far, by the `id` of the original, so that shared modules and weights stay shared."""
         self._pairs: list[tuple[str, nn.Module, nn.Module]] = []
         self._lists: dict[int, tuple[list[Any], list[Any], list[Any]]] = {}
         """By the `id` of the replica's copy of a list: the module's list, that copy, and its items before the step."""
@@ -46,7 +46,7 @@ class Replica:
         return self._made[id(module)]
 
     def _tensor(self, tensor: Tensor | None) -> Tensor | None:
-        """Always a copy, since the step may write to it."""
+        """The replica's copy of `tensor`. It is a copy even on the same device, since the step may write to it."""
         if tensor is not None and id(tensor) not in self._made:
             copy = self._made[id(tensor)] = tensor.clone() if tensor.device == self.device else tensor.to(self.device)
             vars(copy).update(vars(tensor) | vars(copy))
@@ -113,7 +113,7 @@ class Replica:
 
 
 def _differ(ours: Any, theirs: Any) -> bool:
-    """Tensors with a `grad_fn` do not count: they are activations, kept only for the rest of the step."""
+    """Whether two values differ. Tensors with a `grad_fn` are ignored: they are activations, kept only for the step."""
     if type(ours) is list and type(theirs) is list:
         return any(map(_differ, ours, theirs))
     if isinstance(ours, Tensor) and isinstance(theirs, Tensor):

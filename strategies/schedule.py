@@ -20,9 +20,9 @@ class Schedule:
     """Whether a rank may run a forward pass that the others do not."""
 
     def pass_count(self, own: int, most: int) -> int:
-        """How many passes a rank runs that has `own` micro-batches, where the busiest has `most`.
+        """How many passes this rank runs, if it has `own` micro-batches and the busiest rank has `most`.
 
-        Those beyond its own are dummy batches, which have no weight and leave no trace.
+        The extra passes run dummy batches, which have no weight and leave no trace.
         """
         return own
 
@@ -37,7 +37,7 @@ class Schedule:
         return counts
 
     def any_rank(self, wish: bool, step: str) -> bool:
-        """Whether to run a further pass of the method `step`, if this rank has that `wish`. It may be a collective."""
+        """Whether to run another pass of the method `step`, given this rank's `wish` to. It may be a collective."""
         return wish
 
     def before_prediction(self, call: Arguments) -> None:
@@ -57,11 +57,11 @@ class WithDummies(Schedule):
         return most
 
     def agree_on_backward(self, loss: Tensor | None, counts: bool, unsafe_if_nan: bool) -> bool:
-        return counts or (loss is not None and loss.requires_grad and bool(loss.isfinite()))  # it may hold one too
+        return counts or (loss is not None and loss.requires_grad and bool(loss.isfinite()))  # backward may communicate
 
 
 class Lockstep(Schedule):
-    """Every rank runs the same number of passes, because each pass holds collectives."""
+    """Every rank runs the same number of passes, because each pass runs collectives."""
 
     ranks_run_alone = False
 
@@ -75,7 +75,7 @@ class Lockstep(Schedule):
 
     def agree_on_backward(self, loss: Tensor | None, counts: bool, unsafe_if_nan: bool) -> bool:
         spreads_nan = unsafe_if_nan and loss is not None and not counts and not loss.isfinite()
-        if loss is not None and not spreads_nan:  # as usual, which costs no message
+        if loss is not None and not spreads_nan:  # the usual case, which sends no message
             self.world.advance()
         elif self.world.rendezvous("the backward") or self.world.any(spreads_nan, "the backward"):
             raise ConfigError(
@@ -97,7 +97,10 @@ class Lockstep(Schedule):
             yield self._dummy_call
 
     def _any_rank_predicts(self, call: Arguments | None) -> bool:
-        """A collective. A rank keeps its last `call` to repeat, or borrows another rank's if it never had one."""
+        """A collective: whether any rank still has a batch to predict.
+
+        A rank keeps its last `call` as its dummy batch, or borrows another rank's if it never had one.
+        """
         self._dummy_call = call or self._dummy_call
         busy, lacking = zip(*self.world.gather((call is not None, self._dummy_call is None), _PREDICTION), strict=True)
         if any(busy) and any(lacking):

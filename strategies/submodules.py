@@ -10,11 +10,11 @@ from .errors import ConfigError, suggest
 Names = str | type | Sequence[str | type]
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict)
-"""They are never called themselves."""
+"""Modules that only hold other modules, and are never called themselves."""
 
 
 def as_names(given: Names, option: str) -> list[str]:
-    """What was `given` for `option`, with classes by their names."""
+    """The value `given` for `option` as a list of strings, with each class replaced by its name."""
     items = [given] if isinstance(given, str | type) else given
     if not isinstance(items, Sequence) or not all(isinstance(own, str | type) for own in items):
         raise ConfigError(f"{option}={given!r} must list submodules by name or class, such as ['encoder', 'Block'].")
@@ -22,7 +22,7 @@ def as_names(given: Names, option: str) -> list[str]:
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether `pattern` means the path `name`. A `*` stands for one part of it."""
+    """Whether the dotted path `name` matches `pattern`. A `*` matches within one component."""
     return name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)
 
 
@@ -42,6 +42,6 @@ def named(model: nn.Module, wanted: Sequence[str], option: str) -> dict[str, nn.
 
 
 def outermost(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """Those of `modules`, which are by their paths, that lie in no other of them."""
+    """The entries of `modules`, keyed by path, that are not nested inside another entry."""
     outer = {name: {name[:end] for end, sign in enumerate(name) if sign == "."} for name in modules}
     return {name: own for name, own in modules.items() if not outer[name] & modules.keys()}

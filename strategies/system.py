@@ -1,4 +1,4 @@
-"""Every call that only Linux has, or that Windows lacks, and what takes its place elsewhere.
+"""The system calls that only Linux has, or that Windows lacks, with their fallbacks.
 
 A run in the caller's own process needs none of them. This module imports only the standard library.
 """
@@ -31,9 +31,9 @@ SHARED_MEMORY = "/dev/shm"
 HANG_UP_SIGNAL: int = getattr(signal, "SIGHUP", 1)
 USER_SIGNAL: int = getattr(signal, "SIGUSR1", 10)
 DUMP_SIGNAL: int = signal.SIGRTMIN + 4 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", 0)
-"""Asks a process for its stack. SIGUSR1 belongs to SLURM's users."""
+"""The signal that asks a process for its stack. SIGUSR1 is left to SLURM's users."""
 END_SIGNAL: int = DUMP_SIGNAL + 1 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGALRM", 0)
-"""Tells a watched process that it hangs."""
+"""The signal that tells a watched process that it has hung."""
 
 _PR_SET_PDEATHSIG = 1
 _M_MMAP_THRESHOLD = -3
@@ -61,20 +61,20 @@ def path_of(descriptor: int) -> str:
 
 
 def temporary_file() -> tuple[IO[bytes], str]:
-    """A file on disk that goes when it is closed, and its path. On Linux it has no name, so no kill leaves it."""
+    """A temporary file on disk, and its path. On Linux it is unlinked, so a killed process leaves nothing behind."""
     file = tempfile.TemporaryFile() if IS_LINUX else tempfile.NamedTemporaryFile()  # noqa: SIM115
     return file, path_of(file.fileno()) if IS_LINUX else file.name
 
 
 def drop_pages(address: int, length: int) -> None:
-    """Give back the `length` bytes at `address`. They must be mapped from a file, which has what they hold."""
+    """Release the pages of `length` bytes at `address`. They must be mapped from a file that has their contents."""
     start, end = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE, (address + length) // mmap.PAGESIZE * mmap.PAGESIZE
     if IS_LINUX and start < end:
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def reserve(descriptor: int, size: int) -> None:
-    """Take `size` bytes for the file `descriptor`. A full disk is then an OSError now, and not a SIGBUS later."""
+    """Allocate `size` bytes for the file `descriptor`. A full disk is then an OSError now, and not a SIGBUS later."""
     if not hasattr(os, "posix_fallocate"):
         raise OSError(errno.ENOSYS, "this system cannot reserve space")
     os.posix_fallocate(descriptor, 0, size)
@@ -105,7 +105,7 @@ def same_memory(first: int, second: int, length: int) -> bool:
 
 
 def return_freed_memory() -> None:
-    """Have glibc give large blocks back when they are freed. It would keep them, in holes that later ones don't fit."""
+    """Make glibc return large freed blocks to the system. Otherwise they stay as holes that later blocks don't fit."""
     if IS_LINUX and hasattr(_libc(), "mallopt"):
         _libc().mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 BatchNorm = nn.modules.batchnorm._BatchNorm
 _GLOBAL_STEP_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 PLAIN_PARAMETERS = (nn.Parameter, FakeTensor)
-"""The second stands for the first in a plan."""
+"""The types of an ordinary parameter. In a plan, parameters are FakeTensors."""
 
 
 def default_store() -> dist.Store:
@@ -67,9 +67,9 @@ def flag_nonfinite(tensors: Sequence[Tensor], flag: Tensor) -> None:
 
 
 def fused_adam_step(optimizer: Any) -> bool:
-    """What `step` does for a fused Adam or AdamW, without the Python around the kernel, which can cost more than it.
+    """Step a fused Adam or AdamW `optimizer` by calling the kernel, since the Python around it can cost more.
 
-    False, with nothing done, wherever `step` might do anything else.
+    Returns False, with nothing done, if `optimizer.step` might do anything else.
     """
     if has_step_hooks(optimizer):
         return False
@@ -124,7 +124,7 @@ def copy_from_flat(tensors: list[Tensor], flat: Tensor) -> None:
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """A contiguous tensor's memory. `view` alone would refuse the odd strides of a dimension of size 1."""
+    """The memory of a contiguous `tensor` as uint8. `view` alone would refuse odd strides on a dimension of size 1."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
@@ -162,7 +162,7 @@ def hollow_copy(module: nn.Module) -> nn.Module:
 
 
 def workers_of(iterator: object) -> list[Any]:
-    """The processes of `iterator`, if it is that of a DataLoader with workers."""
+    """The worker processes of `iterator`, if it is a DataLoader's iterator that has any."""
     return iterator._workers if isinstance(iterator, torch.utils.data.dataloader._MultiProcessingDataLoaderIter) else []
 
 
@@ -254,7 +254,7 @@ def restarts_compilation(error: BaseException) -> bool:
 
 
 def compilations() -> int:
-    """Grows whenever dynamo compiles anything."""
+    """A counter that grows whenever dynamo compiles anything."""
     return sum(dynamo().convert_frame.FRAME_COMPILE_COUNTER.values())
 
 
@@ -270,7 +270,7 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def update_loss_scale(state: dict[str, Any], overflow: Tensor) -> None:
-    """GradScaler's update, on the device, of the tensors in its `state`. `overflow` is above 0 after one."""
+    """Run GradScaler's update on the device, on the tensors in `state`. `overflow` is above 0 after an overflow."""
     rule = state["growth_factor"], state["backoff_factor"], state["growth_interval"]
     torch._amp_update_scale_(state["scale"], state["_growth_tracker"], overflow, *rule)
 
@@ -291,7 +291,7 @@ def has_step_hooks(optimizer: Any) -> bool:
 
 
 def step_unless(optimizer: Any, overflow: Tensor) -> None:
-    """Step a fused `optimizer`, whose kernel does nothing if `overflow` is 1. GradScaler has the same way to ask."""
+    """Step a fused `optimizer`, whose kernel skips the update if `overflow` is 1. GradScaler does the same."""
     optimizer.grad_scale, optimizer.found_inf = None, overflow
     try:
         optimizer.step()
@@ -310,7 +310,7 @@ def is_our_hook(hook: Any) -> bool:
 
 
 def users_hooks(tensor: Tensor) -> dict[str, Any]:
-    """The tables of the user's hooks on `tensor`, by their names. They are the tensor's own if it has no others."""
+    """The user's hooks on `tensor`, by table name. A table with none of instep's hooks is returned uncopied."""
     tables = {}
     for name in HOOK_TABLES:
         table = getattr(tensor, name) or {}
@@ -340,7 +340,7 @@ def give_data(tensor: Tensor, values: Tensor) -> None:
 
 
 def follow_weights(layer: Any, *_: Any) -> None:
-    """Have a recurrent `layer` take up the parameters that it holds now. It keeps lists of them."""
+    """Refresh the lists in which a recurrent `layer` caches its weights, from the parameters that it holds now."""
     layer._flat_weights = [getattr(layer, name, None) for name in layer._flat_weights_names]
     layer._flat_weight_refs = [None if own is None else weakref.ref(own) for own in layer._flat_weights]
 

@@ -1,4 +1,4 @@
-"""The private names of torch with which instep catches calls, and follows `torch.compile` as it traces them."""
+"""The private torch APIs that instep uses to intercept calls, and to follow `torch.compile` as it traces them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,7 +16,7 @@ from torch.utils import _python_dispatch
 F = TypeVar("F", bound=Callable[..., Any])
 
 MODULE_CALL = nn.Module._call_impl.__code__
-"""Runs for each call of a module, with that as `self`."""
+"""The code that runs for every module call. In its frame, `self` is the module."""
 REJECTION_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
 """What `torch.distributions` draws Gamma, Beta and Dirichlet with."""
 TRACED_CHECKPOINT = tag_activation_checkpoint
@@ -41,7 +41,7 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def safe_softmax(scores: Tensor) -> Tensor:
-    """Over the last axis of `scores`, with zeros for a row that is all masked, as in torch's own attention."""
+    """Softmax over the last axis of `scores`, with zeros for a fully masked row, as in torch's own attention."""
     return torch.ops.aten._safe_softmax(scores, -1)  # type: ignore[no-any-return]
 
 
@@ -52,12 +52,12 @@ def check_key_padding_mask(*arguments: Any) -> None:
 
 
 def in_backward() -> bool:
-    """Whether autograd is running the caller."""
+    """Whether the caller is running inside a backward pass."""
     return torch._C._current_graph_task_id() != -1
 
 
 def in_vmap() -> bool:
-    """Whether `torch.vmap` is."""
+    """Whether the caller is running inside `torch.vmap`."""
     stack = torch._C._functorch.get_interpreter_stack() or ()
     return any(own.key() == torch._C._functorch.TransformType.Vmap for own in stack)
 
@@ -83,7 +83,7 @@ def with_other_globals(function: Any, **names: Any) -> Callable[..., Any]:
 
 
 def only_inlined(function: F) -> F:
-    """`torch.compile` traces `function` as part of a graph, but never starts one in it or in what it calls."""
+    """Let `torch.compile` inline `function` into a graph, but never start a graph in it or in what it calls."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
@@ -95,7 +95,10 @@ def show_to_modes(functions: Iterable[Any]) -> None:
 
 
 def in_traced_mode(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a traced `__torch_function__`: `function`, run in that mode. In a checkpoint, `with mode:` is refused."""
+    """Wrap `function` to run under the mode whose `__torch_function__` is being traced.
+
+    A plain `with mode:` is refused inside an activation checkpoint.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
         _set_traced_mode(True)

@@ -1,4 +1,4 @@
-"""The one walker of nested values, such as batches, outputs and saved state.
+"""Walks and rebuilds nested values, such as batches, outputs and saved state.
 
 Mappings, sequences and dataclasses are containers. Everything else is a leaf.
 """
@@ -100,7 +100,7 @@ def to_device(node: Any, device: torch.device) -> Any:
 
     def move(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return value.to(device, non_blocking=device.type not in ("cpu", "mps"))  # those would be read too early
+            return value.to(device, non_blocking=device.type not in ("cpu", "mps"))  # there it would be read too early
         moved = value.to(device)
         return value if moved is None else moved
 
@@ -116,7 +116,7 @@ def _is_plain(node: Any) -> bool:
 
 
 def places(state: Any, at: Place = ()) -> Iterator[tuple[Place, Any]]:
-    """The values in saved `state`, which lies `at` a place, with theirs. Only dicts, lists and tuples are opened."""
+    """Each (place, value) in the saved `state`, with `at` as the prefix. Only dicts, lists and tuples are opened."""
     if not _is_plain(state):
         yield at, state
         return
@@ -125,7 +125,10 @@ def places(state: Any, at: Place = ()) -> Iterator[tuple[Place, Any]]:
 
 
 def replaced(state: T, function: Callable[[Place, Any], Any], at: Place = ()) -> T:
-    """`state`, with `function(place, value)` for each of its `places` below `at`. What stays is not copied."""
+    """`state` with each value replaced by `function(place, value)`, and `at` as the prefix of each place.
+
+    Containers in which nothing changes are not copied.
+    """
     if not _is_plain(state):
         return function(at, state)  # type: ignore[no-any-return]
     old = children(state) or {}

@@ -1,1 +1,1 @@
-"""The ranks of a job, their places in the data, and how they communicate."""
+"""The ranks of a job, the share of the data that each takes, and how they communicate."""

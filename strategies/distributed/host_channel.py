@@ -1,4 +1,4 @@
-"""Python objects between ranks: tagged messages, over one gloo group on the host."""
+"""Sends Python objects between ranks as tagged messages, over one gloo group on the host."""
 
 import io
 import pickle
@@ -25,7 +25,7 @@ _ATOMS = (type(None), bool, int, float, str)
 _NOTHING = pickle.dumps(None)
 
 Combine = Callable[[list[Any]], Any]
-"""Makes one value of several ranks', in their order. It gets its own results too, for consecutive ranks."""
+"""Reduces several ranks' values, in rank order, to one. An input may be its own result for consecutive ranks."""
 
 
 class Message(NamedTuple):
@@ -52,7 +52,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Unpickler(pickle.Unpickler):
-    """Puts them on `device`."""
+    """Moves the tensors that were on the sender's accelerator to `device`."""
 
     device: torch.device
 
@@ -97,7 +97,7 @@ class HostChannel:
     def __init__(self, heartbeat: Heartbeat, device: torch.device, timeout: timedelta) -> None:
         self.heartbeat = heartbeat
         self.device = device
-        """Where tensors arrive that were on another rank's accelerator. Its device must never be opened here."""
+        """The device for tensors from another rank's accelerator. This process must never open the sender's device."""
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         with heartbeat.waiting:
@@ -113,7 +113,7 @@ class HostChannel:
     def exchange(self, message: Message, combine: Combine | None = None, to_first: bool = False) -> list[Message]:
         """A collective: every rank's `message`, in rank order, whatever its tag.
 
-        With `combine`, each has what that makes of all contents. With `to_first`, only rank 0 gets the contents.
+        With `combine`, each reply holds the combined contents. With `to_first`, only rank 0 gets the contents.
         """
         self._position += 1
         own = rank_tree.Run(self._dump((message.tag, message.subject)), self._dump(message.content))
@@ -143,7 +143,7 @@ class HostChannel:
         return unpickler.load()
 
     def rendezvous(self, tag: str) -> list[int]:
-        """Wait until every rank has called this with `tag`, or some have gone past. Returns those that went past."""
+        """Wait until every rank has called this with `tag`, or some have skipped it. Returns the ranks that skipped."""
         key, pause = f"arrived/{self._position}/{tag}", 0.001
         self._store.add(key, 1)
         with self.heartbeat.waiting:

@@ -1,4 +1,4 @@
-"""The process group between the ranks' devices: its name, the check that it works, and its end."""
+"""The process group between the ranks' devices: its backend, a check that it works, and its shutdown."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ from instep.strategies.devices import bind
 from instep.strategies.errors import ConfigError, HangError
 
 _SECONDS = 45.0
-_VALUES = 1 << 18  # enough to go the way that gradients go
+_VALUES = 1 << 18  # large enough to take the same path as gradients
 _SECONDS_TO_CLOSE = 10.0
 _MOST_IN_FULL_MESH = 16
 _failed = threading.Event()
@@ -69,18 +69,18 @@ def _time_limit() -> float:
 
 
 def barrier_on(device: torch.device) -> None:
-    """A collective between runs, where there is no World. Without the rank's `device`, NCCL would guess one."""
+    """A barrier for use between runs, where there is no World. Without the rank's `device`, NCCL would guess one."""
     dist.barrier(device_ids=[device.index] if backend_for(device) == "nccl" else None)
 
 
 def connect_on_demand(ranks: int) -> None:
-    """Among many `ranks`, have gloo connect two when they first talk. Each group would take a socket for every rank."""
+    """With many `ranks`, have gloo connect each pair on first use. Otherwise each group opens a socket per rank."""
     if ranks > _MOST_IN_FULL_MESH:
         os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
 
 
 def adopt_group() -> Callable[[], None]:
-    """Note that we have made the default group. Returns what closes it, for the end of the process."""
+    """Record that instep made the default group. Returns a function that closes it, to be called at exit."""
     _ours.add(dist.group.WORLD)
     ending = threading.Event()
     closer = threading.Thread(target=_close_group, args=[ending], daemon=True)
@@ -100,14 +100,14 @@ def is_ours() -> bool:
 
 @contextmanager
 def noting_failure() -> Iterator[None]:
-    """The context of a run. After an error, other ranks may be in collectives that this one will never join."""
+    """Records whether a run failed. If so, other ranks may be in collectives that this one will never join."""
     _failed.set()
     yield
     _failed.clear()
 
 
 def _close_group(ending: threading.Event) -> None:
-    """Destroying a group waits for its collectives, and so for the other ranks. After an error, it is aborted."""
+    """Close the default group once `ending` is set. After an error, abort it: destroying waits for the other ranks."""
     ending.wait()
     if dist.is_initialized() and is_ours():
         failed = _failed.is_set() or hasattr(sys, "last_value")

@@ -1,4 +1,4 @@
-"""Where a process stands in the data, as opposed to its rank."""
+"""Which share of the data a process takes, which may differ from its rank."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,5 +42,5 @@ class Mesh:
         return self.rank % self.ranks_per_share == 0
 
     def one_per_share(self, by_rank: Sequence[T]) -> list[T]:
-        """From a value for every rank, those along this rank's data axis, in the order of the shares."""
+        """Pick one value per share from `by_rank`, in share order: those of the ranks along this rank's data axis."""
         return list(by_rank[self.rank % self.ranks_per_share :: self.ranks_per_share])

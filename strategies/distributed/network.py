@@ -17,7 +17,7 @@ def is_loopback(address: str) -> bool:
 
 
 def own_address() -> str:
-    """Where gloo listens: on the interface that its variable names, or else at the address of the host's name."""
+    """The address at which gloo listens: on the GLOO_SOCKET_IFNAME interface, or else where the host name resolves."""
     if (chosen := system.interfaces().get(os.environ.get(INTERFACE, "").partition(",")[0])) is not None:
         return chosen
     with suppress(OSError):

@@ -18,7 +18,7 @@ class Wire(Protocol):
 
 
 class Run(NamedTuple):
-    """What so many consecutive `ranks` have sent alike. Most messages are the same on all, and so travel once."""
+    """A message that `ranks` consecutive ranks all sent. Most messages are equal on all ranks, and so travel once."""
 
     head: bytes
     content: bytes
@@ -48,12 +48,12 @@ def exchange(
     """A collective: what all ranks have sent, in their order.
 
     Args:
-        wire: To the other ranks.
-        rank: This one.
-        size: How many there are.
+        wire: The connection to the other ranks.
+        rank: This process's rank.
+        size: The number of ranks.
         own: This rank's message.
-        combine: Makes one content of several. It is used on the way up, as long as all heads are the same.
-        nothing: If given, the other ranks get this in the place of each content, and only rank 0 gets them.
+        combine: Merges several contents into one. It is used on the way up, as long as all heads are the same.
+        nothing: If given, only rank 0 gets the contents. The other ranks get this in place of each.
     """
     parent, children = family(rank, size)
     runs = [own, *(run for child in children for run in _loaded(wire.receive(child)))]

@@ -45,7 +45,7 @@ class SharedMemoryReduce:
 
     @classmethod
     def open(cls, rank: int, size: int, gather: Callable[[Any], list[Any]]) -> Self | None:
-        """A collective, through `gather`: this `rank`'s reduce, of `size`. None on all if any cannot share memory."""
+        """A collective, through `gather`: the reducer for `rank` of `size`. None on all if any cannot share memory."""
         if not 1 < size <= MOST_RANKS:
             return None
         allowed = os.environ.get("INSTEP_SHARED_MEMORY") != "0"

@@ -51,7 +51,7 @@ class ThreadGroup:
     def take_turn(self, index: int, keeping: Callable[[], AbstractContextManager[Any]] | None = None) -> None:
         """From now on, the thread `index` runs only while all lower ones have finished or wait in `meet`.
 
-        `keeping` makes a context for each such wait, which can put back what the others change meanwhile.
+        `keeping` makes a context around each `meet`, which can restore what the other threads change meanwhile.
         """
         with self._changed:
             self._keeping = keeping or self._keeping
@@ -62,7 +62,7 @@ class ThreadGroup:
         """Wait for the threads that are still running, and combine a value with theirs.
 
         Args:
-            index: The calling thread's.
+            index: The calling thread's index.
             offer: Its value.
             combine: Called by one of the threads with all offers by index. Returns each thread's result.
         """

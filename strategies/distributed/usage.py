@@ -8,10 +8,11 @@ _LOOK_EVERY = 128
 
 
 class Usage:
-    """The answer travels with the gradients, but reading it there makes the host wait for the whole step.
+    """Exchanges the used-parameter flags between the hosts, so that they need not be read from the device.
 
-    So once a model is known to leave parameters unused, the hosts tell each other in every step. Until then they ask
-    only now and then, since most models use all.
+    The flags also travel with the gradients, but reading them there makes the host wait for the whole step. So once a
+    model is known to leave parameters unused, the hosts exchange them in every step. Until then they do so only now and
+    then, since most models use every parameter.
     """
 
     def __init__(self) -> None:
@@ -20,7 +21,7 @@ class Usage:
         self._seen_anywhere = False
 
     def on_any_rank(self, used: Sequence[bool], gather: Callable[[Any, str], list[Any]]) -> list[bool] | None:
-        """A collective, through `gather`: from this rank's `used`, that of all. None if the hosts did not speak."""
+        """A collective, through `gather`: each flag of `used`, ORed over the ranks. None if this step skips that."""
         self._calls += 1
         self._seen_here |= not all(used)
         if not (self._seen_anywhere or self._calls <= _FIRST_LOOKS or self._calls % _LOOK_EVERY == 0):

@@ -1,4 +1,4 @@
-"""The ranks of a job, and the two ways between them.
+"""The ranks of a job, and the two channels between them.
 
 Tensors go over the devices' own process group: `all_reduce` and `broadcast_tensors`. Python objects go over the host
 channel, with a tag: `gather`, and all that is built on it.
@@ -31,7 +31,7 @@ _GATHERED_BYTES = 1 << 18  # up to here latency rules, and a gather has half the
 
 
 class World:
-    """A job of one process, in which every collective returns at once. `DistributedWorld` is that of several.
+    """A job of one process, in which every collective returns at once. `DistributedWorld` is the job of several.
 
     A `tag` says what a collective is for. Ranks that meet with different tags get an error that names both.
     """
@@ -43,13 +43,13 @@ class World:
     """True where torchrun or SLURM started the ranks, so that each runs the user's script itself."""
 
     device = torch.device("cpu")
-    """Where this rank's tensors meet those of the others."""
+    """The device that this rank uses for collectives on tensors."""
     folder = "."
     """The run folder, on whose disk large tensors may be kept."""
     link = ""
-    """What they go over, for the user."""
+    """The transport between the ranks, as shown to the user, such as "gloo and shared memory"."""
     timeout = timedelta.max
-    """Of a collective. The watchdog's limits come first."""
+    """The timeout of a collective. The watchdog's limits expire first."""
     exchanges = 0
     """How many messages this rank has sent on the host."""
 
@@ -61,7 +61,7 @@ class World:
     def all_reduce(self, tensor: Tensor, wait: bool = True) -> dist.Work | None:
         """A collective: sum a contiguous `tensor` over the ranks, in place.
 
-        Without `wait`, which must be the same on all ranks, wait on what it returns.
+        If `wait` is False, wait on the returned handle, unless that is None. `wait` must be the same on all ranks.
         """
         return None
 
@@ -70,7 +70,7 @@ class World:
         return True
 
     def all_reduce_in_step(self, tensor: Tensor, wait: bool = True) -> dist.Work | None:
-        """`all_reduce` of `tensor`, with `wait`, over a group of its own, so that gradients can be under way."""
+        """`all_reduce` of `tensor`, with `wait`, on a separate group, so that it can overlap the gradients' average."""
         return None
 
     def sum_shares(self, tensor: Tensor) -> Tensor:
@@ -117,9 +117,9 @@ class World:
         return [value] if self.rank else everyone
 
     def reduce(self, value: T, combine: Callable[[list[T]], T], tag: str) -> T:
-        """A collective: what `combine` makes of every rank's `value`, with no rank getting them all.
+        """A collective: every rank's `value`, reduced by `combine` along a tree, so that no rank collects them all.
 
-        `combine` also gets its own results, and is not called for one value alone.
+        `combine` must accept its own results as inputs. It is not called for a single value.
         """
         return self._contents(value, tag, combine=combine)[0]  # type: ignore[no-any-return]
 
@@ -136,7 +136,7 @@ class World:
         return any(self.gather(bool(flag), tag))
 
     def rendezvous(self, tag: str) -> list[int]:
-        """Wait for all ranks at a point that some may skip. Returns those that did, and costs them nothing."""
+        """Wait for all ranks at a point that some may skip, at no cost to those. Returns the ranks that skipped it."""
         return []
 
     def advance(self) -> None:
@@ -150,7 +150,7 @@ class World:
 
 
 class DistributedWorld(World):
-    """The ranks of torch's default process group. `device` is this rank's first, and `timeout` that of a collective."""
+    """The ranks of torch's default process group. `device` is this rank's first; `timeout` limits each collective."""
 
     has_process_group = True
 

@@ -1,4 +1,4 @@
-"""What the machine's settings say. They can only point to a cause; the live test decides."""
+"""Checks of the machine's settings. They can only suggest a cause; the live test decides."""
 
 import os
 import re
@@ -54,7 +54,7 @@ class Machine:
         return [self.iommu(), self.acs(), self.peer_to_peer(), self.shared_memory(), self.network()]
 
     def _hazard(self, check: str, detail: str, remedy: str) -> Finding:
-        """A setting that can break copies between GPUs."""
+        """The finding for a setting that can break copies between GPUs. It is a warning only with several GPUs."""
         if self.gpus < 2:
             return Finding(check, OK, f"{detail}, which matters only with several GPUs")
         if self.virtual:
@@ -102,7 +102,7 @@ class Machine:
         return Finding("peer to peer", WARN, f"not offered between GPUs {', '.join(lacking)}", remedy)
 
     def _driver_indices(self, chosen: Collection[int]) -> list[int]:
-        """nvidia-smi numbers all GPUs, and torch only those in CUDA_VISIBLE_DEVICES, which may also hold UUIDs."""
+        """Map torch's GPU indices to nvidia-smi's. torch counts only CUDA_VISIBLE_DEVICES, which may hold UUIDs."""
         visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
         names = [visible[index] if index < len(visible) else str(index) for index in chosen]
         listing = "" if all(map(str.isdigit, names)) else self.run("nvidia-smi", "-L") or ""
@@ -126,7 +126,7 @@ class Machine:
         return Finding("shared memory", OK, detail)
 
     def network(self) -> Finding:
-        """From the routing table alone: the doctor sends nothing to other machines."""
+        """Whether an interface is up that may reach no peer. It reads the routing table, and sends nothing."""
         states = {path.parent.name: self._read(path) for path in self.root.glob("sys/class/net/*/operstate")}
         up = sorted(name for name, state in states.items() if state in ("up", "unknown") and name != "lo")
         routes = [line.split() for line in self._read("proc/net/route").splitlines()[1:]]

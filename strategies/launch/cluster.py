@@ -11,7 +11,7 @@ from . import slurm
 
 @dataclass(frozen=True)
 class Cluster:
-    """Where a process stands in a job that something else has started."""
+    """A process's rank and node in a job that an external launcher has started."""
 
     rank: int
     size: int
@@ -28,7 +28,7 @@ def detect(plugin: Any = None, nodes: int = 1) -> Cluster | None:
     Args:
         plugin: One of Lightning's ClusterEnvironments, which is asked in place of the environment's variables. A
             LightningEnvironment only keeps SLURM's variables from being read.
-        nodes: The Trainer's `num_nodes`. It counts where the launcher does not say how many ranks a machine has.
+        nodes: The Trainer's `num_nodes`. It is used if the launcher does not say how many ranks a machine has.
     """
     is_default = type(plugin).__name__ == "LightningEnvironment"
     if plugin is not None and not is_default and not hasattr(plugin, "auto_requeue"):

@@ -26,7 +26,7 @@ from .output import fill_standard_descriptors
 from .signals import STOP_SIGNALS
 
 NUMBER = struct.Struct("q")
-"""What the server sends down a rank's lifeline: first its pid, then its exit code."""
+"""An integer on the wire. On a rank's lifeline socket the server sends two: the pid, then the exit code."""
 
 _PRELOAD = ("torch", "torch._dynamo", "instep.trainer", "instep.strategies.ddp")
 _READ_AT_IMPORT = (
@@ -48,7 +48,7 @@ def _settings() -> dict[str, str]:
 
 
 def import_path() -> list[str]:
-    """The entries of `sys.path` that count. An import passes over others, such as a `Path`."""
+    """The entries of `sys.path` that imports use. They ignore any other, such as a `Path`."""
     return [os.fsdecode(os.fsencode(entry)) for entry in sys.path if isinstance(entry, str) and "\0" not in entry]
 
 
@@ -63,7 +63,7 @@ class _Client:
         self.used = False
 
     def start(self) -> None:
-        """Returns at once; the server imports in the background."""
+        """Start the server, unless a usable one is running. Returns at once; the server imports in the background."""
         with self.lock:
             if self.process and self.owner == os.getpid():
                 stale = not self.used and time.monotonic() - self.started > _UNUSED_LIFETIME - 10
@@ -89,7 +89,7 @@ class _Client:
             self.used = False
 
     def fork(self, descriptors: Sequence[int]) -> socket.socket:
-        """Ask for a rank that gets these files. Shutting the returned lifeline kills it, with its children."""
+        """Fork a rank that gets `descriptors`. Shutting down the returned lifeline socket kills it and its children."""
         lifeline, theirs = socket.socketpair()
         with self.lock, theirs:
             self.start()
@@ -115,7 +115,7 @@ atexit.register(server.stop)
 
 
 def warm_up() -> None:
-    """Start the server before the caller's own slow imports, in case ranks are wanted. It leaves if they are not."""
+    """Start the server before the caller's own slow imports, in case ranks are needed. Left unused, it exits."""
     is_rank = "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
     is_worker = "--multiprocessing-fork" in sys.orig_argv  # a spawned worker imports the user's script again
     imported = "instep.trainer" in sys.modules  # nothing is left to overlap, and a fit may need the cores
@@ -124,7 +124,7 @@ def warm_up() -> None:
 
 
 def serve(descriptor: int, preload: Sequence[str]) -> None:
-    """The server's life: import `preload`, then fork a rank for each request on the socket `descriptor`."""
+    """The server's main loop: import `preload`, then fork a rank for each request on the socket `descriptor`."""
     caller, requests = os.getppid(), socket.socket(fileno=descriptor)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -23,7 +23,7 @@ class RankWarning(NamedTuple):
 
     @classmethod
     def of(cls, message: object, category: type[Warning], file: str, line: int) -> "RankWarning":
-        """From the `message`, `category`, `file` and `line` that `warnings.showwarning` gets."""
+        """Build one from the `message`, `category`, `file` and `line` that `warnings.showwarning` gets."""
         bases = [kind for kind in category.__mro__ if issubclass(kind, Warning)]
         return cls(str(message), tuple((kind.__module__, kind.__qualname__) for kind in bases), file, line)
 
@@ -49,16 +49,16 @@ class RankRecord(NamedTuple):
 
     record: logging.LogRecord
     written: frozenset[_Destination]
-    """Where the rank has written it already. A module that adds a handler on import does so in both processes."""
+    """The handlers that wrote it in the rank. A module that adds a handler on import does so in both processes."""
 
     @classmethod
     def of(cls, record: logging.LogRecord) -> "RankRecord":
-        """For a `record` that has passed through this process's handlers."""
+        """Wrap a `record` that has passed through this process's handlers."""
         handlers = _handlers_of(logging.getLogger(record.name))
         return cls(record, frozenset(place for place, own in handlers if isinstance(own, logging.StreamHandler)))
 
     def log(self) -> None:
-        """Give the record to this process's other handlers."""
+        """Pass the record to this process's handlers, except those whose counterparts in the rank wrote it."""
         logger = logging.getLogger(self.record.name)
         done = [handler for place, handler in _handlers_of(logger) if place in self.written]
 

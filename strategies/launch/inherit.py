@@ -54,7 +54,7 @@ def _umask() -> int:
 
 
 def _if_known(setting: _Setting) -> _Setting:
-    """For one that this torch may lack, or refuses to tell once the newer `fp32_precision` settings are in use."""
+    """Wrap a `setting` that this torch may lack, or refuses to read once the newer `fp32_precision` ones are in use."""
 
     def read() -> Any:
         with suppress(RuntimeError, AttributeError):
@@ -65,7 +65,7 @@ def _if_known(setting: _Setting) -> _Setting:
 
 
 def _kernel_settings() -> list[_Setting]:
-    """The older ways to set a precision come first, since they overwrite the newer."""
+    """The settings of torch's backends. The older precision settings come first, since they overwrite the newer."""
     backends: Any = torch.backends
     cuda, cudnn, mkldnn = backends.cuda, backends.cudnn, backends.mkldnn
     switches = ("benchmark", "benchmark_limit", "deterministic", "enabled", "depthwise_kernel", "allow_tf32")
@@ -128,7 +128,7 @@ def _configs() -> dict[str, dict[str, Any]]:
 
 
 def _default_device() -> str:
-    """An index is left out, so that it means each rank's own device."""
+    """The type of the default device. The index is left out, so that it means each rank's own device."""
     return torch.get_default_device().type
 
 
@@ -183,7 +183,7 @@ class ProcessSettings:
         self.device_module = torch.get_device_module(device_type).is_available.__module__
 
     def apply(self) -> None:
-        """In a rank: take them over."""
+        """In a rank: apply the caller's settings."""
         os.environ.clear()
         os.environ.update(self.environment)
         os.chdir(self.folder)
@@ -199,7 +199,7 @@ class ProcessSettings:
             call()
 
     def apply_numeric(self) -> None:
-        """Call it again after the user's modules are imported: one may set a dtype that the script has changed."""
+        """Apply the numeric settings. Repeat it after the user's imports, which may change one, such as the dtype."""
         _write(_numeric_settings(), pickle.loads(self.numeric))
 
 
@@ -210,7 +210,7 @@ def _write(settings: list[_Setting], values: list[Any]) -> None:
 
 
 def warn_of_edits(classes: Iterable[type]) -> None:
-    """Ranks import the user's files afresh, so they would run an edit that the caller has not loaded."""
+    """Warn if the source of any of `classes` was edited since its import. Ranks import afresh, and run the edit."""
     for kind in classes:
         file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
         if kind.__module__ == "__main__" or not file.endswith(".py"):

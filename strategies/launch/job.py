@@ -22,11 +22,11 @@ class Layout:
     ranks: list[list[torch.device]]
     """The devices of each rank on this machine."""
     cluster: Cluster | None = None
-    """Set where the ranks exist already."""
+    """This process's place in the job, if an external launcher started the ranks."""
 
     @property
     def world_size(self) -> int:
-        """The processes on all machines."""
+        """The number of processes on all machines."""
         return len(self.ranks) if self.cluster is None else self.cluster.size
 
 
@@ -35,19 +35,19 @@ class Belongings:
     """The user's objects in a job. What a run changes in them, at any depth, comes back to the caller."""
 
     roots: Mapping[str, object] = field(default_factory=dict)
-    """By the names that messages use."""
+    """The top-level objects, by the names that messages use."""
     data: Sequence[str] = ()
     """The roots that hold data. One rank's data must not become that of all, so they come back only if ranks agree."""
     apart: Sequence[object] = ()
     """Objects that the roots may refer to, and whose state the job returns in its own way."""
     weights: Sequence[torch.Tensor] = ()
-    """Those that the ranks will overwrite. Large ones travel on disk, where the old values cost no memory."""
+    """The weights that the ranks will overwrite. Large ones travel on disk, where the old values cost no memory."""
     foreign: tuple[type, ...] = ()
     """Classes whose instances are not looked into."""
     quiet: Sequence[str] = ()
-    """The roots that are not the user's own work. What differs between ranks in them is not worth a warning."""
+    """The roots that the user did not write. Differences between the ranks in these get no warning."""
     compared_elsewhere: Callable[[Any], bool] = field(default=lambda _: False)
-    """Whether the job itself says so if an object differs between ranks."""
+    """Tells whether the job itself reports differences between the ranks in an object, so the launch need not."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Supervision:
     belongings: Callable[[], Belongings] = Belongings
     """Called only if the job is sent to other processes."""
     stop: StopRequest = field(default_factory=StopRequest)
-    """The caller's. A launch passes it on to the ranks, and notes in it what they were sent."""
+    """The caller's stop request. A launch passes it on to the ranks, and records in it any signal that they got."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class RankContext:
     in_caller: bool
     """Whether this is the process that called the Trainer, and so works on the user's own objects."""
     send_changes: Callable[[Mapping[int, object]], set[str]] = field(default=lambda _: set())
-    """A collective, for the end of the job: `Sender.finish` with these stand-ins. It does nothing in the caller."""
+    """A collective that ends the job: `Sender.finish`, given its `stand_ins`. It does nothing in the caller."""
 
 
 Job = Callable[[RankContext], T]

@@ -70,7 +70,7 @@ def join(
 
 
 def _connect(cluster: Cluster, devices: Sequence[torch.device], backend: str | None, timeout: timedelta) -> None:
-    """The default group stays until the process ends, for later calls and for the user's own collectives."""
+    """Connect the ranks. The default group stays until the process ends, for later calls and the user's collectives."""
     link.connect_on_demand(cluster.size)
     if dist.is_initialized():
         store = _fresh(torch_compat.default_store(), cluster)
@@ -136,7 +136,7 @@ def _fresh(store: dist.Store, cluster: Cluster) -> dist.Store:
 
 
 def _arrange_watchers(world: World) -> relay.Meeting:
-    """A collective. A rank's watcher reports to that of its machine's first rank, and that one to rank 0's."""
+    """A collective: connect the watchers. Each reports to its machine's first rank's, and that one to rank 0's."""
     own, listener, connection = None, None, None
     if world.local_rank == 0 or world.rank == 0:
         address = network.own_address()

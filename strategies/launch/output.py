@@ -25,7 +25,7 @@ def fill_standard_descriptors() -> None:
 
 @contextmanager
 def guarded_output(before_write: Callable[[str], None] | None = None) -> Iterator[None]:
-    """In this context, what nobody reads of stdout and stderr is dropped. `before_write` sees each text first."""
+    """In this context, output that has no reader is dropped without an error. `before_write` sees each text first."""
     with _lock:
         if not _listeners:
             fill_standard_descriptors()
@@ -42,7 +42,7 @@ def guarded_output(before_write: Callable[[str], None] | None = None) -> Iterato
 
 
 def _guard(name: str) -> None:
-    """The stream itself is patched, and not replaced, since logging handlers hold on to it."""
+    """Make `sys.<name>` survive a lost reader. It is patched, not replaced, since logging handlers hold on to it."""
     stream = getattr(sys, name)
     if stream is None or getattr(stream, "closed", False):
         _guards.callback(setattr, sys, name, stream)

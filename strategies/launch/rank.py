@@ -1,4 +1,4 @@
-"""The life of a rank that we started, from the fork to its result."""
+"""The main function of a rank that instep started, from the fork to its result."""
 
 import atexit
 import faulthandler
@@ -46,13 +46,13 @@ class RankSpec:
     devices: list[torch.device]
     backend: str | None
     timeout: timedelta
-    """Of a collective."""
+    """The timeout of a collective."""
     folder: str
     stop_signals: list[int]
-    """Those that the caller takes for a request to stop. The rank ignores the others."""
+    """The signals that the caller treats as a request to stop. The rank ignores the other stop signals."""
     job: Payload
     on_terminal: bool
-    """Whether its output is passed on to a terminal, as it is. Progress bars ask."""
+    """Whether the rank's stdout reaches a terminal unchanged. Progress bars check `isatty`."""
 
 
 class _SupervisorPipe:

@@ -48,7 +48,7 @@ def reducer(value: Any) -> Any:
     if issubclass(kind, nn.Module):
         return _reduce_module(value)
     if kind is OrderedDict and any(map(torch_compat.is_our_hook, filter(inspect.isfunction, value.values()))):
-        return kind, ([item for item in value.items() if not torch_compat.is_our_hook(item[1])],)  # a copied layer's
+        return kind, ([item for item in value.items() if not torch_compat.is_our_hook(item[1])],)  # in a copied layer
     if issubclass(kind, np.ndarray):
         return _reduce_memmap(value)
     if kind is types.FunctionType or issubclass(kind, type):
@@ -95,7 +95,10 @@ def _reduce_checked(value: Any) -> Any:
 
 
 def concrete_class(make: Any, arguments: tuple[Any, ...]) -> type:
-    """`make(*arguments)` gives a class that is still empty, and so abstract. Its attributes may hold its instances."""
+    """Build a class with `make(*arguments)`, and mark it as not abstract.
+
+    While it is unpickled the class is still empty, and so abstract, but its attributes may hold instances of it.
+    """
     kind: Any = make(*arguments)
     kind.__abstractmethods__ = frozenset()
     return kind  # type: ignore[no-any-return]
@@ -106,7 +109,7 @@ def _bare(kind: type) -> Any:
 
 
 def _reduce_sentinel(value: Any) -> Any:
-    """An empty object that a module holds is there to be compared by identity, so a rank must use its own module's."""
+    """Pickle a sentinel, an empty object that a module holds, by name, since it is compared by identity."""
     kind: Any = type(value)
     if kind.__reduce__ is not object.__reduce__ or hasattr(kind, "__slots__") or getattr(value, "__dict__", None):
         return None
@@ -154,7 +157,7 @@ def _code(data: bytes, source: Any) -> types.CodeType:
 
 
 def _reduce_patched(value: Any) -> Any:
-    """A library's function or class whose place a patch has taken. A rank finds it there, and is patched afterwards."""
+    """Pickle by name a library's function or class that a patch has replaced. A rank looks it up before patching."""
     name = value.__qualname__
     if "<" in name or value.__module__ not in sys.modules or is_own(value) or home_of(value) is not None:
         return None
@@ -201,7 +204,7 @@ def to_device(tensor: Tensor, device: torch.device, requires_grad: bool) -> Tens
 
 
 def _reduce_module(module: nn.Module) -> Any:
-    """A parametrized module's class refuses to be pickled. Some other classes have a `__new__` that needs arguments."""
+    """Reduce a module that pickle refuses: a parametrized one, or one whose `__new__` needs arguments."""
     if "parametrizations" not in torch_compat.own_children(module) or not parametrize.is_parametrized(module):
         own_new = inspect.isfunction(type(module).__new__) and type(module).__reduce_ex__ is object.__reduce_ex__
         told = type(module).__reduce__ is not object.__reduce__ or any(
@@ -218,7 +221,7 @@ def _parametrize(module: nn.Module, state: tuple[Any, list[str]]) -> None:
 
 
 def _reduce_memmap(array: np.ndarray[Any, Any]) -> Any:
-    """A view of a mapped file travels as its name, because its contents may not fit in memory."""
+    """Pickle a view of a memory-mapped file by the file's name, because its contents may not fit in memory."""
     root = mapped_file(array)
     if root is None:
         return None
@@ -240,7 +243,7 @@ def _view_file(path: str, mode: Any, shape: Any, dtype: Any, offset: int, stride
 
 
 def _reduce_file(file: Any) -> Any:
-    """Each rank opens the file again, at the same position. cloudpickle would copy its text, which moves offsets."""
+    """Pickle a file so that a rank reopens it at the same position. cloudpickle copies the text, moving offsets."""
     text = isinstance(file, io.TextIOWrapper)
     if file.closed:
         return _closed_file, (file.name, text)

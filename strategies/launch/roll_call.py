@@ -1,6 +1,7 @@
-"""Between two calls, ranks that torchrun or SLURM started run the user's own code, and no watcher sees them.
+"""Finds the ranks that are missing at the start of a Trainer call, under torchrun or SLURM.
 
-So each later call begins with a roll call in the group's store, which tells who is missing.
+Between two calls the ranks run the user's own code, and no watcher sees them. So each later call begins with a roll
+call in the group's store.
 """
 
 import sys
@@ -21,13 +22,16 @@ _UNWATCHED = "instep/unwatched"
 
 
 class RollCall:
-    """That of the default group, whose ranks share `store`."""
+    """The roll call of the default process group, whose ranks share `store`."""
 
     def __init__(self, store: dist.Store) -> None:
         self._store, self._calls = store, 0
 
     def wait_for_all(self, heartbeat: Heartbeat, limits: Limits) -> None:
-        """A collective, under the phase's limit of `limits`. `heartbeat` stops only if the store does not answer."""
+        """A collective: wait for every rank, or raise HangError after the phase limit in `limits`.
+
+        `heartbeat` keeps beating meanwhile, and stops only if the store does not answer.
+        """
         self._calls += 1
         store, names, count = self._store, f"instep/present/{self._calls}", f"instep/count/{self._calls}"
         store.append(names, f"{dist.get_rank()} ")  # type: ignore[attr-defined]
@@ -68,10 +72,10 @@ _of_groups = weakref.WeakKeyDictionary[Any, RollCall]()
 
 
 def begin(store: dist.Store) -> None:
-    """The default group's ranks have met for the first time, in `store`."""
+    """Set up the default group's roll call in `store`, once its ranks have first met."""
     _of_groups[dist.group.WORLD] = RollCall(store)
 
 
 def current() -> RollCall | None:
-    """That of the default group, if its ranks have met."""
+    """The default group's roll call, or None if its ranks have not met yet."""
     return _of_groups.get(dist.group.WORLD) if dist.is_initialized() else None

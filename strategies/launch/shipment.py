@@ -1,4 +1,4 @@
-"""A job on its way to the ranks, with the state of the modules that it runs, and a list of the objects in it."""
+"""Packs a job for the ranks, with the state of the modules that it uses and a list of its objects, and unpacks it."""
 
 import logging
 import threading
@@ -42,7 +42,7 @@ class Shipment:
         modules = [own for own in graph.objects if type(own) is ModuleType and is_own_module(own.__name__)]
         modules = [own for own in modules if own.__name__ != "__main__"]
         self.objects: list[Any] = []
-        """What the ranks may refer to. `unpack` makes the same list there."""
+        """The objects that the ranks may refer to by index. `unpack` builds the same list there."""
         self._candidates = [*filter(can_change, graph.objects), *apart.values()]
         self._places = {id(own): place for place, own in enumerate(self._candidates)}
         surveys, packer = carry.Surveys(modules, graph), Packer(bulk)

@@ -1,4 +1,4 @@
-"""Stop signals: the first asks for a stop at the next step boundary, and a second Ctrl-C insists."""
+"""Stop signals: the first asks for a stop at the next step boundary, and a second Ctrl-C interrupts at once."""
 
 import ctypes
 import os
@@ -13,20 +13,20 @@ from instep.strategies import system
 
 ALWAYS_CAUGHT = (signal.SIGINT, signal.SIGTERM)
 STOP_SIGNALS = (*ALWAYS_CAUGHT, system.HANG_UP_SIGNAL, system.USER_SIGNAL)
-"""The last two ask for a stop only where they would otherwise end the process."""
+"""The signals that ask for a stop. SIGHUP and SIGUSR1 do so only where they would otherwise end the process."""
 _OF_THIS_SYSTEM = [number for number in STOP_SIGNALS if number in signal.valid_signals()]
 
 
 class StopRequest:
-    """Where a signal handler leaves its note for the loop. With a `slot` of shared memory, other processes see it."""
+    """Records a stop signal for the loop to read. With a `slot` of shared memory, other processes see it too."""
 
     def __init__(self, slot: Any = None) -> None:
         self._slot = [0] if slot is None else slot
         self._owner = os.getpid()
         self.caught: list[int] = []
-        """The signals that lead here."""
+        """The signals that this object handles."""
         self.on_first: Callable[[int], None] | None = None
-        """Told of the first signal, from within its handler."""
+        """Called with the first signal's number, from within its handler."""
         self.insistable = False
         """Whether a Ctrl-C after the first signal raises KeyboardInterrupt."""
 
@@ -60,13 +60,13 @@ class StopRequest:
 
 
 def _has_default_action(number: int) -> bool:
-    """`signal.getsignal` does not know of handlers that C code has set, such as those of `faulthandler.register`."""
+    """Whether the signal has no handler. `signal.getsignal` misses those set in C, as by `faulthandler.register`."""
     return not ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))(number)
 
 
 @contextmanager
 def catching_stops() -> Iterator[StopRequest]:
-    """Note stop signals in this context. In another thread, or inside another such context, it gets none."""
+    """A context that records stop signals. Off the main thread, or nested in another such context, it catches none."""
     request = StopRequest()
     request.insistable = True
     outer = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
@@ -83,7 +83,10 @@ def catching_stops() -> Iterator[StopRequest]:
 
 
 def obey_parent_only() -> None:
-    """For a loader worker. A terminal or a scheduler signals every process, but the rank still needs its batch."""
+    """Make a loader worker ignore stop signals, except its parent's SIGTERM, and die with its parent.
+
+    A terminal or a scheduler signals every process, but the rank still needs its batch.
+    """
     signal.set_wakeup_fd(-1)
     for number in _OF_THIS_SYSTEM:
         if number != signal.SIGTERM:

@@ -15,13 +15,16 @@ class Step:
     local_rank: int
     node_rank: int
     tasks: list[int]
-    """How many each node runs."""
+    """The number of tasks on each node."""
     address: tuple[str, int]
-    """Where the tasks meet."""
+    """The host and port of the tasks' rendezvous."""
 
 
 def current_step() -> Step | None:
-    """None in a batch script, in the only task of a step, and in an interactive shell. Those start their own ranks."""
+    """This task's place in its `srun` step.
+
+    None in a batch script, in the only task of a step, and in an interactive shell. Those start their own ranks.
+    """
     env = os.environ
     if "SLURM_STEP_ID" not in env or _in_a_shell():
         return None
@@ -42,8 +45,9 @@ def current_step() -> Step | None:
 
 
 def _in_a_shell() -> bool:
-    """After `srun -n 8 --pty bash`, a command has the variables of 8 tasks, and is not one of them.
+    """Whether this process was started from an interactive `srun` shell.
 
+    After `srun -n 8 --pty bash`, a command has the variables of 8 tasks, and is not one of them.
     A further `srun` from that shell passes on its SLURM_PTY_PORT, but its tasks have no terminal.
     """
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_TASK_PID") == str(os.getpid()):

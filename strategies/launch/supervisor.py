@@ -122,7 +122,7 @@ class _Rank:
         self.sender.start()
         self.received = bytearray()
         self.opened: dict[str, str] = {}
-        """For each file of the rank's that its results refer to, our own path to it."""
+        """For each of the rank's files that its results refer to, the supervisor's own path to that file."""
         self.result: Payload | None = None
         self.changes: Payload | None = None
         self.error: tuple[Payload, str] | None = None
@@ -142,7 +142,7 @@ class _Rank:
         self._send(None)
 
     def read_messages(self) -> list[tuple[str, Any]] | None:
-        """Those that are whole by now, or None at the end. It waits for no part of one: the rank may be stuck."""
+        """The complete messages so far, or None at EOF. It never waits for the rest of one: the rank may be stuck."""
         try:
             data = os.read(self.messages.fileno(), 1 << 20)
         except OSError:
@@ -220,7 +220,7 @@ class _Supervisor:
         return [self._unpack(rank, rank.result) for rank in self.ranks]
 
     def _share_stop(self) -> None:
-        """A signal to the caller or to any rank counts for all, and outlives the rank that got it."""
+        """Spread a stop signal among the caller and all ranks, so that it counts even if the rank that got it ends."""
         stop = self.supervision.stop
         for rank in self.ranks:
             stop.note(rank.stop.signal)
@@ -267,7 +267,7 @@ class _Supervisor:
         return any(rank.error or (rank.ended and rank.result is None) for rank in self.ranks)
 
     def _failure(self) -> BaseException:
-        """A death comes first, since the errors of the other ranks follow from it."""
+        """The error to raise for a failed job. A rank's death comes first, since it causes the other ranks' errors."""
         for rank in self.ranks:
             if rank.ended and rank.error is None and (rank.result is None or rank.exit_code):
                 return RankDiedError(rank.describe_exit())

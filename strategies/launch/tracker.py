@@ -22,7 +22,7 @@ from .transport import MAPPED_BYTES, Packer, Unpacker, bytes_at, checksum_of
 
 
 def can_change(value: object) -> bool:
-    """Whether `value` is worth following. What is hashed by its value does not change."""
+    """Whether `value` may change, and so must be tracked. An object that is hashed by value counts as immutable."""
     kind = type(value)
     if kind is FunctionType:
         return is_own(value) and home_of(value) is None  # otherwise its variables are its module's
@@ -42,7 +42,7 @@ def _is_open(value: object) -> bool:
 
 
 class _StatePacker(Packer):
-    """For a checksum that is compared within one process. Large buffers are followed by themselves."""
+    """A Packer for checksums that are compared within one process. It skips large buffers, which are tracked apart."""
 
     def store(self, data: memoryview) -> tuple[int, int]:
         return (0, len(data)) if len(data) >= MAPPED_BYTES else super().store(data)
@@ -92,7 +92,7 @@ class _Values:
         return data.shape, data.dtype, zlib.crc32(bytes_at(data.data_ptr(), data.nbytes))
 
     def changed(self, compared: dict[tuple[int, int], bool]) -> bool:
-        """`compared` keeps the result for each mapped buffer, since many views may share one."""
+        """Whether the values have changed. `compared` caches the result per mapped buffer, which views may share."""
         if self.original is None:
             return self._checksum() != self.checksum
         if self.span not in compared:
@@ -112,7 +112,7 @@ class Tracker:
 
     objects: Sequence[Any]
     unopened: Sequence[int]
-    """The places of the containers whose items are not among the objects."""
+    """The indices in `objects` of the containers whose items are not themselves in `objects`."""
     source: Unpacker
     places: dict[int, int] = field(init=False)
     """By `id`, the index of each object that can be updated in place."""
@@ -131,7 +131,7 @@ class Tracker:
         """Each changed object's change, and whether that is complete: its `__getstate__` may leave parts out.
 
         Args:
-            stand_ins: By `id`, the caller's objects that a strategy had replaced by others.
+            stand_ins: The caller's objects that a strategy has replaced, by the `id` of each replacement.
         """
         stale = {
             id(own.target)
@@ -201,7 +201,7 @@ def _state_of(target: Any) -> Any:
 
 
 def _drop_unpickled(change: Change) -> bool:
-    """Remove from `change` the attributes that the object's own `__getstate__` leaves out. Whether there were any."""
+    """Remove from `change` the attributes that the object's `__getstate__` leaves out. Returns True if it had any."""
     target = change.target
     if isinstance(target, type | ModuleType) or _plain_state(type(target)):
         return False

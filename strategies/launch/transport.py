@@ -36,7 +36,7 @@ class Payload:
     devices: list[torch.device] = field(default_factory=list)
     """The accelerator devices that tensors came from."""
     files: list[str] = field(default_factory=list)
-    """The paths of further files, in which tensors lay already."""
+    """The paths of other mapped files, which already held some of the tensors."""
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -44,8 +44,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     Args:
         bulk: A file descriptor. With None, only checksums of the bulk data are kept.
-        shared: Objects that exist on both sides already. They travel as their places in this list.
-        stand_ins: Objects to send in place of others, by the `id` of those.
+        shared: Objects that exist on both sides already. They travel as their indices in this list.
+        stand_ins: Substitutes to send, by the `id` of the object that each stands for.
     """
 
     def __init__(
@@ -56,14 +56,14 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.stand_ins = stand_ins or {}
         self.watched: Container[int] = ()
         self.packed: set[int] = set()
-        """Of the `id`s in `watched`, those whose objects have been pickled."""
+        """The `id`s in `watched` whose objects have been pickled."""
         self.classes: list[type] = []
         self.buffers: list[tuple[int, int]] = []
         self.storages: dict[tuple[int, int], tuple[object, tuple[int, int]]] = {}
         self.files: list[mapped.MappedFile] = []
-        """They must live until the payload has been loaded."""
+        """The mapped files that pickled tensors lie in. They must stay open until the payload has been loaded."""
         self.copies: Mapping[tuple[int, int], torch.Tensor] = {}
-        """Tensors in such files that are sent in place of others, by the address and size of those."""
+        """Copies in mapped files that are sent instead of the originals, by each original's address and size."""
         self.devices: set[torch.device] = set()
         super().__init__(self.stream, protocol=5, buffer_callback=self._store_buffer)
 
@@ -135,7 +135,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def checksum(self, value: object) -> int:
-        """Of `value` as it would be pickled. Call it only once, and on a Packer with no bulk file."""
+        """The checksum of the pickle of `value`. Call it only once, and on a Packer with no bulk file."""
         payload = self.pack(value)
         return zlib.crc32(repr(payload.buffers).encode(), zlib.crc32(payload.data))
 
@@ -150,7 +150,7 @@ def bytes_at(address: int, length: int) -> memoryview:
 
 
 def checksum_of(value: object) -> int | None:
-    """Equal for values that pickle alike. None if `value` cannot be pickled."""
+    """A checksum that is equal for values that pickle alike. None if `value` cannot be pickled."""
     try:
         return Packer(None).checksum(value)
     except Exception:
@@ -164,8 +164,8 @@ class Unpacker(pickle.Unpickler):
         payload: From a `Packer`.
         bulk: The file that it wrote to.
         shared: This side's list of the objects that both sides have.
-        devices: A rank's own. They take the place of the sender's, in order.
-        parent: For the payload of a `Packer.branch`: what has loaded that of the Packer itself.
+        devices: The receiving rank's devices. They take the place of the sender's, in order.
+        parent: For a payload from `Packer.branch`, the Unpacker that loaded the main Packer's payload.
     """
 
     def __init__(
@@ -184,7 +184,7 @@ class Unpacker(pickle.Unpickler):
         self.bulk, self.devices = bulk, devices
         self.shared, self.paths = shared, payload.files
         self.files: dict[str, list[mapped.MappedFile]] = {} if parent is None else parent.files
-        """By path. A rank's writes stay its own, so it maps each a second time, to see what was sent."""
+        """The mapped files, by path. A rank maps each twice: one map takes its writes, and one keeps what was sent."""
         self.storages: dict[tuple[Any, ...], torch.UntypedStorage] = {} if parent is None else parent.storages
         self.moves = {old: devices[index % len(devices)] for index, old in enumerate(payload.devices) if devices}
         super().__init__(io.BytesIO(payload.data), buffers=[self._view(*span) for span in payload.buffers])

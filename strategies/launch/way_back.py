@@ -1,4 +1,4 @@
-"""What a run changed in the ranks is repeated on the caller's own objects, or named if it cannot be."""
+"""Syncs what a run changed in the ranks back to the caller's own objects, and warns of what cannot come back."""
 
 import io
 import time
@@ -77,14 +77,14 @@ class _Measurer(Packer):
 
 
 class Sender:
-    """A rank's end of the way back.
+    """Collects a rank's changes to the job's objects, and packs them for the caller.
 
     Args:
-        objects: Those that `source` has unpacked, in the caller's order.
+        objects: The objects that `source` has unpacked, in the caller's order.
         roots: The name of each one's root. Those with None are only referred to, and not followed.
-        unopened: The places of the containers whose items are not among them.
+        unopened: The indices of the containers whose items are not in `objects`.
         data: `Belongings.data`.
-        source: Still has the original bytes of large data.
+        source: The job's Unpacker, which still has the original bytes of large data.
     """
 
     def __init__(
@@ -102,12 +102,12 @@ class Sender:
         self.payload: Payload | None = None
 
     def finish(self, world: World, bulk: int, stand_ins: Mapping[int, object]) -> set[str]:
-        """A collective: pack rank 0's changes into `payload`. Returns the roots of which something stays behind.
+        """A collective: pack rank 0's changes into `payload`. Returns the roots that do not come back in full.
 
         Args:
             world: The ranks, whose changes are compared.
             bulk: The file for large data.
-            stand_ins: By `id`, the caller's objects that a strategy had replaced by others.
+            stand_ins: The caller's objects that a strategy has replaced, by the `id` of each replacement.
         """
         _flush_files(world)
         self._sharded = set(map(id, stand_ins.values()))  # only rank 0 has these parameters whole
@@ -161,7 +161,7 @@ class Sender:
     def _staying(self, failed: set[Place]) -> set[int]:
         """The objects that stay as they were, since half of a change could leave a flag set and its handle missing.
 
-        Models and callbacks are too valuable for that. A data module stays with all it holds, and is set up again.
+        Models and callbacks still get their other changes. A data module stays whole, and is set up again.
         """
         staying = set()
         for index in {index for index, _ in failed}:
@@ -210,7 +210,7 @@ def receive(payload: Payload, bulk: int, objects: Sequence[Any], graph: ObjectGr
         payload: From `Sender.finish`, with its large data in the file `bulk`.
         bulk: A file descriptor.
         objects: The caller's own, in the order in which they were sent.
-        graph: Names them.
+        graph: Gives the objects' names, for warnings.
         belongings: What the job was started with.
     """
     unpacker = Unpacker(payload, bulk, objects)
@@ -259,14 +259,14 @@ def receive(payload: Payload, bulk: int, objects: Sequence[Any], graph: ObjectGr
 
 
 def _concerns_user(target: Any, step: Step | None) -> bool:
-    """A library's private attributes, such as a timer's, are its own affair."""
+    """Whether a difference here deserves a warning. A library's private attributes, such as a timer's, do not."""
     private = isinstance(step, str) and step.startswith("_") and not isinstance(target, ModuleType)
     stock = type(target).__module__.startswith(("lightning", "pytorch_lightning", "torchmetrics", "instep."))
     return not (stock or (private and (not is_own(target) or step in ("_forward_cache", "_computed"))))
 
 
 def _keep_devices(change: Change) -> None:
-    """A buffer that a rank replaced, if only by moving it, goes to the device of the caller's old one."""
+    """Move each new tensor in `change` to the device of the caller's old one. A rank may only have moved a buffer."""
     held = change.target if isinstance(change.target, dict) else getattr(change.target, "__dict__", {})
     for step, value in change.parts.items():
         old = dict.get(held, step[0] if isinstance(step, tuple) else step) if isinstance(held, dict) else None

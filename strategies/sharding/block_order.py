@@ -1,4 +1,4 @@
-"""Ranks that ran different blocks would pair the wrong gathers. This notices before they do."""
+"""Checks that all ranks run the same FSDP blocks in the same order. Otherwise the wrong gathers would pair up."""
 
 import traceback
 from collections.abc import Mapping
@@ -15,8 +15,8 @@ _END = "the end of the step"
 class BlockOrder:
     """The ranks of `world` compare each block on the host, until a step has shown what to expect.
 
-    After that, a rank that does as expected sends nothing. One that does not waits, to see whether all the others do
-    not either.
+    After that, a rank that reaches the expected block sends nothing. One that deviates waits, to see whether all the
+    others deviate too.
     """
 
     def __init__(self, world: World) -> None:
@@ -27,7 +27,7 @@ class BlockOrder:
         self._seen: list[str] = []
 
     def begin(self, step: str) -> None:
-        """Call it before a pass of the method `step`."""
+        """Start tracking a pass of the method `step`."""
         self._expected, self._seen = None if step in self._unsteady else self._latest.get(step), []
 
     def reach(self, name: str) -> None:
@@ -45,7 +45,7 @@ class BlockOrder:
         return None
 
     def end(self, step: str) -> None:
-        """A collective: call it after that pass of `step`."""
+        """A collective: check that every rank has ended its pass of `step`, and remember the order of its blocks."""
         self.reach(_END)
         is_steady = self._latest.get(step, self._seen) == self._seen
         (self._unsteady.discard if is_steady else self._unsteady.add)(step)
@@ -53,7 +53,7 @@ class BlockOrder:
         self.leave()
 
     def leave(self) -> None:
-        """No pass is running, so nothing is expected."""
+        """Clear the expected order, since no pass is running."""
         self._expected, self._seen = None, []
 
     def _error(self, places: Mapping[int, str]) -> ConfigError:

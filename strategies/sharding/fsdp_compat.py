@@ -27,7 +27,7 @@ def start(root: Any, in_half: Container[Tensor]) -> None:
 
 
 def forget(parameters: Iterable[Tensor]) -> None:
-    """Remove FSDP's numbers from `parameters`. Another process counts anew, and would take two for the same."""
+    """Remove FSDP's ids from `parameters`. Another process counts anew, and would give two parameters the same id."""
     for parameter in parameters:
         vars(parameter).pop("_fsdp_orig_uid", None)
 
@@ -41,9 +41,9 @@ def release(blocks: Iterable[nn.Module]) -> None:
 
 
 def reduce_alike(module: nn.Module, is_root: bool) -> None:
-    """FSDP reduces the gradients of `module` that exist, in one dtype. Every rank must reduce the same ones.
+    """Make every rank reduce the same gradients of `module`, in one dtype. FSDP reduces only those that exist.
 
-    A block does so in each backward that reaches it. The one that `is_root` does so in `reduce_root`.
+    A block reduces in each backward that reaches it. With `is_root`, the module reduces in `reduce_root`.
     """
     if (group := _group(module)) is None:
         return

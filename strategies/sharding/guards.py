@@ -1,4 +1,4 @@
-"""What torch gets wrong in silence when ordinary code meets a shard. During a run, it works or gets a warning."""
+"""Patches DTensor during a run, so that ordinary code which torch silently gets wrong on a shard works or warns."""
 
 import sys
 import traceback
@@ -22,7 +22,7 @@ def _line() -> str:
 
 
 def _assign(shard: DTensor, value: Tensor) -> None:
-    """torch drops `shard.data = value` without a word."""
+    """The setter for `shard.data = value`, which torch would silently ignore."""
     if (value.shape, value.dtype) != (shard.shape, shard.dtype):
         raise RuntimeError("`.data` of a DTensor was given a tensor of another shape or dtype")
     if not isinstance(value, DTensor):
@@ -53,11 +53,11 @@ def _reduce(tensor: DTensor, protocol: Any) -> Any:
 
 
 class Guards:
-    """Stands on DTensor's class until `remove`."""
+    """Patches DTensor's class until `remove` is called."""
 
     def __init__(self) -> None:
         self._copies: list[tuple[Tensor, int, str]] = []
-        """What indexing has gathered from shards, and so is no view of them."""
+        """The results of indexing a shard that are copies and not views, each with its version and the user's line."""
 
         def index(tensor: DTensor, key: Any) -> Any:
             result = Tensor.__getitem__(tensor, key)
@@ -76,7 +76,7 @@ class Guards:
             setattr(DTensor, name, value)
 
     def check(self) -> None:
-        """Warn of writes to such copies since the last call."""
+        """Warn if any copy that came from indexing a shard has been written to since the last call."""
         while self._copies:
             copy, version, line = self._copies.pop()
             if torch_compat.version_of(copy) != version:

@@ -1,4 +1,4 @@
-"""Under bf16-mixed, autocast rounds the weights of linear layers and convolutions. So those can travel rounded."""
+"""Gathers the weights of linear layers and convolutions in bf16, since bf16-mixed autocast rounds them anyway."""
 
 import warnings
 from collections import Counter
@@ -52,7 +52,10 @@ class Converted:
 
 
 def widen_outside_autocast(name: str, layer: nn.Module, device_type: str, named: list[str]) -> None:
-    """Let the `layer` called `name` work without autocast on `device_type`. Only the first such is `named`."""
+    """Make `layer` cast its weights to float32 whenever autocast is off on `device_type`.
+
+    The first layer to do so warns, and adds its `name` to the shared list `named`.
+    """
 
     def wanted() -> bool:
         if torch.is_autocast_enabled(device_type):

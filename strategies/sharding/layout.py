@@ -23,7 +23,7 @@ class Layout:
     """How a model is to be sharded."""
 
     mesh: tuple[int, int, int]
-    """Replicas, shards, and ranks of tensor parallelism."""
+    """The mesh's sizes: replicas, shards, and tensor-parallel ranks."""
     device: torch.device
     blocks: Mapping[str, nn.Module]
     tensor_plan: Mapping[str, str]
@@ -47,7 +47,7 @@ def device_mesh(layout: Layout, world: World) -> DeviceMesh:
 
 
 def shard(bundle: Bundle, layout: Layout, mesh: DeviceMesh, world: World) -> tuple[list[Weight], TensorParallel | None]:
-    """Shard `bundle` by `layout`, over the `mesh` of `world`. Returns its weights, and what has split any layers."""
+    """Shard `bundle` by `layout`, over the `mesh` of `world`. Returns its weights, and its TensorParallel if any."""
     model, (replicas, shards, columns) = bundle.model, layout.mesh
     originals = dict(model.named_parameters())
     _move_all_but_weights(model, layout.device)
@@ -61,7 +61,7 @@ def shard(bundle: Bundle, layout: Layout, mesh: DeviceMesh, world: World) -> tup
         options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
     if layout.cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=layout.device.type == "cuda")
-    # That also moves each block, so the whole model never sits on one device.
+    # `fully_shard` also moves each block, so the whole model never sits on one device.
     units: list[Any] = [fully_shard(block, ignored_params=scalars, **options) for block in layout.blocks.values()]
     units.append(fully_shard(bundle, reshard_after_forward=False, ignored_params=scalars, **options))
     buffers = on_host.Buffers()
@@ -86,7 +86,7 @@ def _fill(weights: Sequence[Weight], sources: Mapping[str, Tensor], device: torc
 
 
 def _move_all_but_weights(model: nn.Module, device: torch.device) -> None:
-    """Scalars, buffers and metrics go to `device`. Empty weights become plain ones, which record nothing."""
+    """Move scalars, buffers and metrics to `device`. Empty weights become plain meta tensors, which record nothing."""
     weights = [own for own in _weights_of(model) if own.shard.ndim]
     for own in weights:
         own.show(None)

@@ -151,18 +151,18 @@ class ShardedModel(nn.Module):
             self.prepare_backward()
 
     def prepare_backward(self) -> None:
-        """A collective: gather, for a graph that was built before the weights were last freed."""
+        """A collective: gather the weights again, for a graph that was built before they were last freed."""
         self.gather()
         self._follow_freezing()
 
     def _follow_freezing(self) -> None:
-        """`toggle_optimizer` sets `requires_grad` on the shards, and a module's `requires_grad_` on the wholes."""
+        """Keep `requires_grad` in sync: `toggle_optimizer` sets it on the shards, `requires_grad_` on the wholes."""
         for own, was in self._flags.items() if self._is_manual else ():
             if own.shard.requires_grad != was or own.whole.requires_grad != was:
                 self._flags[own] = own.shard.requires_grad = own.whole.requires_grad = not was
 
     def _zero_grad(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        """A module's `zero_grad` must reach the shards, also while it shows the wholes."""
+        """Run the `zero_grad` of `module`, and also clear the shards, which it misses while it holds whole weights."""
         type(module).zero_grad(module, *args, **kwargs)
         shown = set(module.parameters())
         nn.ParameterList(own.shard for own in self._rest if own.shown() in shown).zero_grad(*args, **kwargs)
@@ -220,7 +220,7 @@ class ShardedModel(nn.Module):
 
     @contextmanager
     def as_shards(self) -> Iterator[None]:
-        """A collective: in this context the model shows its shards."""
+        """A collective: in this context the model's parameters are its shards."""
         was_gathered = self.gathered
         self.release()
         yield

@@ -16,13 +16,13 @@ from instep.strategies.distributed.world import World
 
 
 class Buffers:
-    """Memory for one block at a time. A buffer is free when no tensor refers to it."""
+    """A pool of reusable buffers, each for one block at a time. A buffer is free when no tensor refers to it."""
 
     def __init__(self) -> None:
         self._storages: list[torch.UntypedStorage] = []
 
     def take(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A tensor of this `size` and `dtype` on `device`, with any values."""
+        """An uninitialised tensor of this `size` and `dtype` on `device`, in a free buffer."""
         needed = math.prod(size) * dtype.itemsize
         free = [own for own in self._storages if not torch_compat.is_in_use(own)]
         storage = max(free, key=torch.UntypedStorage.nbytes, default=None)
@@ -57,7 +57,10 @@ class Reduce:
         self._has_input = False
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """First the input and then the output, of this `size` and `dtype` on `device`. The output is kept."""
+        """A tensor of this `size` and `dtype` on `device`.
+
+        FSDP asks first for the input, which comes from the pool, and then for the output, which it keeps.
+        """
         self._has_input = not self._has_input
         return (
             self._buffers.take(size, dtype, device)

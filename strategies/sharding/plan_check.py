@@ -22,19 +22,19 @@ _TOLERANCES = {torch.float64: 1e-7, torch.float32: 3e-3}
 _COARSE = 0.05
 
 _Seen = dict[str, Tensor]
-"""What a run has computed, by names for a message."""
+"""The tensors that a forward computed, by the names that messages use."""
 
 
 class PlanCheck:
-    """For the module `part` at the path `name`. Its `layers`, each with its style, are split over `mesh`."""
+    """Checks the module `part` at the path `name`. Its `layers`, each with its style, are split over `mesh`."""
 
     def __init__(self, name: str, part: nn.Module, layers: Mapping[str, tuple[nn.Module, str]], mesh: DeviceMesh):
         self._name, self._part, self._layers, self._mesh = name or type(part).__name__, part, layers, mesh
 
     def run(self, args: Any, kwargs: Any) -> dict[str, int]:
-        """A collective: raise unless both give the same for `args` and `kwargs`.
+        """A collective: raise unless the split and the whole module give the same result for `args` and `kwargs`.
 
-        Returns the counts of heads that the module holds, if it takes dividing those to make it so.
+        Returns the module's head counts if they must be divided among the ranks for the results to agree.
         """
         arguments = without_caches((args, kwargs))
         heads: dict[str, int] = {}
@@ -77,7 +77,7 @@ class PlanCheck:
         return bool(actual.numel() and (actual - expected).abs().max() > tolerance * expected.abs().max())
 
     def _forward(self, arguments: Any, heads: Mapping[str, int], whole: bool) -> _Seen:
-        """It leaves no trace, and has the same noise each time."""
+        """Run the module, split or `whole`, without side effects and with the same noise each time."""
         part, seen = self._part, _Seen()
         args, kwargs = tree.replaced(arguments, lambda _, own: own.clone() if isinstance(own, Tensor) else own)
         with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -100,7 +100,7 @@ class PlanCheck:
         return features.chunk(self._mesh.size(), -1)[self._mesh.get_local_rank()].contiguous()
 
     def _after_columns(self, whole: bool, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-        """Each feature gets an offset of its own, so that weights which start at zero hide nothing."""
+        """A forward hook that adds a distinct offset to each feature, so that weights of zero hide no error."""
         offsets = torch.arange(output.shape[-1] * self._mesh.size(), device=output.device).sin().to(output.dtype)
         output = output + self._own(offsets)
         return DTensor.from_local(output, self._mesh, [Shard(output.ndim - 1)]).full_tensor() if whole else output

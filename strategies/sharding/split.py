@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 @dataclass
 class Split:
-    """Where a forward stands. Exact noise needs it, to give each feature the noise that one process would."""
+    """How the running forward's features are split. Exact noise needs it to draw what one process would."""
 
     place: int = 0
-    """This rank's, among those of its share."""
+    """This rank's index in its tensor-parallel group."""
     output: tuple[int, ...] | None = None
     """The shape that the latest colwise layer returned, until a rowwise layer joins the features again."""
 

@@ -48,7 +48,7 @@ class TensorParallel:
         self._summed = tuple(f"{name}." for name, style in plan.items() if style == SUMMED)
         self._split = tuple(f"{name}." for name, style in plan.items() if style != SUMMED)
         self._heads: dict[nn.Module, dict[str, int]] = {}
-        """Counts of heads that modules hold, and that have been divided."""
+        """The original head counts of the modules whose counts have been divided among the ranks."""
         self._checking = False
         split.place, split.output = mesh.get_local_rank(), None
         for layer, style in self._layers.values():
@@ -77,7 +77,7 @@ class TensorParallel:
         return parts
 
     def watch_parts(self) -> None:
-        """Call it after FSDP has added its hooks, so that the checks find gathered weights."""
+        """Add the hooks that check the plan. Call it after FSDP has added its own, so they see gathered weights."""
         for name, part in self._unchecked.items():
             part.register_forward_pre_hook(partial(self._before_part, name), with_kwargs=True)
 
@@ -113,7 +113,7 @@ class TensorParallel:
     def keep_alike(self, weights: Sequence[Weight], comparing: bool) -> None:
         """A collective: average the gradients of the `weights` that are not split, since kernels may round them apart.
 
-        On the CPU they do not, so there it is only done for `comparing` them.
+        CPU kernels round alike, so there it runs only when `comparing`, to check that the ranks' gradients agree.
         """
         weights = [own for own in weights if own.shard.grad is not None and not own.name.startswith(self._split)]
         gradients = [regions.local(own.shard.grad) for own in weights]

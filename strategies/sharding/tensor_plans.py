@@ -12,7 +12,7 @@ from instep.strategies.errors import ConfigError, did_you_mean, listed, suggest
 COLUMNS, ROWS, SUMMED = "colwise", "rowwise", "replicated_with_grad_allreduce"
 COLUMNS_ALONE, ROWS_ALONE = "colwise_gather_output", "rowwise_split_input"
 STYLES = (COLUMNS, ROWS, COLUMNS_ALONE, ROWS_ALONE, SUMMED)
-"""By the names that transformers gives them."""
+"""The styles that a plan may use, named as in transformers."""
 _OLDER_NAMES = {"colwise_rep": COLUMNS_ALONE, "rowwise_rep": ROWS_ALONE}
 HEAD_COUNTS = (
     *("num_attention_heads", "num_heads", "n_heads", "n_head", "nhead", "heads"),
@@ -34,7 +34,7 @@ def checked(plan: Any) -> dict[str, str] | None:
 
 
 def resolve(model: nn.Module, given: Mapping[str, str] | None, ranks: int) -> dict[str, str]:
-    """The style of each layer of `model` that is split over so many `ranks`, by the `given` plan or else its own."""
+    """The style of each layer of `model` to split over `ranks` ranks, from the `given` plan or else the model's own."""
     modules = dict(model.named_modules())
     uses = Counter(own for _, own in model.named_parameters(remove_duplicate=False))
 
@@ -95,7 +95,7 @@ def _by_name(modules: Mapping[str, nn.Module], given: Mapping[str, str]) -> dict
 
 
 def _own_plan(modules: Mapping[str, Any]) -> dict[str, str]:
-    """Embeddings are left to FSDP."""
+    """The plan that the transformers models among `modules` declare. Embeddings are left to FSDP."""
     plan: dict[str, str] = {}
     for path, module in modules.items():
         is_base = hasattr(module, "base_model_prefix") and module.base_model is module

@@ -16,7 +16,7 @@ from .model import ShardedModel
 
 @contextmanager
 def _as_plain(model: ShardedModel, tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """The model shows these `tensors` as its weights, and has none of the strategy's hooks."""
+    """A context in which the model has these `tensors` as its weights, and none of the strategy's hooks."""
     shown: list[Tensor] = []
     tables = [(table, dict(table)) for table, _ in model.own_hooks]
     for own, tensor in zip(model.weights, tensors, strict=True):
@@ -72,7 +72,7 @@ def whole(model: ShardedModel) -> Iterator[None]:
 
 
 def _take_rank_zeros(model: ShardedModel, wholes: Sequence[Tensor]) -> None:
-    """A collective. Each rank keeps only its part of `wholes`, so they must agree."""
+    """A collective: where the ranks' `wholes` differ, take rank 0's. Each keeps only a part, so they must agree."""
     everyone = model.world.gather([int(checksum(own)) for own in wholes], "the end of `whole_model`")
     if differing := [number for number, own in enumerate(zip(*everyone, strict=True)) if len(set(own)) > 1]:
         names = listed([model.weights[number].name for number in differing], most=3)

@@ -1,4 +1,4 @@
-"""Under FSDP a parameter is now a shard and now whole. What the user's code writes to either must reach the other."""
+"""Under FSDP a parameter is sometimes a shard and sometimes whole. This carries the user's writes between the two."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -26,16 +26,16 @@ class Weight:
     homes: list[tuple[nn.Module, str]]
     """The modules that hold it, each with its key there."""
     whole: Tensor = field(init=False)
-    """Known from the first gather. Under tensor parallelism it is still split."""
+    """The gathered parameter, set at the first gather. Under tensor parallelism it is still split."""
     memory: Tensor | None = None
-    """FSDP gathers into this, wherever the whole's `data` points."""
+    """The memory that FSDP gathers into, even if the user has pointed `whole.data` elsewhere."""
     as_gathered: Tensor | None = None
     version: int = 0
     is_written: bool = False
     """Whether a forward has been seen to change it."""
 
     def shown(self) -> Tensor:
-        """What the model holds now."""
+        """The tensor that the model holds for this parameter now."""
         module, key = self.homes[0]
         return torch_compat.own_parameters(module)[key]  # type: ignore[no-any-return]
 
@@ -46,7 +46,7 @@ class Weight:
 
 
 class Wholes:
-    """Follows the whole parameters on the ranks of `world`. This rank has the shard `place` of `count`."""
+    """Tracks writes to whole parameters on the ranks of `world`. This rank has shard number `place` of `count`."""
 
     def __init__(self, world: World, place: int, count: int, on_first: Callable[[Weight], None]) -> None:
         self.world, self._place, self._count, self._on_first = world, place, count, on_first
@@ -59,7 +59,7 @@ class Wholes:
         return memory[self._place * rows : (self._place + 1) * rows]
 
     def gathered(self, weights: Iterable[Weight], for_long: bool) -> None:
-        """Call it when `weights` have been gathered. If that is `for_long`, the shards may change meanwhile too."""
+        """Record that `weights` have been gathered. With `for_long`, the shards may also change before `write_back`."""
         for own in weights:
             if own.memory is None:
                 own.whole = own.shown()
@@ -91,7 +91,7 @@ class Wholes:
 
     @staticmethod
     def _may_be_written(weight: Weight) -> bool:
-        """For a block's shard of another dtype or device, which would be slow to compare in every forward."""
+        """Whether `weight` may have been written to. Comparing across dtypes or devices in every forward is slow."""
         return weight.is_written or torch_compat.version_of(weight.whole) != weight.version
 
     def compare(self) -> None:

@@ -1,4 +1,4 @@
-"""When does silence become a stall, and a stall a hang?"""
+"""The time limits, and the clock that decides when a lack of progress is a stall, and when a hang."""
 
 import math
 import time
@@ -26,7 +26,7 @@ class Limits:
     def collective_timeout(self, on_a_cluster: bool) -> timedelta:
         """When torch gives up on a collective, in case the watchdog has failed.
 
-        It must not come first, and its clock also runs in unwatched work, in a debugger and in a suspended job.
+        It is long, since it must not beat the watchdog, and also runs in unwatched work, a debugger or a suspended job.
         """
         if self.step is None or self.phase is None:
             return _LONGEST_COLLECTIVE
@@ -43,7 +43,7 @@ class StallClock:
         self.limit, self.limit_name = math.inf, "hang_timeout"
         self._usual: float | None = None
         self.phase: int = Phase.STARTUP
-        """The one that has decided the limit."""
+        """The phase that decided the current limit."""
         self._beats: dict[int, int] = {}
         self._time = time.monotonic()
         self._noticed = False
@@ -54,7 +54,7 @@ class StallClock:
         now = time.monotonic()
         passed, self._time = min(now - self._time, LONGEST_TICK), now
         beats = {rank.rank: rank.beat for rank in seen}
-        moved = any(beat > self._beats.get(rank, -1) for rank, beat in beats.items())  # not if one is only out of sight
+        moved = any(beat > self._beats.get(rank, -1) for rank, beat in beats.items())  # losing sight is no move
         if moved or any(rank.unwatched and rank.contact == Contact.HEARD for rank in seen):
             if self.limit_name == "hang_timeout":
                 self._usual = self.quiet if self._usual is None else max(self.quiet, 0.9 * self._usual)

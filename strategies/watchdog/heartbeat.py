@@ -44,7 +44,7 @@ PHASE_NAMES = (
 BEAT, PHASE, STEP, WAITING, ON_DEVICE, SENT, UNWATCHED, STOP = range(8)
 BOARD_BYTES = 64
 RESPONSIVE = "Python still handles signals here.\n"
-"""Follows the stack of a process whose main thread is not held up in C code."""
+"""Written after a stack dump if the process's main thread is not stuck in C code."""
 
 _stacks: int | None = None
 _stacks_lock = threading.Lock()
@@ -88,7 +88,7 @@ class Heartbeat:
         self.board[STEP] = step
 
     def count_collective(self) -> None:
-        """Note one more that this rank has handed to its device. NCCL returns at once, whether or not others come."""
+        """Count a collective queued on this rank's device. NCCL returns at once, even if no other rank joins."""
         self.board[SENT] += 1
 
     @contextmanager
@@ -172,7 +172,10 @@ def dump_stacks_on_request(descriptor: int | None = None) -> int:
 
 
 def _dump_replicas(*_: object) -> None:
-    """faulthandler dumps one thread only, as walking the others can crash a busy process. This runs if Python can."""
+    """Write the replica threads' stacks, if Python can still run.
+
+    faulthandler dumps only one thread, since walking the others can crash a busy process.
+    """
     frames, text = sys._current_frames(), RESPONSIVE
     for thread in threading.enumerate():
         if thread.name.startswith("instep-replica") and thread.ident in frames:

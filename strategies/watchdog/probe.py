@@ -37,7 +37,7 @@ class RankStatus:
     stopped: bool = False
     stack: str | None = None  # only once the time is up
     on_device: bool = False  # it waits for its own device
-    sent: int = 0  # the collectives that it has handed to that
+    sent: int = 0  # how many collectives it has queued on its device
     host: str = ""
     contact: int = Contact.HEARD
 
@@ -52,7 +52,7 @@ class Probe:
 
     @property
     def step(self) -> int:
-        """The one that the rank is at."""
+        """The step that the rank is at."""
         return self.board[heartbeat.STEP]
 
     def look(self) -> RankStatus:
@@ -71,7 +71,7 @@ class Probe:
         )
 
     def examine(self) -> RankStatus:
-        """`look`, with the stacks. The signal cuts sleeps in C short, so this waits until the time is up."""
+        """`look`, plus the stacks. Call it only once the time is up, since its signal cuts sleeps in C short."""
         seen = self.look()
         seen.stack = ""
         if self.pid is not None and seen.beat:
@@ -98,5 +98,5 @@ class Probe:
 
 
 def _handles_dump(pid: int) -> bool:
-    """The signal would kill a child that has no handler for it."""
+    """Whether `pid` has a handler for DUMP_SIGNAL. The signal would kill a process that has none."""
     return bool(int(process_status(pid).get("SigCgt", "0"), 16) >> (DUMP_SIGNAL - 1) & 1)

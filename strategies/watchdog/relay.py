@@ -22,24 +22,24 @@ _SECONDS_TO_CONNECT = 10.0
 
 @dataclass(frozen=True)
 class Meeting:
-    """A watcher's place in the tree."""
+    """A watcher's place in the tree of connections."""
 
     token: str
-    """Known to the job's ranks alone. A connection that does not begin with it is closed."""
+    """A secret that only the job's ranks know. A connection that does not begin with it is closed."""
     listener: int | None = None
     """The descriptor of a listening socket, if this watcher has children."""
     connection: int | None = None
-    """That of the connection to the `parent`, if there is one."""
+    """The descriptor of the connection to the `parent`, if there is one."""
     parent: int = 0
 
     @property
     def descriptors(self) -> list[int]:
-        """Those that it has."""
+        """The socket descriptors that this watcher has."""
         return [own for own in (self.listener, self.connection) if own is not None]
 
 
 def connect(address: tuple[str, int], token: str, rank: int) -> int:
-    """The descriptor of a connection to the watcher at `address`, which has been given the `token` and this `rank`.
+    """Connect to the watcher at `address`, and send it the `token` and this `rank`. Returns the descriptor.
 
     The rank makes it, and not its watcher, so that the parent knows of it even if it fails at once.
     """
@@ -58,7 +58,7 @@ class Order:
     """What a watcher tells its children, several times a second."""
 
     phase: int = Phase.STARTUP
-    """The one that decides the job's time limit, and the `step` of the sender. Children need them if they lose it."""
+    """The phase that decides the job's time limit. Children need it, and the sender's `step`, if they lose contact."""
     step: int = 0
     host: str = ""
     examine: bool = False
@@ -92,7 +92,7 @@ class _Line:
             del self._unsent[: self._connection.send(self._unsent)]
 
     def receive(self) -> list[bytes]:
-        """The lines that have become whole."""
+        """The lines that have fully arrived."""
         try:
             while self.is_open and (data := self._connection.recv(1 << 16)):
                 self.unread += data
@@ -111,7 +111,7 @@ class _Line:
 
 
 class Relay:
-    """One watcher's connections, at its place `meeting`. With None it is alone."""
+    """One watcher's connections, as `meeting` describes them. With None it has none."""
 
     def __init__(self, meeting: Meeting | None) -> None:
         self._meeting = meeting
@@ -127,7 +127,7 @@ class Relay:
             self._parent = _Line(socket.socket(fileno=meeting.connection))
 
     def hear_parent(self) -> Order | None:
-        """Its latest order, while it is in reach. None means that this watcher must judge for itself."""
+        """The parent's latest order, while it is in reach. None means that this watcher must judge for itself."""
         if self._parent is None:
             return None
         for line in self._parent.receive():

@@ -111,7 +111,7 @@ def _grouped(seen: Sequence[RankStatus], key: Callable[[RankStatus], str]) -> di
 
 
 def _lines(seen: Sequence[RankStatus], describe: Callable[[RankStatus], str], likewise: str) -> list[str]:
-    """One for each rank. Of many ranks, one stands for all that are like it."""
+    """A line for each rank. With many ranks, those with the same description share a line."""
     if len(seen) <= _MOST_LINES:
         return list(map(describe, seen))
     groups = list(_grouped(seen, lambda rank: describe(replace(rank, rank=0, host=""))).values())
@@ -121,14 +121,14 @@ def _lines(seen: Sequence[RankStatus], describe: Callable[[RankStatus], str], li
 
 
 def _ranks(seen: Sequence[RankStatus]) -> str:
-    """Such as "ranks 0-4, 6"."""
+    """The ranks as text, such as "ranks 0-4, 6"."""
     runs = [[rank.rank for _, rank in run] for _, run in groupby(enumerate(seen), lambda pair: pair[1].rank - pair[0])]
     spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"rank{'s' * (len(seen) > 1)} {spans}"
 
 
 def _with_hosts(seen: Sequence[RankStatus]) -> Sequence[RankStatus]:
-    """Their names are worth showing only if they differ."""
+    """`seen`, with the host names blanked unless they differ."""
     return seen if len({rank.host for rank in seen}) > 1 else [replace(rank, host="") for rank in seen]
 
 
@@ -143,7 +143,7 @@ def _bystander(rank: RankStatus) -> str:
 
 
 def _with_hidden_waits(seen: Sequence[RankStatus]) -> list[RankStatus]:
-    """A rank that has sent a collective which a busy rank has not is held up by that, wherever its host has got to."""
+    """Mark as waiting each rank that has queued more collectives than a busy rank, wherever its host code is."""
     fewest = min((rank.sent for rank in seen if not _waits(rank)), default=math.inf)
     return [replace(rank, waiting=True) if rank.sent > fewest else rank for rank in seen]
 

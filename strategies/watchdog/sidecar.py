@@ -25,7 +25,7 @@ from .clock import Limits
 from .heartbeat import Heartbeat, dump_stacks_on_request
 from .watcher import WatchTarget
 
-# It imports this package by its place, and else only the standard library, so no file of the user's can get in its way.
+# The watcher's script. It imports only this package, by path, and the standard library, so no user file can shadow one.
 _START = f"""
 import sys, types
 for name in ("instep", "instep.strategies"):
@@ -89,7 +89,7 @@ def _raise_on_signal(verdict: int, stack: ExitStack) -> None:
 
 
 def _raise_from_helper(line: IO[bytes], verdict: int, stack: ExitStack) -> None:
-    """Only the main thread handles signals. Another can be handed an exception's class, once `line` says so."""
+    """Raise HangError in this thread once `line` has data. A helper injects it: only the main thread gets signals."""
     thread = ctypes.c_ulong(threading.get_ident())
 
     def initialise(error: HangError, *arguments: object) -> None:
@@ -106,7 +106,7 @@ def _raise_from_helper(line: IO[bytes], verdict: int, stack: ExitStack) -> None:
 
 
 def _copy_signals_to(descriptor: int, stack: ExitStack) -> None:
-    """Python's C handler writes each signal's number to `descriptor`, GIL or no GIL."""
+    """Have Python's C handler write each signal's number to `descriptor`, which works even while the GIL is held."""
     os.set_blocking(descriptor, False)
     stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False))
     _wakeup_descriptors.add(descriptor)
@@ -114,7 +114,7 @@ def _copy_signals_to(descriptor: int, stack: ExitStack) -> None:
 
 
 def _keep_signals_to_yourself() -> None:
-    """In a forked child. A terminal's Ctrl-C reaches it too, and would count as the user's second."""
+    """In a forked child, stop passing signals to the watcher. A Ctrl-C reaches it too, and would count twice."""
     if _wakeup_descriptors:
         signal.set_wakeup_fd(-1)
 

@@ -1,6 +1,6 @@
 """The process that watches one rank from outside. `sidecar.py` starts it.
 
-Of a job's watchers, one judges: rank 0's, or one that has lost its way there. The others pass on what they see.
+Rank 0's watcher decides whether the job hangs, as does one that has lost its parent. The others pass on what they see.
 """
 
 import json
@@ -34,7 +34,7 @@ class WatchTarget:
     meeting: Meeting | None = None
     accelerated: bool = False
     may_kill: bool = True
-    thread: int | None = None  # that of the run, if it is not the main thread
+    thread: int | None = None  # the thread of the run, if it is not the main thread
 
 
 def main() -> None:
@@ -65,7 +65,7 @@ class Watcher:
         self._reported: int | None = None
 
     def run(self) -> None:
-        """Watch for as long as `pause` says."""
+        """Watch until `pause` returns False."""
         while self.pause(_TICK):
             if (order := self.relay.hear_parent()) is None:
                 self._judge()
@@ -126,7 +126,7 @@ class Watcher:
 
 
 class _OfParent(Watcher):
-    """Watches the process that has started this one. That reads the `verdict` from a file."""
+    """Watches this process's parent, which reads the report of a hang from the file `verdict`."""
 
     def __init__(self, probe: Probe, limits: Limits, target: WatchTarget, verdict: int) -> None:
         super().__init__(probe, limits, target)
@@ -136,7 +136,7 @@ class _OfParent(Watcher):
         self._signals.register(sys.stdin, select.POLLIN)
 
     def pause(self, seconds: float) -> bool:
-        """It also kills a process that cannot answer a second Ctrl-C."""
+        """Wait for `seconds`, and kill a parent that cannot answer a second Ctrl-C. False once it is gone."""
         if self._signals.poll(1000 * seconds):
             signals = os.read(sys.stdin.fileno(), 256)
             if not signals:
@@ -158,7 +158,10 @@ class _OfParent(Watcher):
             self._kill_after(5.0)
 
     def _kill_after(self, seconds: float) -> None:
-        """A lone process in which Python runs has had its exception, and may be cleaning up or in a debugger."""
+        """Kill the parent after `seconds`, unless it is the only rank and Python still runs in it.
+
+        Such a process has had its exception, and may be cleaning up or in a debugger.
+        """
         time.sleep(seconds)  # a process that does leave `watched` ends this one first
         spared = self.target.ranks == 1 and RESPONSIVE in (self.probe.examine().stack or "")
         if os.getppid() == self._pid and not spared:

@@ -1,4 +1,4 @@
-"""A module differs from a fresh import. Did the script change it, or did the module's own code, as it ran?
+"""Decides whether the script changed a module's value, or the module's own code did as it ran.
 
 What a library keeps for itself, such as a flag that says that it has started a thread, must not reach a rank.
 """
@@ -20,7 +20,7 @@ _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "getpid"}
 
 
 def names_in_running_code() -> frozenset[str]:
-    """The private names that the user's code on the call stack uses, and with a "=" those that it may assign."""
+    """The private names that the user's code on the call stack uses. Those it may assign also appear as "name="."""
     names: set[str] = set()
     frame = inspect.currentframe()
     while frame is not None:

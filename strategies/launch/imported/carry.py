@@ -1,7 +1,7 @@
-"""The caller's modules, as a rank gets them.
+"""Carries the state of the caller's imported modules to the ranks.
 
-Of the user's own modules, the variables that the job's code names travel whole. So does code of the user's that has
-been put into a library. Of all else a survey travels, which a rank compares with each module that it imports.
+Variables of the user's modules are pickled if the job's code names them, and so is user code patched into a library.
+For the rest, a survey (see `survey.py`) is sent, which a rank compares with each module that it imports.
 """
 
 import inspect
@@ -60,7 +60,7 @@ class Variable:
     value: Any
 
     def placeholder(self) -> "Variable":
-        """The variable as it stays if its value does not arrive."""
+        """This variable with an `Unsendable` for its value, which a rank uses if the real value does not arrive."""
         unsent = Unsendable(type(self.value).__name__, holds_own(self.value))
         return self if type(self.value) in ATOMS else Variable(self.module, self.path, unsent)
 
@@ -105,7 +105,7 @@ def _is_defined_as(value: Any, module: ModuleType, name: str) -> bool:
 
 
 def _without_librarys(variables: list[Variable]) -> list[Variable]:
-    """Leave out the objects that were imported from a library, such as `environ` from `os`. They must stay the same."""
+    """Drop the objects imported from a library, such as `environ` from `os`. A rank must keep its library's own."""
     names, theirs = {own.path[-1] for own in variables if type(own.value) not in ATOMS}, set()
     for name, module in list(sys.modules.items()) if names else ():
         held = getattr(module, "__dict__", {})
@@ -130,7 +130,10 @@ def _hydra_is_running() -> bool:
 
 
 class Surveys:
-    """What the caller knows of its modules. Of the user's `needed` ones, the variables in `graph` travel whole."""
+    """The caller's module state for the ranks: a survey of all modules, and the variables to pickle.
+
+    Those include each variable of the user's `needed` modules that `graph` reaches.
+    """
 
     def __init__(self, needed: Iterable[ModuleType], graph: ObjectGraph) -> None:
         surveys = survey_all()
@@ -170,7 +173,7 @@ def _key_of(mark: Mark) -> Any:
 
 
 def _assign(module: ModuleType, path: Path, value: Any, in_place: bool) -> None:
-    """With `in_place` a list or set is refilled, since other modules may hold it too."""
+    """Set `path` in `module` to `value`. With `in_place` a list or set is refilled, since other modules may hold it."""
     owner, step, old = _find(module, path[:-1]), path[-1], _find(module, path)
     if in_place and type(old) is type(value) and type(old) in (list, set):
         Change(old, {ITEMS: list(value)}).apply()
@@ -200,7 +203,7 @@ def import_all(names: Iterable[str]) -> list[ModuleType | None]:
 
 
 def install(variables: Sequence[Variable]) -> None:
-    """In a rank: put `variables` in their places, and in those of other names for what was there."""
+    """In a rank: assign `variables` in their modules, and rebind any alias of an old value in the user's modules."""
     replaced: dict[int, tuple[Any, Any]] = {}
     for variable in variables:
         (module,), path, value = import_all([variable.module]), variable.path, variable.value
@@ -244,7 +247,7 @@ def show_in_main(namespaces: Sequence[dict[str, Any]]) -> None:
 
 
 def _is_data(value: object) -> bool:
-    """Such a value replaces an equal one, so that the module and the job go on holding one object."""
+    """Whether `value` is mutable data, which replaces even an equal value, so that module and job share one object."""
     mutable = container_type(value) or issubclass(type(value), Tensor | np.ndarray | nn.Module)
     return bool(mutable) or (is_own(value) and not callable(value))
 
@@ -260,12 +263,12 @@ def _by_script(module: ModuleType, path: Path, mentioned: frozenset[str], groupe
 
 
 class Follower(MetaPathFinder):
-    """In a rank: makes each module follow the caller's survey in `data`, now or as soon as it has been imported.
+    """In a rank: an import hook that updates each module to match the caller's survey, now or once it is imported.
 
     Args:
         data: `Surveys.data`.
         mentioned: `Surveys.mentioned`.
-        installed: Variables that came whole, and need nothing more.
+        installed: The variables that `install` has set, which are left alone.
     """
 
     def __init__(self, data: PackedSurveys, mentioned: frozenset[str], installed: Sequence[Variable]) -> None:

@@ -1,4 +1,4 @@
-"""State that a module's variable holds where pickle does not look: it is read in the caller, and written in a rank."""
+"""State of module variables that pickle misses, such as a ContextVar's value. Read in the caller, written in a rank."""
 
 import inspect
 import threading
@@ -10,14 +10,14 @@ from instep.strategies.changes import Contents
 from instep.strategies.object_graph import ATOMS
 
 STEP = "<state>"
-"""Ends the path of such state."""
+"""The last step of a `Variable.path` that refers to such state."""
 
 _UNSET = object()
 _OF_DECORATORS = {"register", "dispatch", "registry"}
 
 
 def read(holder: Any) -> dict[str, Any]:
-    """What `holder` hides, by kind. It is empty for most objects."""
+    """The state of `holder` that pickle would miss, by kind. It is empty for most objects."""
     kind, state = type(holder), dict[str, Any]()
     if kind is ContextVar and (value := holder.get(_UNSET)) is not _UNSET:
         state["value"] = value
@@ -31,12 +31,12 @@ def read(holder: Any) -> dict[str, Any]:
         and holder.cache_info().currsize
         and not inspect.signature(holder).parameters
     ):
-        state |= {} if type(value := holder()) in ATOMS else {"result": value}  # one object of settings for all
+        state |= {} if type(value := holder()) in ATOMS else {"result": value}  # a cached settings singleton
     return state
 
 
 def write(holder: Any, state: dict[str, Any]) -> None:
-    """Give a fresh `holder` the `state` of the caller's."""
+    """Give a freshly imported `holder` the `state` that `read` took in the caller."""
     if "value" in state:
         holder.set(state["value"])
     for name, value in state.get("attributes", {}).items():

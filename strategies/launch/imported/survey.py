@@ -1,6 +1,6 @@
 """A survey of what a script can change in a module: its settings, its registries, and its functions and classes.
 
-Nobody saw the module before the script did. So a rank surveys its fresh copy, and compares that with the caller's.
+The caller has no record of a module's original state. So a rank surveys its fresh copy, and compares the two.
 """
 
 import marshal
@@ -29,7 +29,7 @@ Mark = tuple[Any, ...]
 PLAIN, NAMED, GROUP, OTHER = "plain", "named", "group", "other"
 
 Path = tuple[str | tuple[Mark], ...]
-"""From a module to a value: names of attributes, and marks of keys in tuples of their own."""
+"""The path from a module to a value: attribute names, and the marks of dict keys, each wrapped in a 1-tuple."""
 
 _DEPTH = 3  # such as module, class, dict, entry
 _LONGEST = 2000
@@ -52,7 +52,7 @@ _NOT_SURVEYED = (
 )
 _SKIPPED = tuple(f"{name}." for name in _NOT_SURVEYED)
 _ONLY_CODE = ("scipy.", "matplotlib._", "matplotlib.cm.", "matplotlib.colors.", "fontTools.")
-"""Their data are large tables of constants, and no settings. Only a patch of their code is looked for."""
+"""Modules that are checked only for patched code. Their data are large tables of constants, not settings."""
 
 
 @cache
@@ -64,7 +64,7 @@ def is_surveyed(name: str) -> bool:
 
 
 def mark_of(value: Any, depth: int = 2) -> Mark:
-    """The mark of `value`. One of the kind OTHER tells only its type."""
+    """The `Mark` of `value`, with containers opened to `depth`. A mark of the kind OTHER holds only the type's name."""
     kind = type(value)
     if kind in ATOMS:
         return (PLAIN, value) if kind not in (str, bytes) or len(value) < _LONGEST else (OTHER, kind.__name__)
@@ -97,7 +97,7 @@ def value_of(mark: Mark) -> Any:
 
 
 class Survey:
-    """The `marks` of the values in `module`, and the values that hold the user's `own` code, by their paths.
+    """A snapshot of `module`, by path: its values as `marks`, and in `own` the values that hold the user's code.
 
     A function or class that stands under its own name, in its own package, is left out. That is most of them.
     """
@@ -207,13 +207,13 @@ def survey_of(name: str) -> Survey | None:
 
 
 def survey_all() -> dict[str, Survey]:
-    """Those of all imported modules."""
+    """The surveys of all imported modules, by name."""
     with collector_paused():
         return {name: survey for name in list(sys.modules) if (survey := survey_of(name)) is not None}
 
 
 class PackedSurveys:
-    """The marks of `surveys` in one buffer, which a rank maps. It reads those of a few modules only."""
+    """The marks of `surveys` in one buffer, which a rank maps into memory. It decodes only the few that it needs."""
 
     def __init__(self, surveys: dict[str, Survey]) -> None:
         surveys = {name: own for name, own in surveys.items() if own.marks}
@@ -243,7 +243,7 @@ class _Pristine:
         self._last = ""
 
     def take(self) -> None:
-        """Survey all modules, in a child. Here it would leave holes all over the heap, which every rank would copy."""
+        """Survey all modules, in a child process. Doing it here would fragment the heap, which every rank copies."""
         reading, writing = os.pipe()
         if not (child := os.fork()):
             try:
