@@ -1,4 +1,4 @@
-"""The ready-made bundle of a model and constraints on its named terms."""
+"""`Constrained`, a ready-made module that trains a model under constraints on its named terms."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -27,7 +27,7 @@ from .optim.gradients import Gradients
 
 
 def _lightnings(module: Any, name: str) -> Any:
-    """Lightning's own method, for a module that is not in one of our runs."""
+    """Lightning's own method `name`, bound to a `module` that is not in an instep run."""
     base = next(kind for kind in lightning_compat.classes("core", "LightningModule") if isinstance(module, kind))
     return MethodType(getattr(base, name), module)
 
@@ -48,7 +48,7 @@ def _world(module: Any) -> World:
 
 
 def _say_it_concatenates(module: Any, context: StepContext, world: World) -> None:
-    """A plain LightningModule may have been written for Lightning's shapes."""
+    """Warn that `all_gather` concatenates, since a plain LightningModule may expect Lightning's stacked result."""
     if not isinstance(module, Module) and (world.mesh.data_size > 1 or context.threaded):
         context.said_it_concatenates = True
         warnings.warn(
@@ -91,9 +91,9 @@ class Module(LightningModule):
             reduce_fx: "mean", "sum", "max" or "min".
             enable_graph: Changes nothing. What is logged is a number, with no graph.
             sync_dist: Changes nothing, since values are always reduced.
-            sync_dist_group: Only that of all ranks.
+            sync_dist_group: None, or the group of all ranks. Any other is refused.
             add_dataloader_idx: With several loaders, whether the name gets the loader's index.
-            batch_size: Its weight in a mean. By default the samples that this replica has.
+            batch_size: The value's weight in a mean. By default this replica's number of samples.
             metric_attribute: Not needed.
             rank_zero_only: Changes nothing.
         """
@@ -142,7 +142,7 @@ class Module(LightningModule):
         Args:
             data: A tensor, an array, a number or a list of strings, or a container of them. Replicas may have different
                 counts of rows.
-            group: Only that of all ranks.
+            group: None, or the group of all ranks. Any other is refused.
             sync_grads: In a step, whether gradients flow back to each replica's rows.
         """
         context = getattr(self, CONTEXT, None)

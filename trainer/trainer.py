@@ -257,12 +257,12 @@ class Trainer(Caller):
             train_dataloaders: As in `fit`. A few batches are loaded.
             val_dataloaders: As in `fit`.
             datamodule: As in `fit`.
-            accelerator: "gpu" or "cpu". By default that which this Trainer was given, where "auto" means GPUs.
-            devices: On each machine. By default this Trainer's.
-            num_nodes: The machines. By default this Trainer's.
-            device_memory: That of one device, in bytes or as "80GB". By default that of this Trainer's GPU, if any.
-            strategy: The one to try first. By default this Trainer's.
-            only: Try no other.
+            accelerator: "gpu" or "cpu". By default this Trainer's, where "auto" means GPUs.
+            devices: The devices on each machine. By default this Trainer's.
+            num_nodes: The number of machines. By default this Trainer's.
+            device_memory: One device's memory, in bytes or as "80GB". By default that of this Trainer's GPU, if any.
+            strategy: The strategy to try first. By default this Trainer's.
+            only: Try no other strategy.
         """
         return Planner(
             trainer=self,
@@ -301,7 +301,7 @@ class Trainer(Caller):
         between_calls = roll_call.current() if self.active_run is None else None
         return (between_calls or self.strategy.world.heartbeat).unwatched()
 
-    # The defaults. The drop-in has Lightning's in their place.
+    # `instep.lightning.Trainer` overrides these with Lightning's defaults.
 
     def _place(self, given: Arguments) -> tuple[Strategy, Layout]:
         return placement.choose(given.strategy, given.accelerator, given.devices, self.num_nodes, given.environment)

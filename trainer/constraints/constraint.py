@@ -36,7 +36,7 @@ class Constraint(nn.Module):
         damping: c above.
         rule: "ascent", "geco", "pi", or an instance of `instep.constraints.Rule`.
         init: The multiplier's first value. By default the rule's.
-        max_multiplier: A limit on its size.
+        max_multiplier: A limit on the multiplier's absolute value.
         size: For a vector constraint, how many entries it has. Each gets a multiplier.
         names: One for each entry, for logs and reports. They give the `size`.
         tolerance: How far past its bound a value still counts as met. By default 5% of it, or 0.001 if it is 0.
@@ -63,7 +63,7 @@ class Constraint(nn.Module):
     ) -> None:
         super().__init__()
         self.name = f"Constraint({op!r}, {bound})"
-        """Becomes its path in the model when a run starts."""
+        """The name in logs and errors. When a run starts, it becomes the constraint's path in the model."""
         self._require(op in _OPERATORS, f"unknown operator. Choose from: {', '.join(_OPERATORS)}.")
         if isinstance(rule, str):
             self._require(rule.lower() in BY_NAME, f"unknown rule {rule!r}.{suggest(rule, BY_NAME)}")
@@ -164,7 +164,7 @@ class Constraint(nn.Module):
             )
 
     def labels(self, quantity: str = "") -> list[str]:
-        """The name of each entry, or that under which its `quantity`, such as "value", is logged after the stage."""
+        """Each entry's name. With a `quantity` such as "value", the name that it is logged as, less the stage."""
         stem = f"{self.name}/{quantity}" if quantity else self.name
         entries = self.names or (range(self.size) if self.size > 1 else ())
         return [f"{stem}[{entry}]" for entry in entries] or [stem]

@@ -20,7 +20,7 @@ _WATCH_EVERY, _WATCH_FOR = 50, 10  # updates between looks at the multipliers; l
 _QUANTITIES = ("value", "violation", "multiplier")
 
 _Observed = tuple[Tensor, Tensor | None]
-"""A violation, and which of its entries had any weight. None if all had. The others are 0."""
+"""A violation, and a mask of the entries that had any weight, or None if all had. The other entries are 0."""
 
 
 def find(model: nn.Module) -> dict[str, Constraint]:
@@ -61,9 +61,9 @@ class Multipliers:
         Args:
             means: What the constraints measured in one update or evaluation batch.
             aggregator: Takes the logged values.
-            stage: Starts their names, such as "train".
-            samples: Of the update or batch.
-            overflow: On the device: 1 if the update is dropped, which leaves them no weight.
+            stage: The prefix of the logged names, such as "train".
+            samples: The number of samples in the update or batch.
+            overflow: On the device: 1 if the update is dropped, in which case the means get no weight.
         """
         if not self.constraints:
             return
@@ -101,7 +101,7 @@ class Multipliers:
         self.violations[name] = violation, present
 
     def can_skip(self) -> bool:
-        """Whether the device can decide that `step` changes nothing."""
+        """Whether `step` can skip an overflowed update on the device, without the host knowing of it."""
         return all(stays_on_device(constraint.rule) for constraint in self.constraints.values())
 
     def step(self) -> None:
@@ -138,7 +138,7 @@ class Multipliers:
         return {label: bound for labels, bounds in pairs for label, bound in zip(labels, bounds, strict=True)}
 
     def epoch_names(self) -> set[str]:
-        """The names of all that a training epoch adds up for the constraints."""
+        """The names under which the constraints' means over a training epoch are logged."""
         return {f"{own}_epoch" for (stage, *_), names in self._names.items() if stage == "train" for own in names}
 
     def state_dict(self) -> dict[str, Any]:

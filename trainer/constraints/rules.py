@@ -82,7 +82,7 @@ class Ascent(Rule):
             self._step(multiplier, violation, lr, flags)
 
     def _step(self, multiplier: Tensor, violation: Tensor, lr: float, present: list[bool]) -> None:
-        """Once an entry has been absent, each is a parameter of its own, so that it counts its own steps."""
+        """Step the optimiser. Once an entry has been absent, each becomes a parameter with its own step count."""
         built = self._built
         parameters = [] if built is None else built.param_groups[0]["params"]
         stale = built is None or parameters[0].data_ptr() != multiplier.data_ptr()  # as after a move, or in a copy
@@ -117,7 +117,7 @@ class Ascent(Rule):
 
 
 def _by_entry(state: dict[str, Any], size: int) -> dict[str, Any]:
-    """An optimiser's `state` for one parameter of `size` entries, as that for so many parameters."""
+    """Split an optimiser's `state` for one parameter of `size` entries into that of `size` parameters."""
 
     def part(value: Any, entry: int) -> Any:
         return copy.deepcopy(value[entry : entry + 1].clone() if getattr(value, "shape", None) == (size,) else value)

@@ -37,19 +37,19 @@ class Standing(NamedTuple):
 
     @property
     def met(self) -> bool:
-        """To within the constraint's tolerance."""
+        """Whether the value meets its bound, to within the constraint's tolerance."""
         usual = _RELATIVE_TOLERANCE * abs(self.bound) or _TOLERANCE_AT_ZERO
         return self.excess <= (usual if self.constraint.tolerance is None else self.constraint.tolerance)
 
     def verdict(self) -> str:
-        """In words."""
+        """Whether the entry is met, and by what margin, as words for the report."""
         if self.met:
             return "met" if self.excess <= 0 else f"met to within {self.excess:.2g}"
         return f"NOT met, by {self.excess:.3g}"
 
 
 def standings(model: nn.Module, metrics: Mapping[str, Any], stages: Sequence[str] = ("val", "train")) -> list[Standing]:
-    """For each entry of the constraints in `model`, by the first of `stages` for which `metrics` has its value.
+    """The standing of each constraint entry in `model`, from the first of `stages` that `metrics` has a value for.
 
     For training that is an epoch's mean. Of several validation loaders, the worst counts.
     """
@@ -70,7 +70,7 @@ def standings(model: nn.Module, metrics: Mapping[str, Any], stages: Sequence[str
 
 
 def violation(entries: Sequence[Standing]) -> float:
-    """0 if all `entries` are met. Otherwise the sum of the others' excesses, each relative to its bound."""
+    """The sum of the excesses of the unmet `entries`, each relative to its bound. 0 if all are met."""
     return sum(own.excess / (abs(own.bound) or 1.0) for own in entries if not own.met)
 
 

@@ -43,9 +43,9 @@ class StepContext:
         self.statistics: Statistics | None = None
         """Set during a step that sees only part of its update's samples."""
         self.means: list[Measured] = []
-        """The labelled means of a step that sees them all."""
+        """The means that constraints took, in a step that sees all of its update's samples."""
         self.gathers = 0
-        """How often hooks have asked for the other ranks' values."""
+        """How many gathers the user's code has made, in steps or hooks. `CounterCheck` reads it."""
         self.said_it_concatenates = False
         """Whether a plain LightningModule has been told that `all_gather` adds no dimension."""
 
@@ -54,12 +54,12 @@ class StepContext:
         self.queues[this_thread.index if self.threaded else 0].append(entry)
 
     def lists(self) -> list[list[Any]]:
-        """Those in which a step leaves tensors."""
+        """The lists in which a step leaves tensors: the log queues and `means`."""
         return [*self.queues, self.means]
 
     @contextmanager
     def trial(self, statistics: Statistics | None = None) -> Iterator[None]:
-        """The context of a step that this rank tries alone, with no collectives but `statistics`. Logs are dropped."""
+        """A context for a step that this rank tries alone, with no collectives but `statistics`. Logs are dropped."""
         before, logged = dict(vars(self)), [len(queue) for queue in self.queues]
         self.in_step, self.statistics, self.means = True, statistics, []
         try:
@@ -71,7 +71,7 @@ class StepContext:
 
     @contextmanager
     def repeating(self) -> Iterator[None]:
-        """The context of a part of a step that runs again in the backward. It has logged and measured already."""
+        """A context for code that activation checkpointing repeats. Its logs and means are dropped as duplicates."""
         in_step, lengths = self.in_step, [len(own) for own in self.lists()]
         self.in_step = True
         try:

@@ -1,4 +1,4 @@
-"""Where `instep.Trainer` and Lightning's Trainer mean different things. The loop reads this record, and no class."""
+"""Flags for where `instep.Trainer` and Lightning's differ. The loops check these, and not the Trainer's class."""
 
 from dataclasses import dataclass, fields
 
@@ -16,7 +16,7 @@ class Conventions:
     counts_optimizer_calls: bool = False
     """`global_step` counts each call of an optimiser's `step`, even one that changes nothing, and not each update."""
     counts_cut_epoch: bool = False
-    """`current_epoch` is the next after a stop in mid-epoch, and as soon as a resume from an epoch's end starts."""
+    """`current_epoch` moves on after a stop in mid-epoch, and as soon as a resume from an epoch's end starts."""
     shards_samplers: bool = False
     """Every map-style loader is dealt out among the replicas, a sample to each in turn, as by a DistributedSampler.
     `trainer.train_dataloader` and its kin show a rank's part."""
@@ -27,7 +27,7 @@ class Conventions:
     skips_empty: bool = False
     """A training batch that is None is skipped. So is an evaluation's loader with no batches, with a warning."""
     sets_up_from_caller: bool = False
-    """`setup` and the loader hooks draw on from the caller's generators, so a seeded script splits as in Lightning."""
+    """`setup` and the loader hooks continue the caller's RNG state, so a seeded script splits data as in Lightning."""
     resets_between_calls: bool = False
     """Each call starts with no gradients or `callback_metrics`, and a fit with no checkpoint with new optimisers."""
     wraps_optimizers: bool = False

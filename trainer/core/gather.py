@@ -21,7 +21,7 @@ _NUMERIC = (Tensor, int, float, np.ndarray)
 
 
 def gather_objects(context: StepContext | None, world: World, items: Iterable[Any]) -> list[Any]:
-    """A collective: every replica's `items` in one list. `context` is that of the run, and `world` its ranks."""
+    """A collective: every replica's `items` in one list, over `world`. `context` is None outside a run."""
     if isinstance(items, str | bytes | dict) or not isinstance(items, Iterable):
         raise ConfigError(
             f"`gather_objects` joins lists, and got a {type(items).__name__}. To get one value from each replica, "
@@ -47,8 +47,8 @@ def all_gather(
     """A collective: every replica's rows of `data`, concatenated.
 
     Args:
-        context: That of the run, or None outside one.
-        world: Its ranks.
+        context: The run's context, or None outside a run.
+        world: The run's ranks.
         data: Tensors, arrays, numbers and lists of other values, in any containers.
         device: Where numbers and arrays go.
         sync_grads: In a step, whether gradients flow back.
@@ -115,7 +115,10 @@ def _like(column: Any, items: list[Any]) -> Any:
 
 
 def join(parts: Sequence[Any], own: Any, device: torch.device, stacks: bool, path: str = "data") -> Any:
-    """The shares' `parts` of `path` as one, as `all_gather` describes. `own` is this rank's, still on its device."""
+    """Join the shares' `parts` as `all_gather` describes.
+
+    `own` is this rank's part, still on its device. `path` names the value in errors.
+    """
     if all(isinstance(part, Tensor) for part in parts):
         if stacks and len({part.shape for part in parts}) == 1:
             return torch.stack(list(parts)).to(own.device)

@@ -24,9 +24,9 @@ def mean_and_weight(
     """The differentiable mean of `values` over the whole update, and the total weight that it stands for.
 
     Args:
-        context: That of the run, or None outside one, where this is a plain mean.
-        values: Samples first, or their mean.
-        weights: For the leading dimensions of `values`.
+        context: The run's context. With None, outside a run, this is a plain mean.
+        values: One row for each sample, or their mean.
+        weights: Matches the leading dimensions of `values`.
         label: A constraint's name, under which the mean is kept for its multiplier.
         is_mean: Whether `values` has no dimension of samples. A 0-dim tensor never has.
         by_entry: Whether `values` and `weights` are both (samples, entries), and each entry has a mean of its own.

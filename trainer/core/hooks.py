@@ -16,9 +16,9 @@ from .seeder import Seeder
 
 Hook = Callable[..., Any]
 Around = Callable[[Callable[[], Any]], Any]
-"""Takes the call of a hook, and makes it: under a profiler, say."""
+"""A wrapper around a hook, such as a profiler's. It gets a function that calls the hook, and runs it."""
 
-# A checkpoint must see all that the others did at that point, so these kinds of callback come after the module.
+# These kinds of callback run after the module's hook, so that a checkpoint holds what all other hooks have done.
 _LATE = {
     "on_train_batch_end": ("Checkpoint",),
     "on_validation_end": ("Checkpoint",),
@@ -28,7 +28,7 @@ _IN_BATCH = ("on_train_batch_start", "on_train_batch_end", "on_after_backward", 
 
 
 def invoke(hook: Hook, *args: Any, **kwargs: Any) -> Any:
-    """Call a `hook` that `Hooks` has found, with `args` and `kwargs`, inside whatever stands around it."""
+    """Call a `hook` that `Hooks` has found, with `args` and `kwargs`, inside its `Around` wrapper if it has one."""
     around = vars(hook)["around"]
     return hook(*args, **kwargs) if around is None else around(partial(hook, *args, **kwargs))
 
@@ -52,7 +52,7 @@ class Hooks:
         self.seeder: Seeder | None = None
         """Told when a hook has seeded a generator. It is set once the run's seed is known."""
         self.around: Callable[[Any, str], Around | None] = lambda owner, name: None
-        """Says what stands around an owner's hook. Set it before the first is called."""
+        """Gives the wrapper for an owner's hook, if any. Set it before the first hook is called."""
         self.on_new_callbacks: list[Callable[[], object]] = []
         self._seeding: dict[Hook, bool] = {}
         self._lists: dict[tuple[str, bool], list[Hook]] = {}
@@ -88,7 +88,7 @@ class Hooks:
         return hooks
 
     def of_owners(self, name: str, owners: Sequence[object]) -> list[Hook]:
-        """Those in `of(name)` that belong to one of `owners`."""
+        """The hooks in `of(name)` that belong to one of `owners`."""
         theirs = [override(own, name) for own in owners]
         return [hook for hook in self.of(name) if getattr(hook, "func", hook) in theirs]
 

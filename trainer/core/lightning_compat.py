@@ -20,19 +20,19 @@ _BASES = tuple(
 
 
 def classes(module: str, name: str) -> tuple[Any, ...]:
-    """A class, from each of Lightning's packages that is in use and has it."""
+    """The class `name` in `module`, from each of Lightning's two packages that is imported and has it."""
     homes = [importlib.import_module(f"{package}.{module}") for package in _PACKAGES if package in sys.modules]
     return tuple(getattr(home, name) for home in homes if hasattr(home, name))
 
 
 def package_of(value: object) -> str:
-    """The package that `value` or its class descends from. Its callbacks and tools know only their own classes."""
+    """The Lightning package that `value` descends from. Each package's callbacks and tools know only its classes."""
     homes = [kind.__module__ for kind in (value if isinstance(value, type) else type(value)).__mro__]
     return next((package for home in homes for package in _PACKAGES if home.startswith(f"{package}.")), _PACKAGES[0])
 
 
 def stock(value: object, path: str) -> Any:
-    """What has the dotted `path`, such as "callbacks.Timer", in the `package_of` `value`."""
+    """Lightning's object at the dotted `path`, such as "callbacks.Timer", from the package that `value` uses."""
     module, _, name = path.rpartition(".")
     return getattr(importlib.import_module(f"{package_of(value)}.{module}"), name)
 
@@ -110,7 +110,7 @@ def device_shown_as(model: Any, device: Any) -> Iterator[None]:
 
 
 def set_rank(rank: int) -> int:
-    """Tell `rank_zero_only` the rank, which it reads only when it is imported. Returns the one before."""
+    """Set the `rank` of `rank_zero_only`, which otherwise reads it only on import. Returns the previous rank."""
     previous: int = getattr(rank_zero_only, "rank", 0)
     rank_zero_only.rank = rank  # type: ignore[attr-defined]
     return previous
@@ -178,7 +178,7 @@ def migrated(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def tuner_exits() -> tuple[type[BaseException], ...]:
-    """What a Tuner's callback raises when it has its answer, to end the call without training."""
+    """The exceptions that a Tuner's callback raises once it has its result, to end the call without training."""
     return classes("utilities.exceptions", "_TunerExitException")
 
 

@@ -1,4 +1,4 @@
-"""The user's code that a model leads to, for checks that go by the names which it uses."""
+"""Finds the user's functions that a model can reach, for checks that search their code for certain names."""
 
 from types import FunctionType
 

@@ -84,7 +84,7 @@ class Precision:
         return 1.0 if self.scaler is None else self.scaler.get_scale()
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The context of a step, in the thread that runs it. It caches no casts, since a step may change weights."""
+        """Autocast for a step, to enter in the thread that runs it. No casts are cached: a step may change weights."""
         return _NOTHING if self.half is None else torch.autocast(self.device_type, self.half, cache_enabled=False)
 
     def default_dtype(self) -> AbstractContextManager[Any]:
@@ -106,7 +106,7 @@ class Precision:
 
 
 class _DefaultDtype:
-    """torch's default dtype is the whole process's. So of runs in several threads, the last to leave puts it back."""
+    """A context that sets torch's default dtype. That is process-wide, so the last thread to leave restores it."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype

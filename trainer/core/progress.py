@@ -8,12 +8,12 @@ from lightning.pytorch.trainer.states import RunningStage, TrainerState
 
 
 class SavePoint(Enum):
-    """Callbacks save in the middle of the loop's work. These are the places, and a resume does what comes after."""
+    """The places inside the fit loop at which a callback may save. A resume does the work that follows the place."""
 
     AFTER_BATCH = auto()
     """An update is done. Logging and validation are still to come."""
     AFTER_VALIDATION = auto()
-    """So is its validation. Schedulers that watch a metric are still to come."""
+    """The update's validation is done too. Schedulers that watch a metric are still to step."""
     AFTER_EPOCH = auto()
     """The epoch's hooks have run. Its values are still to be logged."""
 
@@ -26,7 +26,7 @@ class Progress:
     step: int = 0
     """Updates so far."""
     extra_steps: int = 0
-    """What `global_step` has beyond `step`. Lightning counts each optimiser's steps under manual optimisation."""
+    """`global_step` minus `step`. Under manual optimisation, Lightning counts each optimiser's steps."""
     batch: int = 0
     """Batches of this epoch whose update is done."""
     total_batches: int = 0
@@ -35,12 +35,12 @@ class Progress:
     last_batch: bool = False
     """Whether the latest update was the epoch's last."""
     save_point: SavePoint | None = None
-    """None between two updates, where the loop owes nothing."""
+    """Where in the loop a checkpoint would be saved now. None between two updates, when no work is pending."""
     log_step: int = 0
     """The step under which metrics are logged: `step` as it was before the latest update."""
     validated: bool = False
     logged_val_steps: int = 0
-    """Validation batches so far. A value that one logs with on_step=True stands under this count."""
+    """Validation batches so far. Their values with on_step=True are logged under this count."""
     seconds: float = 0.0
     loaders_built: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The epoch and the step at which each stage's hook built the loaders that are in use."""
@@ -64,14 +64,15 @@ class Progress:
 
 @dataclass
 class LateCount:
-    """Under 16-mixed an update counts only if it did not overflow, and the host would have to wait to learn that.
+    """Puts off counting an update under 16-mixed, where it counts only if it did not overflow.
 
-    So it is counted during the next one, unless something needs the count or the learning rate before then.
+    The host would have to wait for the device to learn that. So the update is counted during the next one, unless
+    something needs the count or the learning rate before then.
     """
 
     pending: Callable[[], None] | None = None
     was_read: bool = False
-    """Whether the user's code has needed them since the last update. It will again, so nothing is put off."""
+    """Whether user code has read the step or the optimisers since the last update. If so, the next is not put off."""
 
     def settle(self) -> None:
         """Count the update that is `pending`."""
@@ -80,7 +81,7 @@ class LateCount:
             count()
 
     def before_read(self) -> None:
-        """Call it before the user's code sees the step or the optimisers."""
+        """Count any pending update now, because the user's code is about to read the step or the optimisers."""
         self.was_read = True
         self.settle()
 
@@ -100,15 +101,15 @@ class Status:
     restarting: bool = False
     """True from the start of a resumed fit until its first batch."""
     batch_index: int = -1
-    """Of the training batch that began last."""
+    """The index of the training batch that began last."""
     earlier_batches: int = 0
-    """Those of the epochs before that batch's."""
+    """How many training batches came before the current epoch."""
     evaluation_batch: int = 0
     """How many batches of the running evaluation have begun."""
     evaluation_batches: int = 0
-    """The same for all evaluations since the latest fit began, but for its sanity check."""
+    """How many evaluation batches have begun since the latest fit began, not counting its sanity check."""
     forward_only: bool = False
-    """Training batches get no backward and no update. StochasticWeightAveraging renews BatchNorm's statistics so."""
+    """Skip the backward and the update. StochasticWeightAveraging sets it to recompute BatchNorm's statistics."""
     spare_batches: int = 0
     """What a callback has added to `fit_loop.max_batches`. An epoch ends with its loader all the same."""
 

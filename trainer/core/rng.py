@@ -27,7 +27,7 @@ _latest: tuple[int, ...] = (0, 0, 0)
 
 @dataclass(frozen=True)
 class PerGenerator:
-    """The start of a key that differs for torch, numpy and `random`. In place of a start, one may have its seed."""
+    """A key's first item, when torch, numpy and `random` each have their own: a key prefix, or a literal seed."""
 
     keys: tuple[Key | int, ...]
 
@@ -37,7 +37,7 @@ def _seeds(key: Key) -> tuple[int, ...]:
         return _THREE_SEEDS(hashlib.blake2s(repr(key).encode(), digest_size=12).digest())
     seeds = [own if isinstance(own, int) else _seeds((*own, *key[1:]))[i] for i, own in enumerate(key[0].keys)]
     if len(key) == 1 and isinstance(key[0].keys[0], int):
-        seeds[0] ^= _UNREAD_BIT  # so that it shows when a hook sets the same seed again
+        seeds[0] ^= _UNREAD_BIT  # so that we notice if a hook sets the same seed again
     return tuple(seeds)
 
 
@@ -57,7 +57,7 @@ def seed_host(key: Key) -> None:
 
 
 def seed_host_with(seeds: tuple[int, ...]) -> None:
-    """Give those three their `seeds`. `torch.manual_seed` would cost twenty times as much."""
+    """Seed torch's CPU generator, numpy and `random` with `seeds`. `torch.manual_seed` costs twenty times more."""
     global _latest
     _latest = for_torch, for_numpy, for_python = seeds
     torch.default_generator.manual_seed(for_torch)
@@ -66,7 +66,7 @@ def seed_host_with(seeds: tuple[int, ...]) -> None:
 
 
 def host_state() -> dict[str, Any]:
-    """The state of those three generators, in plain values."""
+    """The state of torch's CPU generator, numpy's and Python's, in plain values."""
     _, words, *rest = np.random.get_state()
     version, python_words, gauss = random.getstate()
     for_numpy, for_python = (torch.tensor(list(map(int, own)), device="cpu") for own in (words, python_words))
@@ -74,7 +74,7 @@ def host_state() -> dict[str, Any]:
 
 
 def set_host_state(state: dict[str, Any]) -> None:
-    """Give them a `state` from `host_state`."""
+    """Restore the host's generators to a `state` from `host_state`."""
     torch.set_rng_state(state["torch"].cpu().clone())
     words, position, has_gauss, gauss = state["numpy"]
     np.random.set_state(("MT19937", words.tolist(), position, has_gauss, gauss))
@@ -106,7 +106,7 @@ def seed_all(key: Key, devices: Sequence[torch.device]) -> None:
 
 
 def warn_of_rnn_dropout(model: torch.nn.Module) -> None:
-    """Say so if `model` has a layer whose dropout cuDNN draws. It builds that state anew after every seed."""
+    """Warn if `model` has an RNN with dropout between layers. cuDNN rebuilds its dropout state after every seed."""
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.RNNBase) and layer.dropout and layer.num_layers > 1 and layer.training:
             return warnings.warn(

@@ -1,4 +1,4 @@
-"""Which key seeds each point of a run: one from the run's seed, unless a hook has seeded a generator itself."""
+"""Chooses the RNG key for each point of a run: from the run's seed, or from a seed that a hook has set."""
 
 import random
 import threading
@@ -24,7 +24,7 @@ _running: list[int] = []
 
 
 class HookSeed(NamedTuple):
-    """A hook gave a generator this `seed` when `position` batches were done, and did so `in_batch` or between two."""
+    """A `seed` that a hook set after `position` batches, either during a batch (`in_batch`) or between two."""
 
     seed: int
     position: int
@@ -32,7 +32,7 @@ class HookSeed(NamedTuple):
 
 
 def draw_seed() -> int:
-    """A seed from torch's generator. So calls differ, and a script that has called `torch.manual_seed` repeats."""
+    """Draw a seed from torch's generator, so that calls differ but a script with `torch.manual_seed` repeats."""
     return int(torch.randint(1 << 31, (), device="cpu"))
 
 
@@ -44,9 +44,9 @@ class Seeder:
     until that evaluation ends.
 
     Args:
-        seed: Of the order, the augmentation and the noise.
-        setup_seed: Of the hooks that build data sets. It lasts from call to call, so that they split alike.
-        devices: This rank's.
+        seed: Decides the data order, the augmentation and the noise.
+        setup_seed: For the hooks that build data sets. It is kept from call to call, so that they split alike.
+        devices: This rank's devices.
     """
 
     def __init__(self, seed: int, setup_seed: int, devices: Sequence[torch.device]) -> None:
@@ -54,22 +54,22 @@ class Seeder:
         self.setup_seed = setup_seed
         self.devices = devices
         self.after_setup: dict[str, Any] | None = None
-        """The host's generators as `setup` left them, if that drew on from the caller's."""
+        """The host's RNG state after `setup`, if `setup` started from the caller's RNG state."""
         self.origin = 0
-        """The batches that were done before the one with index 0."""
+        """How many batches were done before batch 0 of the current pass."""
         self._batch, self._in_batch = 0, False
         self._hook_seeds: dict[int, HookSeed] = {}
         self._of_training = self._hook_seeds
         self._of_epoch: dict[int, tuple[int, int]] = {}
-        """What the running epoch's data follows: each generator's seed, and the batches since."""
+        """The hook seeds that decide this epoch's data: each generator's seed, and the batches since it was set."""
 
     def key(self, usual: Key, batch: int | None = None, *place: int | str) -> Key:
         """The key of a point of the run.
 
         Args:
-            usual: What follows the run's seed in it. The first item says what the draws are for.
+            usual: The rest of the key, after the run's seed. Its first item says what the draws are for.
             batch: The index of the batch that they are for. By default the current one.
-            place: What tells them from others for the same batch, such as the rank.
+            place: Tells these draws from others for the same batch, as the rank does.
         """
         if not self._hook_seeds:
             return self.seed, *usual
@@ -82,7 +82,7 @@ class Seeder:
         rng.seed_all(self.key(usual, batch, *place), self.devices)
 
     def pass_key(self, usual: Key, batch: int, *place: int) -> Key:
-        """The key of a pass of `batch`, which follows `usual`. `place` ends with the micro-batch's position.
+        """The key of a forward pass of `batch`, with the prefix `usual`. `place` ends with the micro-batch's position.
 
         The first pass after a hook's seed gets that very seed, as in plain torch. Unless the hook runs for each batch,
         that is so for the first share alone, so that the shares' noise stays independent.
@@ -96,11 +96,11 @@ class Seeder:
         return (PerGenerator(tuple(keys)),)
 
     def data_key(self, usual: Key, epoch: int, goes_on: bool, world: World) -> Key:
-        """A collective: the key of a pass over a loader, which follows rank 0's hooks.
+        """A collective: the key of a pass over a loader. Only the seeds that rank 0's hooks have set count.
 
         Args:
             usual: The loader's own key: the run's seed, the stage and its number.
-            epoch: Of the pass.
+            epoch: The epoch of the pass.
             goes_on: Whether the pass began in an earlier run.
             world: The ranks.
         """
@@ -111,16 +111,16 @@ class Seeder:
         return _mixed((*usual, epoch), since, *usual[1:]) if since else (*usual, epoch)
 
     def begin_pass(self, origin: int | None = None, done: int = 0) -> None:
-        """Start on a loader, of which `done` batches are done. Before it came `origin`, or else all batches so far."""
+        """Start a pass over a loader at batch `done`. `origin` counts the batches before it: by default all so far."""
         self.origin = self.origin + self._batch if origin is None else origin
         self._batch, self._in_batch = done, False
 
     def begin_batch(self, index: int) -> None:
-        """The hooks before the batch `index` are about to run."""
+        """Note that the hooks before the batch `index` are about to run."""
         self._batch, self._in_batch = index, True
 
     def end_batch(self, index: int) -> None:
-        """The batch `index` has had its passes."""
+        """Note that the forward passes of the batch `index` are done."""
         self._batch, self._in_batch = index + 1, False
 
     @contextmanager
@@ -138,7 +138,7 @@ class Seeder:
             self._hook_seeds, self.origin, self._batch, self._in_batch = before
 
     def note_seeding(self, torch_seed: int, all_generators: bool) -> None:
-        """Call it after hooks. `torch_seed` is `torch.initial_seed()` from before them.
+        """Record any seed that a hook has just set. `torch_seed` is `torch.initial_seed()` from before the hook.
 
         numpy and `random` are slow to ask, so they are asked only if torch was seeded, or with `all_generators`.
         """
@@ -166,7 +166,7 @@ class Seeder:
         return {"hooks": {index: tuple(own) for index, own in self._of_training.items()}, "epoch": dict(self._of_epoch)}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        """Take over a `state`."""
+        """Restore the hooks' seeds from a saved `state`."""
         self._of_training.clear()
         self._of_training.update({index: HookSeed(*own) for index, own in state["hooks"].items()})
         self._of_epoch = dict(state["epoch"])
@@ -184,7 +184,7 @@ def _mixed(usual: Key, since: dict[int, tuple[int, int]], *place: Any) -> Key:
 
 @contextmanager
 def sole_user() -> Iterator[None]:
-    """The context of a run. It warns if another thread of this process has one too."""
+    """A context for a run, which warns if another thread has one too, since they share the global generators."""
     _running.append(threading.get_ident())
     try:
         if len(set(_running)) > 1:

@@ -24,7 +24,7 @@ def _too_early(stage: str) -> None:
 
 @dataclass
 class ActiveRun:
-    """`build` fills in the last ones as it goes."""
+    """The parts of the running call that the Trainer exposes. The optional ones are filled in as they are built."""
 
     loaders: Loaders
     logs: Logs
@@ -41,4 +41,4 @@ class ActiveRun:
     noise: ExactNoise | None = None
     prediction: PredictionLoop | None = None
     late_count: LateCount | None = None
-    """Only under 16-mixed."""
+    """The update that is still to be counted. None except under 16-mixed."""

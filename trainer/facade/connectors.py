@@ -81,7 +81,7 @@ class CheckpointConnector(View):
     __slots__ = ()
 
     def __getattr__(self, name: str) -> Any:
-        """What only finds a file is Lightning's own code."""
+        """Forward the methods that only find a checkpoint's path to Lightning's own connector."""
         if name not in ("_parse_ckpt_path", "_hpc_resume_path", "hpc_save_path"):
             raise AttributeError(f"instep's `trainer._checkpoint_connector` has no `{name}`.")
         theirs = lightning_compat.stock(self.trainer, "trainer.connectors.checkpoint_connector._CheckpointConnector")

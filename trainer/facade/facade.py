@@ -80,9 +80,9 @@ class Facade(Settings):
     default_root_dir: str
     storage: Storage
     profiler: Any = None
-    """One of Lightning's. By default the one that does nothing."""
+    """One of Lightning's profilers. By default the one that does nothing."""
     cluster_environment: Any = None
-    """The plugin, if one was given."""
+    """The ClusterEnvironment plugin, if one was given."""
     _results = None
     _model_registry = None
     silent = False
@@ -93,23 +93,23 @@ class Facade(Settings):
         self.lightning_module: Any = None
         self.datamodule: Any = None
         self.data_stages: list[TrainerFn] = []
-        """Those for which ranks have set the data module up, if it could not come back. Later ranks repeat them."""
+        """The stages whose `setup` ran only on the ranks' copies of the data module. Later ranks repeat them."""
         self.attached_loaders: dict[str, Any] = {}
         self.run_status = Status()
         self.run_progress = Progress()
         self.run_results = self._new_results()
         self.run_seed = 0
         self.setup_generators: dict[str, Any] | None = None
-        """The caller's, which `setup` starts from under Lightning's conventions. Otherwise it follows `run_seed`."""
+        """The caller's RNG state, which `setup` starts from under Lightning's conventions. If None, `run_seed` does."""
         self.noise_was_chosen = settings.get("exact_noise") is not None
-        """Otherwise a resumed fit takes `exact_noise` from its checkpoint."""
+        """Whether `exact_noise` was passed. If not, a resumed fit takes it from its checkpoint."""
         self.run_id: str | None = None
-        """Tells the latest fit's run from every other. A resume in the run's own folder keeps it."""
+        """The unique id of the latest fit's run. A resume in the run's own folder keeps it."""
         self.active_run: ActiveRun | None = None
         self.final_counts: dict[str, Any] = {}
         """What only a run can work out, such as `num_val_batches`, kept for reading after it."""
         self.added_attributes = SimpleNamespace()
-        """Those that a subclass or a hook has given the Trainer. They come back from ranks, as a callback's do."""
+        """The attributes that a subclass or a hook has given the Trainer. They are synced back from the ranks."""
         self._own_names: set[str] = set()
         self._loggers: list[Any] = []
         self._assigned_progress: dict[str, Any] = {}
@@ -182,7 +182,7 @@ class Facade(Settings):
 
     @property
     def current_epoch(self) -> int:
-        """Counted from 0."""
+        """The index of the current epoch, from 0."""
         status, progress = self.run_status, self.run_progress
         is_over = status.epoch_left_open or (status.restarting and progress.save_point is SavePoint.AFTER_EPOCH)
         return progress.epoch + (is_over and self.conventions.counts_cut_epoch)
@@ -195,7 +195,7 @@ class Facade(Settings):
 
     @property
     def received_sigterm(self) -> bool:
-        """Whether the running call has been asked to stop by that signal."""
+        """Whether the running call has been asked to stop by SIGTERM."""
         return self.active_run is not None and self.active_run.stop.signal == signal.SIGTERM
 
     @property
@@ -274,29 +274,29 @@ class Facade(Settings):
 
     @property
     def world_size(self) -> int:
-        """The processes of the job."""
+        """The number of processes in the job."""
         self._note_world_size_read()
         return self.rank_layout.world_size
 
     @property
     def num_devices(self) -> int:
-        """The devices of the job on this machine."""
+        """The number of devices that the job uses on this machine."""
         return len(self.device_ids)
 
     @property
     def device_ids(self) -> list[int]:
-        """Their indices."""
+        """The indices of the job's devices on this machine."""
         self._note_world_size_read()
         devices = [device for own in self.rank_layout.ranks for device in own]
         return [position if device.index is None else device.index for position, device in enumerate(devices)]
 
     def gather_stacked(self, data: Any, sync_grads: bool) -> Any:
-        """A collective: `data` from every replica, with or without (`sync_grads`) gradients, stacked."""
+        """A collective: `data` from every replica, stacked. With `sync_grads`, gradients flow back."""
         context = None if self.active_run is None else self.active_run.logs.context
         return gather.all_gather(context, self.strategy.world, data, self.strategy.root_device, sync_grads, stacks=True)
 
     def _note_world_size_read(self) -> None:
-        """Only for a warning: data hooks written for Lightning often divide their batch size by it."""
+        """Note the read for a warning, since data hooks written for Lightning often divide their batch size by it."""
         if self.active_run is not None:
             self.active_run.loaders.world_size_was_read = True
 
@@ -364,7 +364,7 @@ class Facade(Settings):
 
     @property
     def optimizers(self) -> list[Any]:
-        """Those of the running fit, or else of the last one."""
+        """The optimisers of the running fit, or else of the last one."""
         return [] if (built := self._optimizers()) is None else built.all
 
     @optimizers.setter
@@ -373,7 +373,7 @@ class Facade(Settings):
 
     @property
     def lr_scheduler_configs(self) -> list[Any]:
-        """Their schedulers."""
+        """The scheduler configs of the running fit, or else of the last one."""
         return [] if (built := self._optimizers()) is None else built.schedulers
 
     @lr_scheduler_configs.setter
@@ -381,13 +381,13 @@ class Facade(Settings):
         self.built_optimizers().schedulers = configs
 
     def built_optimizers(self) -> Optimizers:
-        """The optimisers and schedulers, for a change to them."""
+        """The optimisers and schedulers. Raises if they have not been built yet."""
         if (built := self._optimizers()) is None:
             raise ConfigError("There are no optimisers yet. Return them from `configure_optimizers`.")
         return built
 
     def configure_optimizers_again(self) -> None:
-        """Go on with what the module's `configure_optimizers` returns now."""
+        """Replace the optimisers and schedulers with what the module's `configure_optimizers` returns now."""
         model = self.lightning_module
         self.optimizers, self.lr_scheduler_configs = parse(model.configure_optimizers(), model.automatic_optimization)
 
@@ -418,7 +418,7 @@ class Facade(Settings):
         return self._caught_up().bar
 
     def _caught_up(self) -> Results:
-        """With several ranks, values are as old as the last step that logged."""
+        """The results, brought up to date. With several ranks, they are as old as the last step that logged."""
         if self.active_run is not None:
             self.active_run.logs.catch_up()
         return self.run_results
@@ -427,7 +427,7 @@ class Facade(Settings):
 
     @property
     def loggers(self) -> list[Any]:
-        """Only those of rank 0 are used."""
+        """The loggers. Only rank 0 writes to them."""
         return self._loggers
 
     @loggers.setter
@@ -454,7 +454,7 @@ class Facade(Settings):
     # Callbacks.
 
     def stop_saver(self) -> Callable[[int], str] | None:
-        """What saves when a signal, whose number it gets, or the time since the last save asks for it."""
+        """The function that saves on a stop signal or by time, if any. It takes the signal, and returns the path."""
         checkpoint = self.run_checkpoint
         return None if checkpoint is None else lambda _: checkpoint.save(self)
 

@@ -11,12 +11,12 @@ _ACCELERATORS = {"cuda": "CUDAAccelerator", "mps": "MPSAccelerator"}
 
 
 def accelerator_for(device: torch.device, model: Any) -> Any:
-    """That of `device`, from the package of `model`. A type that Lightning does not know reports the host's figures."""
+    """Lightning's accelerator for `device`, from the package of `model`. An unknown type gets the CPU's."""
     return lightning_compat.stock(model, f"accelerators.{_ACCELERATORS.get(device.type, 'CPUAccelerator')}")()
 
 
 def precision_plugin_for(precision: str, device: torch.device, scaler: LossScale | None, model: Any) -> Any:
-    """That of `precision` on `device`, with the run's `scaler`, from the package of `model`."""
+    """Lightning's plugin for `precision` on `device`, with the run's `scaler`, from the package of `model`."""
 
     def stock(name: str) -> Any:
         return lightning_compat.stock(model, f"plugins.{name}")

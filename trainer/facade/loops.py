@@ -51,7 +51,7 @@ def _counts(begun: int, done: int) -> Counts:
 
 
 class View:
-    """Looks at a `trainer`. It has slots, so a write to any other name raises."""
+    """The base of the views of a `trainer`. It has slots, so a write to an unknown attribute raises."""
 
     __slots__ = ("trainer",)
 
@@ -93,7 +93,7 @@ class DataSource(NamedTuple):
         return lightning_compat.is_module(self.instance) or lightning_compat.is_datamodule(self.instance)
 
     def is_defined(self) -> bool:
-        """Whether there are any."""
+        """Whether this source gives any loaders."""
         return not self.is_module() or lightning_compat.override(self.instance, self.name) is not None
 
     def dataloader(self) -> Any:
@@ -111,7 +111,7 @@ class _LoopView(View):
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """The Tuner tells the loops apart by `isinstance`."""
+        """Lightning's matching loop class, since the Tuner tells the loops apart by `isinstance`."""
         return lightning_compat.stock(self.trainer.lightning_module, f"loops.{self.stands_for}")
 
     def setup_data(self) -> None:
@@ -127,7 +127,7 @@ class _LoopView(View):
 
     @property
     def _combined_loader(self) -> Any:
-        """Assign None to have the loaders fetched again."""
+        """The stage's loaders as a CombinedLoader. Assign None to have them fetched again."""
         loaders, mode = lightning_compat.uncombined(self.trainer.attached_loaders.get(self.stage))
         combined = lightning_compat.stock(self.trainer.lightning_module, "utilities.CombinedLoader")
         return None if loaders is None else combined(loaders, mode or (CYCLE if self.stage == "train" else IN_TURN))
@@ -142,11 +142,11 @@ class _LoopView(View):
             self.trainer.active_run.loaders.reload(self.stage)
 
     def state_dict(self) -> dict[str, Any]:
-        """Only a fit has a place to come back to."""
+        """Empty, since only the fit loop has a position to restore."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go back to the place in `state`."""
+        """Ignore `state`, since only the fit loop has a position to restore."""
 
     def reset(self) -> None:
         """Every `run` starts its pass anew, so there is nothing to do."""
@@ -173,7 +173,7 @@ class EvaluationLoopView(_LoopView):
 
     @property
     def num_dataloaders(self) -> int:
-        """How many there are."""
+        """The number of loaders."""
         return len(self.max_batches)
 
     @property
@@ -211,7 +211,7 @@ class PredictionLoopView(EvaluationLoopView):
 
     @property
     def epoch_batch_indices(self) -> list[list[list[Any]]]:
-        """Those of every batch, for each loader."""
+        """The data set indices of every batch's samples, for each loader."""
         return list(self._loop().indices)
 
     @property
@@ -292,7 +292,7 @@ class FitLoopView(_LoopView):
         self.trainer.run_status.spare_batches = 0 if length == math.inf else count - length
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the fit stands, under Lightning's keys and exactly."""
+        """Where the fit stands: under Lightning's keys, and as instep's exact `Progress`."""
         progress = self.trainer.run_progress
         return dict(lightning_counters.header(progress)["loops"]["fit_loop"], **{_OURS: copy.copy(progress)})
 

@@ -33,7 +33,7 @@ T = TypeVar("T", bound=type)
 
 
 class DropIn(Trainer):
-    """The base of one class for each of Lightning's two packages. It takes instep's own arguments too, by keyword."""
+    """The base of the drop-in Trainers for Lightning's two packages. It takes instep's arguments too, by keyword."""
 
     conventions = LIGHTNINGS
     installed_settings: ClassVar[dict[str, Any]] = {}
@@ -55,7 +55,7 @@ class DropIn(Trainer):
             super().fit(*args, **kwargs)
 
     def _lightnings_error(self, arguments: dict[str, Any], ours: ConfigError) -> Exception:
-        """If Lightning refuses the arguments too, its error, which scripts catch to fall back on the CPU. Else ours."""
+        """Lightning's error if it refuses `arguments` too, since scripts catch it to fall back on CPU. Else `ours`."""
         theirs = next(kind for kind in type(self).__mro__ if lightning_compat.is_lightnings(kind))
         taken, strategy = inspect.signature(theirs).parameters, arguments.get("strategy")
         is_ours = isinstance(strategy, Strategy) or strategy in [name for name in CLASSES if name != "ddp"]
@@ -118,7 +118,10 @@ class DropIn(Trainer):
 
 
 def with_signatures_of(theirs: type) -> Callable[[T], T]:
-    """A class decorator. LightningCLI and other tools read the signatures, which differ with Lightning's version."""
+    """A class decorator that copies the method signatures of `theirs`, which LightningCLI and other tools read.
+
+    They differ with Lightning's version.
+    """
 
     def like_theirs(name: str) -> Any:
         @wraps(getattr(theirs, name), assigned=("__name__", "__doc__", "__annotations__"), updated=())

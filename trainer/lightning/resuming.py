@@ -29,7 +29,7 @@ def find(trainer: Any, command: str, given: FilePath | None, model_given: bool) 
     stopped = [os.path.join(folder, STOPPED) for folder in selection.folders(trainer)[1:] if given == "last"]
     stopped = [path for path in stopped if get_filesystem(path).exists(path)]
     trainer.state.fn = TrainerFn(command)
-    with warnings.catch_warnings(action="ignore") if stopped else nullcontext():  # that it has found nothing
+    with warnings.catch_warnings(action="ignore") if stopped else nullcontext():  # it may warn of finding none
         found = trainer._checkpoint_connector._parse_ckpt_path(trainer.state.fn, given, model_given, True)
     if stopped:
         found = max([*stopped, *filter(None, [found])], key=lambda path: get_filesystem(path).modified(path))

@@ -6,13 +6,13 @@ from instep.strategies import DDP, FSDP, Strategy
 
 
 class SingleDevice(Strategy):
-    """`Strategy` itself, under a class that the others do not descend from."""
+    """The single-device strategy, as a subclass, so that only it counts as Lightning's SingleDeviceStrategy."""
 
     name = Strategy.name
 
 
 def recognisable(strategy: Strategy, package: str) -> Strategy:
-    """`strategy`, or its like, as an instance of the matching class of Lightning's `package`."""
+    """`strategy`, or an equivalent, registered as an instance of the matching class of Lightning's `package`."""
     theirs = importlib.import_module(f"{package}.strategies")
     theirs.SingleDeviceStrategy.register(SingleDevice)
     theirs.DDPStrategy.register(DDP)

@@ -28,14 +28,14 @@ class Stopped(Exception):
 
 
 class Flags(NamedTuple):
-    """What one rank wants of all. They are sent with the gradients, so agreeing on them costs no collective."""
+    """One rank's requests to all ranks. They are sent with the gradients, so agreeing on them costs no collective."""
 
     stop: bool
     save: bool
     validate: bool
     metrics_read: bool
     interrupt: bool
-    """This and the rest stand for `STOP_SIGNALS`."""
+    """This field and the next three stand for `STOP_SIGNALS`, in order."""
     terminate: bool
     hang_up: bool
     user_signal: bool
@@ -46,7 +46,7 @@ _SIGNAL_FLAGS = {got: tuple(got == own for own in STOP_SIGNALS) for got in (0, *
 
 @dataclass(kw_only=True, eq=False)
 class Control:
-    """Collects this rank's wishes as `Flags`, and holds what the ranks have agreed on."""
+    """Collects this rank's requests to stop, save or validate as `Flags`, and holds what the ranks have agreed on."""
 
     settings: Settings
     status: Status
@@ -56,12 +56,12 @@ class Control:
     logs: Logs
     reporter: Reporter
     save: Callable[[int], str] | None
-    """Writes a checkpoint, for a signal or else for 0, and returns its path. None if checkpointing is off."""
+    """Takes the stop signal's number or 0, writes a checkpoint and returns its path. None if checkpointing is off."""
     wait_for_save: Callable[[], None]
     """A collective: wait for a checkpoint that is being written in the background."""
     save_every_minutes: float | None
     way_on: Callable[[str], str]
-    """What resumes this run from a path, for the user."""
+    """Gives the command or argument that resumes this run from a path, for a message."""
 
     def __post_init__(self) -> None:
         self.stopping = False
@@ -86,7 +86,7 @@ class Control:
         return self.stopping or self.progress.has_reached(self.settings.max_epochs, self.settings.max_steps)
 
     def own_flags(self) -> Flags:
-        """Add the time since the last call to the fit's clock, and return this rank's wishes."""
+        """Add the time since the last call to the fit's clock, and return this rank's flags."""
         now = time.monotonic()
         self.progress.seconds += now - self._clock
         self._clock = now

@@ -1,6 +1,6 @@
 """Finds the user's counters that will not count as in one process, although every rank ends with the same value.
 
-`seen += len(batch)` sees only a share. `steps += 1` and `next(iterator)` in a step run for each piece of a batch.
+`seen += len(batch)` sees only a share. `steps += 1` and `next(iterator)` in a step run once for each micro-batch.
 """
 
 import io
@@ -29,8 +29,8 @@ class CounterCheck:
 
     Args:
         model: The user's module.
-        callbacks: The Trainer's.
-        batcher: Cuts a share into pieces.
+        callbacks: The Trainer's callbacks.
+        batcher: Cuts a share into micro-batches.
         context: Tells whether anything was gathered.
     """
 
@@ -42,7 +42,7 @@ class CounterCheck:
         self.done = False
 
     def before(self, shares: Sequence[Share]) -> None:
-        """Call it before the hooks of the first `shares`, unless the check is `done`."""
+        """Read the counters, before the hooks of the first `shares`. Skip this call once the check is `done`."""
         self._shares = shares
         self._pieces = sum(min(own.size, self._batcher.count(own.size) * len(self._batcher.devices)) for own in shares)
         self.done = len(shares[0].sizes) == 1 and self._pieces == len(shares)
@@ -50,7 +50,7 @@ class CounterCheck:
             self._gathers, self._before = self._context.gathers, self._read()
 
     def after(self) -> None:
-        """Call it after their last hooks."""
+        """Read the counters again, after those shares' last hooks, and warn of any that count wrongly."""
         shares, before, now, self.done = self._shares, self._before, self._read(), True
         own, everyone = sum(share.size for share in shares), sum(sum(share.sizes) for share in shares)
         first_replica = sum(-(-share.size // len(self._batcher.devices)) for share in shares)

@@ -61,14 +61,14 @@ class EvaluationLoop:
         self.step = f"{self.stage}_step"
         self._loader_stage = "val" if self.stage == "validation" else self.stage
         self._logged_steps = 0
-        """Outside a fit. In one, `progress` counts them."""
+        """The step under which on_step values are logged outside a fit. In a fit, `progress` has the count."""
         self._counters = CounterCheck(self.model.module, self.hooks.callbacks, self.batcher, self.logs.context)
 
     def run(self, sanity: bool = False, may_give_up: bool = False) -> list[dict[str, float]]:
-        """Returns each loader's metrics.
+        """Run the stage over all its loaders. Returns each loader's metrics.
 
         Args:
-            sanity: Take only a few batches, and write no logs. A signal makes them fewer.
+            sanity: Take only a few batches, and write no logs. A stop signal cuts it short.
             may_give_up: For a fit. On a signal, undo what has run so far, and raise `Stopped` on all ranks.
         """
         if not (loaders := self.loaders.open(self._loader_stage)):
@@ -208,7 +208,7 @@ class EvaluationLoop:
                 own.training = mode
 
     def _without_gradients(self) -> AbstractContextManager[Any]:
-        """As in Lightning, `inference_mode` is for calls outside a fit, and gives way where it would fail."""
+        """`no_grad`, or `inference_mode` if asked for. As in Lightning, that is only outside a fit, where it works."""
         model = self.model
         plain = not (self.world.has_process_group or model.context.threaded or model.strategy.compile is not None)
         return torch.inference_mode() if self.settings.inference_mode and plain and not self.in_fit else torch.no_grad()

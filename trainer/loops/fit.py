@@ -101,7 +101,7 @@ class FitLoop:
         hooks, schedulers = self.hooks, self.optimizers.schedulers
         self._batch_start = hooks.of("on_train_batch_start")
         self._batch_end = hooks.of("on_train_batch_end")
-        self._window_end = self._batch_end + hooks.of("on_train_batch_end", late=True)  # those that save
+        self._window_end = self._batch_end + hooks.of("on_train_batch_end", late=True)  # and checkpoint callbacks
         self.wants_outputs = bool(self._window_end)
         self._watches_every_step |= any(config.reduce_on_plateau and config.interval == "step" for config in schedulers)
         holds = any(hasattr(type(own), "step") and hasattr(own, "state_dict") for own in vars(hooks.model).values())
@@ -109,7 +109,7 @@ class FitLoop:
         """Whether the user's code may read a scheduled rate without asking the Trainer."""
 
     def _has_work(self) -> bool:
-        """A checkpoint from the last step may still owe that step's validation."""
+        """Whether the fit is unfinished, or resumes from a last step whose logging or validation is still to do."""
         return self.progress.save_point is not None or not self.control.finished
 
     def _sanity_check(self) -> None:
@@ -190,7 +190,7 @@ class FitLoop:
         return 1 if self.status.forward_only else self.settings.accumulate_grad_batches
 
     def _end_epoch(self) -> None:
-        """An epoch that was cut short gets its hooks too, but stays open, so that a later fit can finish it."""
+        """Run the closing hooks and log the epoch. One that was cut short stays open, so a later fit can finish it."""
         progress, aggregator, results = self.progress, self.logs.training, self.logs.results
         self.prepare_to_save()
         if progress.save_point is not SavePoint.AFTER_EPOCH:
@@ -294,7 +294,7 @@ class FitLoop:
                 replicas.compare(self.hooks.model, self.world, self.progress.step)
 
     def _may_count_late(self) -> bool:
-        """Whether the loop would do the same until the next update, whether or not this one overflowed."""
+        """Whether counting this update can wait for the next, since nothing until then depends on its overflow."""
         late, step, settings = self.step.late_count, self.progress.step + 1, self.settings
         was_read, late.was_read = late.was_read, False
         due = step == settings.max_steps or any(
@@ -304,7 +304,7 @@ class FitLoop:
         return not (due or watched or self.progress.last_batch or self._counts_every_window)
 
     def _log_validate_and_save(self) -> None:
-        """A checkpoint from within this says how far it got, in `progress.save_point`."""
+        """Do the work that follows an update. `progress.save_point` tells a checkpoint how far that has got."""
         progress, control = self.progress, self.control
         self.logs.training.samples = None
         # Under manual optimisation, a batch with no step may leave gradients behind, which no checkpoint holds.
@@ -323,7 +323,7 @@ class FitLoop:
         progress.save_point = None
 
     def _validate(self, can_save: bool) -> None:
-        """If it `can_save`, a signal ends it. The checkpoint is then from before it, so that a resume runs it whole."""
+        """Validate. If it `can_save`, a signal undoes the validation and saves, so that a resume runs it whole."""
         self.prepare_to_save()
         self.logs.reduce_step()
         self.progress.save_point = SavePoint.AFTER_VALIDATION
@@ -343,7 +343,7 @@ class FitLoop:
         return bool(every) and self._counted and self.progress.step % every == 0
 
     def _validation_interval(self) -> int | None:
-        """In batches. None for the end of the epoch, and for a duration."""
+        """The batches between two validations. None for once an epoch, and for a duration."""
         interval, length = self.settings.val_check_interval, self._loader.length
         self._validates_by_time = not isinstance(interval, int | float)
         if not isinstance(interval, int | float):
@@ -362,7 +362,7 @@ class FitLoop:
         return None if interval == 1 else max(1, int(length * interval))
 
     def _validates_now(self) -> bool:
-        """A validation that falls inside a window waits for its end, where a checkpoint can be exact."""
+        """Whether to validate now. One that is due inside a window waits for its end, where a checkpoint is exact."""
         progress, every, epochs = self.progress, self._validate_every, self.settings.check_val_every_n_epoch
         count = progress.total_batches if epochs is None else progress.batch
         due = progress.last_batch if every is None else count % every < progress.window_size

@@ -43,7 +43,7 @@ class PredictionLoop(EvaluationLoop):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.outputs: list[dict[int, Any]] = []
-        """This rank's, for each loader, by batch index."""
+        """This rank's outputs, for each loader, by batch index."""
         self.indices: list[list[list[Any]]] = []
         """For a prediction writer: the samples of this rank's batches, for each loader that has indices."""
         self.latest_indices: list[Any] = []
@@ -87,7 +87,7 @@ class PredictionLoop(EvaluationLoop):
             raise ConfigError("`self.log` does not work in prediction. Return the value from `predict_step`.")
 
     def _not_done(self, shares: Iterator[Share], writer: ShardWriter, loader_index: int | None) -> Iterator[Share]:
-        """Those of `shares` that the folder lacks. Each of the others is checked, so that no stale output stays."""
+        """The `shares` that the folder lacks. Each of the others is checked, so that no stale output stays."""
         assert self.folder is not None
         load = lru_cache(maxsize=16)(writer.done.load)
         if writer.done:
@@ -133,7 +133,7 @@ class PredictionLoop(EvaluationLoop):
         return serialization.describe(("output", *places[0])) if places else None
 
     def _predict_again(self, share: Share, loader_index: int | None, with_hooks: bool) -> Any:
-        """It leaves no trace in the model. The batch's hooks, which may write files, run only `with_hooks`."""
+        """Predict `share` and undo the side effects. Its hooks, which may write files, run only `with_hooks`."""
         snapshot = Snapshot(self.model.module, callbacks=self.hooks.callbacks, code=False)
         share = replace(share, batch=tree.map_tensors(torch.clone, share.batch))
         if with_hooks:
@@ -150,7 +150,7 @@ class PredictionLoop(EvaluationLoop):
             yield group
 
     def _predict(self, shares: list[Share], loader_index: int | None) -> list[Any]:
-        """Ranks predict independently, so one that runs out of memory tries again by itself."""
+        """Predict `shares`. Ranks work independently, so one that runs out of memory tries again by itself."""
         while True:
             try:
                 return self._predict_in_micro_batches(shares, loader_index)

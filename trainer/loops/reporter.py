@@ -21,7 +21,7 @@ class Bar:
     seconds_left: float | None
     metrics: dict[str, float] = field(default_factory=dict)
     milestone: bool = False
-    """The end of an epoch or a pass."""
+    """Whether this is the end of an epoch or a pass."""
 
 
 class Answer(str):

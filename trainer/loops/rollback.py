@@ -21,7 +21,7 @@ _SAMPLED = 16
 
 
 class Rollback:
-    """What the model and the callbacks of `hooks`, and the `logs`, are like before a validation."""
+    """A snapshot, from before a validation, of the model and the callbacks of `hooks`, and of the `logs`."""
 
     def __init__(self, hooks: Hooks, logs: Logs) -> None:
         self._hooks = hooks
@@ -39,14 +39,14 @@ class Rollback:
         return [own.detach().reshape(-1)[:: 1 + own.numel() // _SAMPLED].clone() for own in local]
 
     def _has_other_weights(self) -> bool:
-        """Rounding does not count: a schedule-free optimiser computes its way there and back."""
+        """Whether hooks have swapped the weights. Rounding, as in a schedule-free optimiser's swap back, is ignored."""
         return bool(self._openers) and not all(
             one.shape == other.shape and torch.allclose(one, other, 1e-6, 1e-8, equal_nan=True)
             for one, other in zip(self._weights, self._sample(), strict=False)
         )
 
     def restore(self, world: World, evaluating: Callable[[], AbstractContextManager[object]]) -> None:
-        """A collective of `world`: put all back.
+        """A collective of `world`: restore the snapshot.
 
         Hooks may have put other weights in place, such as an average. Only their owners' closing hooks can undo that,
         so those run, in the context `evaluating`, until one has.

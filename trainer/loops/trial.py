@@ -21,7 +21,7 @@ class TrialLoop(FitLoop):
         self._counts_every_window = True
 
     def run(self) -> None:
-        """A signal only ends the trial. The run around it then saves and stops."""
+        """Run the trial. A signal only ends it, and the run around it then saves and stops."""
         with suppress(Stopped):
             super().run()
 

@@ -25,16 +25,16 @@ def adopt(
     old_values: Mapping[str, Any],
     progress: Progress,
 ) -> None:
-    """Make each option take effect that is built otherwise than when the run began.
+    """Edit the `saved` state, so that options which have changed since the run began take effect.
 
     A schedule that has changed is stepped anew up to where the run stands. One that follows a metric cannot be: it
     keeps its state, and a rate that had fallen to half of the old one becomes half of the new one.
 
     Args:
-        optimizers: As they are built now, before any step.
+        optimizers: The optimisers and schedulers as they are built now, before any step.
         saved: Holds the states that the fit is to load, as "optimizers" and "schedulers".
         old: The options of the groups when the run began.
-        old_values: The schedulers then, as `options.of_schedulers` gives them.
+        old_values: The schedulers' options when the run began, as `options.of_schedulers` gives them.
         progress: Where the run stands.
     """
     new, count = options.of_groups(optimizers), len(optimizers.schedulers)

@@ -40,7 +40,7 @@ def configure(module: LightningModule, optimizer: Callable[..., Optimizer] | Non
 
 
 def _length_of_run(trainer: Any, in_steps: bool) -> Any:
-    """In updates or in epochs. It is infinite if the run has no end, or its loader no length."""
+    """The run's length, in updates or in epochs. It is infinite if the run has no end, or its loader no length."""
     if not in_steps and trainer.max_epochs not in (None, -1):
         return trainer.max_epochs
     steps, batches = trainer.estimated_stepping_batches, trainer.num_training_batches

@@ -48,12 +48,12 @@ class Gradients:
         return groups.items()
 
     def scale(self, factor: float | Tensor) -> None:
-        """Multiply them by `factor`, in place."""
+        """Multiply the gradients by `factor`, in place."""
         for device, tensors in self._by_device():
             torch_compat.scale_all(tensors, factor.to(device) if isinstance(factor, Tensor) else factor)
 
     def nonfinite(self, home: torch.device, flag: Tensor | None = None) -> Tensor:
-        """A collective, with shards: a flag on `home`, above 0 for a NaN or an infinity. The host does not wait.
+        """A flag on `home`, above 0 if any gradient is not finite. A collective if sharded. The host does not wait.
 
         An earlier `flag` that is still 0 may be passed, to be used again.
         """
@@ -70,7 +70,7 @@ class Gradients:
         return flag
 
     def clip(self, limit: float, algorithm: Any) -> None:
-        """A collective, with shards: clip the gradients to `limit`, by their joint norm or by value.
+        """Clip the gradients to `limit`, by their joint norm or by value. It is a collective if they are sharded.
 
         Args:
             limit: The largest norm, or the largest absolute value.
@@ -84,7 +84,7 @@ class Gradients:
             self.scale((limit / (norm + 1e-6)).clamp(max=1.0))
 
     def _norm_with_shards(self) -> Tensor:
-        """A collective. A value that several ranks hold counts once."""
+        """A collective: the norm of all gradients. A value that several ranks hold counts once."""
         groups: dict[int, list[Tensor]] = defaultdict(list, {self.world.size: list(self.whole)} if self.whole else {})
         for shard, copies in zip(self.shards, self._copies, strict=True):
             groups[copies].append(shard)

@@ -38,7 +38,7 @@ class Optimizers:
     """A fit's optimisers and schedulers.
 
     Args:
-        returned: By `configure_optimizers`.
+        returned: What `configure_optimizers` returned.
         automatic: Whether the module uses automatic optimisation.
         strategy: Gathers and shards the optimisers' state.
         fuse: Whether to choose the fused Adam kernel where that is safe.
@@ -96,7 +96,7 @@ class Optimizers:
         return self._wrappers[id(optimizer)]
 
     def _point_at(self, optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
-        """For an optimiser that was built before its parameters were sharded, and may have stepped already."""
+        """Swap the parameters of `optimizer` for their shards, if it was built before sharding. Its state is kept."""
         state = optimizer.state_dict() if any(own in replacements for own in getattr(optimizer, "state", ())) else None
         for group in optimizer.param_groups:
             group["params"][:] = [replacements.get(own, own) for own in group["params"]]
@@ -121,7 +121,7 @@ class Optimizers:
         self.ours[id(group["params"])] = option, value
 
     def step(self, optimizer: Optimizer, overflow: Tensor | None = None) -> None:
-        """`optimizer.step()`, by the shortest way. If it `can_skip`, it does nothing where `overflow` is 1."""
+        """`optimizer.step()`, with least overhead. If it `can_skip`, it does nothing where `overflow` is 1."""
         ours = self.ours.get(id(optimizer.param_groups[0]["params"])) == ("fused", True)
         if overflow is not None:
             unfused = [(group, group["fused"]) for group in optimizer.param_groups if not group["fused"]]
@@ -184,7 +184,7 @@ class Optimizers:
             self.strategy.load_state_dict(optimizer, state)
 
     def _own_copy(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-        """An optimiser keeps the tensors that it is given. A strategy that shards them copies only its own part."""
+        """Copy `state`, since an optimiser keeps the tensors that it loads. Sharded ones are the strategy's to copy."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         sharded = {("state", number) for number, own in enumerate(parameters) if isinstance(own, DTensor)}
         tensors = [(at, own) for at, own in tree.places(state) if isinstance(own, Tensor)]
@@ -251,7 +251,7 @@ def _check_count(kind: str, saved: int, built: int) -> None:
 
 
 def _state_of(scheduler: Any) -> dict[str, Any]:
-    """A scheduler that holds another, as a warm-up does, has the object itself in its `state_dict`."""
+    """The state of `scheduler`, in which a nested scheduler, as in a warm-up, is replaced by its own state."""
     state = (scheduler.state_dict() or {}).items()
     return {key: _state_of(value) if hasattr(value, "load_state_dict") else value for key, value in state}
 
@@ -271,7 +271,7 @@ def _is_away(value: object) -> bool:
 
 
 def _fusable(group: dict[str, Any], sparse: set[Tensor]) -> bool:
-    """A fused kernel silently gives wrong weights for a strided parameter."""
+    """Whether `group` may use a fused kernel, which silently gives wrong weights for a non-contiguous parameter."""
     plain = not (group.get("capturable") or group["differentiable"] or isinstance(group["lr"], Tensor))
     return plain and all(
         (type(p) in torch_compat.PLAIN_PARAMETERS or (type(p) is DTensor and not p.is_cpu))

@@ -15,16 +15,16 @@ RATES = ("max_lr", "initial_lr", "lr", "min_lr")
 """The first of these that a group has is the rate that the user chose. A scheduler derives the others."""
 _KERNELS = ("fused", "foreach")
 LISTED_RATES = {"base_lrs": "initial_lr", "base_values": "initial_lr", "_last_lr": "lr"}
-"""What a scheduler's state has for each group, with the option that it mirrors."""
+"""The keys of a scheduler's state that hold one rate for each group, each with the option that it mirrors."""
 
 
 def is_plain(value: Any) -> bool:
-    """Whether `value` is a single number or word."""
+    """Whether `value` is None, a number or a string."""
     return type(value) in (type(None), bool, int, float, str)
 
 
 def of_groups(optimizers: Optimizers) -> Groups:
-    """The numbers and words in the groups of `optimizers`."""
+    """The plain options of each group of `optimizers`, without the choice of kernel."""
 
     def options(group: Mapping[str, Any]) -> dict[str, Any]:
         values = {
@@ -74,5 +74,5 @@ def of_schedulers(optimizers: Optimizers, states: Sequence[Any]) -> dict[str, An
 
 
 def scheduler_name(number: int, count: int) -> str:
-    """That of the scheduler with this `number`, among `count`."""
+    """The name in settings of the scheduler with this `number`, among `count` schedulers."""
     return "scheduler" if count == 1 else f"scheduler[{number}]"

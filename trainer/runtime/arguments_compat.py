@@ -19,7 +19,7 @@ _NEEDLESS = {
     "broadcast_buffers",
     "use_orig_params",
 }
-"""Options for what instep does anyway."""
+"""Options of Lightning's strategies that are dropped without a warning, since instep needs none of them."""
 _UNUSED = ("mixed_precision", "_ddp_comm_hook", "_model_averaging_period")
 _STOCK_PRECISIONS = ("Precision", "DoublePrecision", "HalfPrecision", "MixedPrecision", "FSDPPrecision")
 
@@ -57,7 +57,7 @@ def _take_plugin(given: Arguments, plugin: Any) -> None:
     name, homes = type(plugin).__name__, [f"{kind.__module__}.{kind.__name__}" for kind in type(plugin).__mro__]
 
     def is_a(kind: type) -> bool:
-        """`pytorch_lightning` has twins of Fabric's classes, in `lightning_fabric`."""
+        """Whether `plugin` is a `kind`, or its twin in `lightning_fabric`, which `pytorch_lightning` uses."""
         return isinstance(plugin, kind) or f"{kind.__module__}.{kind.__name__}".replace(".", "_", 1) in homes
 
     if is_a(CheckpointIO) and given.checkpoint_io is None:
@@ -112,7 +112,7 @@ def _take_strategy(given: Arguments, theirs: Any) -> None:
 
 
 def _sharded(theirs: Any, options: dict[str, Any], backend: str | None) -> Any:
-    """It takes what it uses out of `options`, and adds what it cannot."""
+    """instep's strategy for the FSDPStrategy `theirs`. Afterwards `options` holds what could not be translated."""
     asked = theirs._activation_checkpointing_kwargs
     recomputed = _classes_in(asked.get("auto_wrap_policy") or asked.get("check_fn"))
     options |= {"activation_checkpointing_policy": None} if asked and not recomputed else {}

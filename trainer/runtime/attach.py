@@ -26,7 +26,7 @@ class _ForThisRun(partial[Any]):
 
 @cache
 def _redirect(base: type, name: str) -> None:
-    """For a module that overrides the method `name`: let its call of Lightning's, in the class `base`, come to ours.
+    """Patch the method `name` of Lightning's class `base`, so that an override's `super()` call reaches `Module`'s.
 
     That changes `base` for good, but only for modules that are in one of our runs.
     """

@@ -17,18 +17,18 @@ from instep.strategies.distributed.world import World
 
 
 def averages_weights(callback: Any) -> bool:
-    """Whether `callback` is one of those."""
+    """Whether `callback` is a WeightAveraging or a StochasticWeightAveraging."""
     return any(lightning_compat.is_callback(callback, own) for own in ("WeightAveraging", "StochasticWeightAveraging"))
 
 
 def copies_in(callbacks: Iterable[Any]) -> list[nn.Module]:
-    """The copies that such `callbacks` have made."""
+    """The copies of the model that the weight-averaging `callbacks` have made."""
     copies = [lightning_compat.average_of(own) for own in callbacks if averages_weights(own)]
     return [own for own in copies if own is not None]
 
 
 def past_refusal(callback: Any, call: Callable[[], Any]) -> Any:
-    """`call` the `setup` of `callback`. That of StochasticWeightAveraging refuses what passes for Lightning's FSDP."""
+    """`call` the `setup` of `callback` with `FSDPStrategy` hidden, since StochasticWeightAveraging refuses FSDP."""
     home = vars(
         sys.modules[next(own for own in type(callback).__mro__ if lightning_compat.is_lightnings(own)).__module__]
     )
@@ -41,7 +41,7 @@ def past_refusal(callback: Any, call: Callable[[], Any]) -> Any:
 
 
 class ShardedCopy:
-    """Cuts `copy` down to the parts that this rank holds of `model`. Its empty parameters have `sources`."""
+    """Cuts `copy` down to the parts that this rank holds of `model`. Empty parameters are read from `sources`."""
 
     def __init__(self, copy: nn.Module, model: nn.Module, sources: Mapping[Tensor, Tensor]) -> None:
         self._copy = copy
@@ -72,7 +72,7 @@ class ShardedCopy:
         return regions.local(saved) if isinstance(saved, DTensor) else saved[regions.region_of(like)]
 
     def make_whole(self, world: World, always_mapped: bool) -> None:
-        """A collective of `world`, after the run. `always_mapped` is that of `gathering.gather`."""
+        """A collective of `world`: gather the copy's weights after the run. `always_mapped` goes to `gather`."""
         for hook in self._hooks:
             hook.remove()
         shards = [self._as_shard(own, like) for own, like in self._shards.items()]

@@ -69,7 +69,7 @@ class Parts:
     placement: str | None
     """The strategy's plan, for the user."""
     weights_fingerprint: str | None
-    """Only for a prediction folder."""
+    """A checksum of the weights, which a prediction folder records. None without `output_dir`."""
 
 
 def build(
@@ -91,7 +91,7 @@ def build(
         request: The call that this run serves.
         rank: This process's world and devices.
         registry: Receives every stateful part.
-        hooks: The user's. Like `logs` and `reporter` it is made earlier, to be there if the set-up fails.
+        hooks: The user's hooks. Like `logs` and `reporter`, they are made earlier, to be there if the set-up fails.
         logs: The run's logging.
         reporter: The run's output.
         profiling: Wraps the parts, if there is a profiler.

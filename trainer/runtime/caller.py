@@ -56,14 +56,14 @@ class Caller(Facade):
         self._compile: dict[str, Any] | None = None
         """The options with which the current model was passed compiled."""
         self._origin = Origin()
-        """The command line sets it for its call."""
+        """Where the call came from, such as its config and overrides. The command line sets it."""
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Python's `print` with these `args` and `kwargs`, on the first rank of each machine."""
         if self.local_rank == 0:
             print(*args, **kwargs)
 
-    # The drop-in has Lightning's ways in place of these three.
+    # `instep.lightning.Trainer` overrides these three with Lightning's behaviour.
 
     def _arranged(self, added: list[Any]) -> list[Any]:
         return arrange_callbacks(self.callbacks, added, self._default_checkpoint, self.enable_checkpointing)
@@ -128,7 +128,7 @@ class Caller(Facade):
         ckpt_path: FilePath | None,
         weights_only: bool | None,
     ) -> Request:
-        """Everything that can be checked before the ranks start."""
+        """Make the call's `Request`, checking all that can be checked before the ranks start."""
         if self.active_run is not None:
             raise ConfigError(f"`{command}` was called on a Trainer that is running. Use another Trainer.")
         self.check_settings()
@@ -151,7 +151,7 @@ class Caller(Facade):
         return request
 
     def _uncompiled(self, model: Any) -> tuple[Any, dict[str, Any] | None]:
-        """We compile the step, and not `forward`, with the options that `torch.compile` was given."""
+        """Unwrap a compiled `model`, and return its `torch.compile` options too. instep compiles the step instead."""
         if not isinstance(model, torch.nn.Module) or (inner := torch_compat.uncompiled(model)) is model:
             return model, None
         self.strategy.require("compile")
@@ -289,7 +289,7 @@ class Caller(Facade):
 
 
 def as_list(given: Any) -> list[Any]:
-    """What is `given`: one object, several, or None."""
+    """`given` as a list. It may be one object, an iterable or a mapping of them, or None."""
     given = given.values() if isinstance(given, Mapping) else given  # as a config group gives them
     return [own for own in (given if isinstance(given, Iterable) else [given]) if own is not None]
 
@@ -304,5 +304,5 @@ def obeying_signals() -> Iterator[StopRequest]:
 
 
 def _exit(number: int) -> BaseException:
-    """A notebook's kernel must live on; anything else ends with the status that the signal would have given."""
+    """The exception for the signal `number`: SystemExit with its usual status, unless Ctrl-C would end a notebook."""
     return KeyboardInterrupt() if number == signal.SIGINT and in_notebook() else SystemExit(128 + number)

@@ -36,7 +36,7 @@ class Change:
     new: Any
     overruled: bool = False
     except_on: list[str] = field(default_factory=list)
-    """What is now built otherwise, perhaps because of this setting, and comes from the checkpoint all the same."""
+    """Tensors and options that this setting may have changed, but that the checkpoint overwrites."""
 
     @property
     def name(self) -> str:
@@ -66,18 +66,18 @@ class RunSettings:
     """A fit's settings as they are in effect. `state` is what a checkpoint keeps of them."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    """By dotted names. Those of optimisers and schedulers are as they were built, before any step."""
+    """The settings, by dotted names. Those of optimisers and schedulers are as they were built, before any step."""
     groups: options.Groups = field(default_factory=list)
     tensors: dict[str, int] = field(default_factory=dict)
-    """As in `Restored`."""
+    """Checksums of the tensors that a setting may decide. See `Restored.tensors`."""
     config: dict[str, Any] | None = None
-    """It may hold secrets, so it stays in the run folder and goes into no checkpoint."""
+    """The command line's config. It may hold secrets, so it stays in the run folder and goes into no checkpoint."""
     changes: list[Change] = field(default_factory=list)
     unchanged: bool = False
     """Whether the checkpoint says what its settings were, and they are these."""
 
     def state(self) -> dict[str, Any]:
-        """As plain values."""
+        """The settings that a checkpoint keeps, as plain values."""
         return {"values": self.values, "groups": self.groups, "tensors": self.tensors}
 
     def shown(self) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def settle(
     Args:
         trainer: Holds the user's objects.
         request: The fit.
-        optimizers: As `configure_optimizers` made them.
+        optimizers: The optimisers as `configure_optimizers` made them.
         saved: The state that the fit goes on from. It is empty for a new run.
         checkpoint: The file that it came from, if any.
         restored: What loading that file has done to the user's objects.
@@ -157,13 +157,13 @@ def settle(
 
 
 def _judge(changes: list[Change], restored: Restored, kept: list[Change], rebuilt: list[str], adopted: bool) -> None:
-    """Give each of `changes` its verdict.
+    """Mark each of `changes` that the checkpoint overrules, wholly or in part.
 
     Args:
-        changes: Of the objects, or of the config.
+        changes: The changes in the objects' settings, or in the config.
         restored: What the checkpoint has overwritten in the user's objects.
-        kept: The changes in optimisers and schedulers that it overwrites.
-        rebuilt: The tensors that are built otherwise than before.
+        kept: The changes in optimisers and schedulers that the checkpoint overwrites.
+        rebuilt: The names of the tensors whose initial values differ from the earlier run's.
         adopted: Whether the optimisers and schedulers take their new options.
     """
     swapped = tuple(own.key.removesuffix("_target_") for own in changes if own.name == "_target_")
@@ -183,7 +183,7 @@ def _judge(changes: list[Change], restored: Restored, kept: list[Change], rebuil
 
 
 def _was_overwritten(change: Change, restored: Restored) -> bool:
-    """Counters and flags go from one small number to another all the time, so for those the name must fit too."""
+    """Whether the restore undid `change`. Counters and flags often match by chance, so their name must match too."""
     telling = isinstance(change.new, list) or (isinstance(change.new, float) and change.new not in (0, 1))
     return any(
         equal(was, change.new) and (name == change.name or (telling and equal(became, change.old)))
@@ -203,7 +203,10 @@ def _start_of(path: str, root: str) -> starts.Start | None:
 
 
 def _config_changes(old: Any, new: Any, move: dict[str, str]) -> list[Change] | None:
-    """None unless there are two configs. Under a `_target_` that has changed, keys that only one has are no news."""
+    """The differences between two configs, or None if one is missing.
+
+    Under a `_target_` that has changed, keys that only one config has are left out.
+    """
     if not (old and new):
         return None
     old, new = {key: starts.moved(own, **move) for key, own in starts.flattened(old).items()}, starts.flattened(new)
@@ -219,7 +222,7 @@ def _config_changes(old: Any, new: Any, move: dict[str, str]) -> list[Change] | 
 def _guess_record(
     optimizers: Optimizers, now: RunSettings, saved: State, checkpoint: Mapping[str, Any], changes: list[Change]
 ) -> dict[str, Any]:
-    """For a checkpoint that does not say what its settings were: those that its state and the `changes` give away."""
+    """Infer the settings of a checkpoint that has no record of them, from its state and the `changes`."""
     old = setting_values.hyperparameters(checkpoint.get("hyper_parameters"), "model")
     changes = changes + _differences(old, now.values, old.keys() & now.values.keys())
     numbers = [own for own in changes if {type(own.old), type(own.new)} <= {int, float} and own.new]
@@ -244,7 +247,7 @@ def _guess_record(
 
 
 def _refuse_other_classes(changes: list[Change], saved: State, groups: options.Groups, adopts: bool) -> None:
-    """Another optimiser or scheduler cannot go on from a state that lacks some of its options."""
+    """Refuse a new class of optimiser or scheduler if the saved state lacks some of its options."""
     pairs = zip(saved.get("optimizers", ()), groups, strict=False)
     missing = {key for state, own in pairs if own for key in own[0].keys() - state["param_groups"][0].keys()}
     for change in (own for own in changes if "." not in own.key):

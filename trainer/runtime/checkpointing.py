@@ -1,4 +1,4 @@
-"""Between a run's state and a checkpoint file, with the user's hooks on the way."""
+"""Saves a run's state as a checkpoint and restores it, calling the user's checkpoint hooks."""
 
 import warnings
 from dataclasses import replace
@@ -45,7 +45,10 @@ def read(trainer: Facade, request: Request, registry: StateRegistry) -> dict[str
 
 
 def _whole_one(trainer: Facade, request: Request, path: str) -> str:
-    """A collective. On a cluster, it is only here that a sharded checkpoint's parts are checked."""
+    """A collective: check `path`. If it is damaged and "last" was asked for, return the newest intact checkpoint.
+
+    On a cluster, this is the only place where a sharded checkpoint's parts are checked.
+    """
     check = partial(trainer.storage.verify_together, world=trainer.strategy.world)
     try:
         check(path)
@@ -80,7 +83,7 @@ def restore_objects(trainer: Facade, request: Request, checkpoint: dict[str, Any
 
 
 def warn_of_missing_callbacks(trainer: Facade, saved: State) -> None:
-    """Name the callbacks with a `saved` state that `trainer` lacks. Those that only save or time may come and go."""
+    """Warn of callbacks with a `saved` state that `trainer` lacks, other than checkpoint callbacks and timers."""
     present = {own.state_key for own in trainer.callbacks}
     missing = [key for key in map(str, saved.keys() - present) if "Checkpoint" not in key and "Timer" not in key]
     if missing:
@@ -92,7 +95,7 @@ def warn_of_missing_callbacks(trainer: Facade, saved: State) -> None:
 
 
 def _require(checkpoint: dict[str, Any], request: Request, *names: str) -> None:
-    """The registry passes over a part that is missing, and these must not be."""
+    """Raise if `checkpoint` lacks one of the parts `names`, which the registry would silently skip."""
     for name in names:
         if not schema.holds(checkpoint, name):
             raise ConfigError(
@@ -147,14 +150,14 @@ class Saver:
         self.registry = registry
         self.resumable = resumable
         self.loop: FitLoop | None = None
-        """Set once a fit's loop exists, which must hear of every save."""
+        """The fit's loop, once it exists. It must be told of every save."""
         self.base: dict[str, int] = {}
         """For `trainable_only`: the fingerprints of the frozen weights, as the run found them."""
 
     def dump(self, weights_only: bool, as_shards: bool = False, everywhere: bool = True) -> dict[str, Any]:
         """A collective: a checkpoint as a dict, with or without (`weights_only`) what a resume needs.
 
-        Unless it stays `as_shards`, rank 0 has it whole, and on a cluster that holds `everywhere` if it is asked for.
+        Unless it stays `as_shards`, rank 0 gets the whole tensors. On a cluster, with `everywhere`, all ranks do.
         """
         if self.loop is not None:
             self.loop.prepare_to_save()

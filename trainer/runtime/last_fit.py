@@ -26,7 +26,7 @@ class LastFit:
         return list(map(id, trainable)) == [id(parameter()) for parameter in self._trainable]
 
     def optimizers(self) -> Optimizers:
-        """After a fit in other processes, the first call builds them on the caller's model, with their state."""
+        """The fit's optimisers. If it ran in other processes, they are first rebuilt here, with their state."""
         if self._optimizers is None:
             returned, automatic = self._model.configure_optimizers(), self._model.automatic_optimization
             self._optimizers = Optimizers(returned, automatic, Strategy(), fuse=False, sparse=set())
@@ -36,7 +36,7 @@ class LastFit:
     def for_next_fit(self, anew: bool = False) -> State:
         """The state, with any changes that the user has made to the optimisers since. The log files just go on.
 
-        For a fit that starts `anew` with its optimisers and metrics, those are left out.
+        With `anew`, the optimisers, schedulers and metrics are left out, so that the next fit starts them afresh.
         """
         state = self.state | self._registry().save(Kind.TRAINING)
         left_out = ("csv_rows", *("optimizers", "schedulers", "callback_metrics") * anew)

@@ -43,9 +43,9 @@ def materialise(
         datamodule: May have transfer hooks.
         step: The name of the model's method.
         loaders: The first gives the batch.
-        precision: Converts it.
-        context: That of the run.
-        key: That of the run's first pass, so that the layers start as they would on one device.
+        precision: Converts the batch.
+        context: The run's step context.
+        key: The RNG key of the run's first pass, so that the layers start as they would on one device.
     """
 
     def stop_when_done(*_: Any) -> None:

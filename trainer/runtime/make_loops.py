@@ -110,7 +110,7 @@ def _way_on(trainer: Facade, request: Request, path: str) -> str:
 def run_trial(trainer: Facade, request: Request, parts: Parts, stage: str) -> Any:
     """A collective: run the loop of the loaders' `stage` from `parts`, within the running `request` of `trainer`.
 
-    Its caller takes back what it has trained. What the loop around it relies on is put back here.
+    The caller undoes any training. This restores only the state that the outer loop relies on.
     """
     trainer.strategy.require("the Tuner's searches")
     active, status, context = trainer.active_run, trainer.run_status, parts.logs.context

@@ -16,9 +16,9 @@ from instep.strategies.launch.job import Layout
 def choose(
     strategy: str | Strategy, accelerator: str, devices: DeviceSpec, nodes: int, environment: object = None
 ) -> tuple[Strategy, Layout]:
-    """Takes the Trainer's `strategy`, `accelerator`, `devices`, number of `nodes` and cluster `environment`.
+    """Choose the strategy and each rank's devices, or raise if the arguments contradict each other.
 
-    It refuses what does not add up.
+    `strategy`, `accelerator`, `devices`, the number of `nodes` and the cluster `environment` are the Trainer's.
     """
     kind, joined = device_type(accelerator), cluster.detect(environment, nodes)
     if isinstance(strategy, str) and strategy.lower() == "auto":

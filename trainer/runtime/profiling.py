@@ -38,7 +38,7 @@ class Profiling:
 
     @contextmanager
     def whole_call(self, say: Callable[[str], None]) -> Iterator[None]:
-        """At its end the profiler reports. With several ranks each writes a file, and `say` tells where."""
+        """A context that profiles a whole call and then reports. Several ranks write files, and `say` tells where."""
         trainer, profiler, world = self._trainer, self._profiler, self._trainer.strategy.world
         if not self._is_on:
             yield
@@ -70,7 +70,7 @@ class Profiling:
             vars(owner)[method] = lambda *args, **kwargs: self._timed(action, partial(plain, *args, **kwargs))
 
     def around_hook(self, owner: Any, name: str) -> Around | None:
-        """What profiles the hook `name` of `owner`."""
+        """A wrapper that profiles the hook `name` of `owner`, or None without a profiler."""
         if not self._is_on:
             return None
         is_module = lightning_compat.is_module(owner)

@@ -15,12 +15,12 @@ class Request:
 
     command: str
     loaders: dict[str, Any] = field(default_factory=dict)
-    """Those that were passed, by stage. The others come from the data module's or the model's hooks."""
+    """The loaders that were passed, by stage. The others come from the data module's or the model's hooks."""
     ckpt_path: str | None = None
     asked_for: str | None = None
     """The call's own `ckpt_path`, which may be "last" or "best"."""
     weights_only: bool | None = None
-    """That of `torch.load`."""
+    """Passed to `torch.load`."""
     origin: Origin = field(default_factory=Origin)
     start: Start | None = None
     """What the run folder is to remember of this fit. None if the fit keeps nothing there."""
@@ -38,9 +38,9 @@ class Request:
     output_dir: str | None = None
     overwrite: bool = False
     seed: int | None = None
-    """Of this call's noise, if that is not the run's: a new one, or that of the job which began `output_dir`."""
+    """The seed of this call's noise, if not the run's: a new one, or that of the job which began `output_dir`."""
     setup_seed: int | None = None
-    """That of the job which began `output_dir`."""
+    """The `setup` seed of the job that began `output_dir`."""
     compile: dict[str, Any] | None = None
     """The options of `torch.compile`, if the model was passed compiled."""
 

@@ -40,7 +40,7 @@ def for_fit(trainer: Facade, request: Request) -> Iterator[None]:
 
 
 def _writes_in_run_folder(trainer: Facade, request: Request) -> bool:
-    """It also tests the other folders that the callbacks and CSV loggers write in."""
+    """Whether the fit writes in the run folder. It also checks that callbacks and CSV loggers can write in theirs."""
     root, keeper = trainer.default_root_dir, trainer.run_checkpoint
     default, *named = selection.folders(trainer)
     tables = [own for own in trainer.loggers if lightning_compat.is_logger(own, "CSVLogger")]
@@ -57,7 +57,10 @@ def _writes_in_run_folder(trainer: Facade, request: Request) -> bool:
 
 
 def _resumes_folders_run(trainer: Facade, request: Request) -> bool:
-    """Runs whose callbacks save elsewhere may share the default run folder and have nothing to do with each other."""
+    """Whether `request` resumes the run that the run folder belongs to.
+
+    Unrelated runs may share the default run folder, if their callbacks save elsewhere.
+    """
     default, *named = selection.folders(trainer)
     if request.ckpt_path is None:
         return request.asked_for == "last" and set(named) <= {default}
@@ -120,7 +123,7 @@ def _home_of_code(trainer: Facade) -> str | None:
 
 
 def _identify(trainer: Facade, request: Request) -> None:
-    """A fit that goes on in its run's own folder keeps the id. One that branches off into another gets a new one."""
+    """Set `trainer.run_id`. A fit that resumes in its run's own folder keeps the id, and any other gets a new one."""
     latest, own = starts.latest_run(trainer.default_root_dir), None if request.fresh else trainer.run_id
     if request.ckpt_path is not None:
         writer, at_home = files.run_of(request.ckpt_path), selection.holds(trainer, request.ckpt_path)

@@ -20,7 +20,7 @@ def prepare_data(trainer: Facade) -> None:
             before, prepares = Contents(owner), (world.local_rank if owner.prepare_data_per_node else world.rank) == 0
             if prepares:
                 owner.prepare_data()
-            # What it has assigned, such as a count of classes, one process would still have in `setup`.
+            # Give all ranks what the hook assigned, such as a count of classes, as one process would have it.
             assigned = before.change_to(Contents(owner)).parts if world.size > 1 and world.rank == 0 else {}
             assigned = world.broadcast({name: own for name, own in assigned.items() if checksum_of(own) is not None})
             if not prepares:
@@ -30,7 +30,7 @@ def prepare_data(trainer: Facade) -> None:
 def run_hooks(trainer: Facade, hooks: Hooks, precision: Precision, seeder: Seeder, replay_earlier_stages: bool) -> None:
     """Run the `setup` and `configure_model` `hooks` of `trainer`, in `precision` and under the seed of `seeder`.
 
-    With `replay_earlier_stages`, the data module is first set up for those that could not come back from ranks.
+    With `replay_earlier_stages`, the data module first repeats `setup` for earlier stages that ran only in ranks.
     """
     module, datamodule, stage = trainer.lightning_module, trainer.datamodule, trainer.state.fn
     seed_all((seeder.setup_seed, "setup"), seeder.devices)  # the same on all ranks, so that a random split agrees

@@ -34,12 +34,12 @@ def _plain(value: Any, inside: bool = False) -> Any:
 
 
 def only_plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `values` that JSON can hold."""
+    """The entries of `values` that JSON can hold."""
     return {key: plain for key, value in values.items() if (plain := _plain(value)) is not ...}
 
 
 def hyperparameters(given: Any, prefix: str) -> dict[str, Any]:
-    """The plain ones among those `given`, by dotted names that follow `prefix`."""
+    """The hyperparameters in `given` that JSON can hold, by dotted names that start with `prefix`."""
 
     def unpacked(node: Any) -> Any:
         if isinstance(node, DictConfig):
@@ -85,7 +85,7 @@ class Restored:
 
 @contextmanager
 def noting_restore(trainer: Facade, resumes: bool) -> Iterator[Restored]:
-    """For the context in which the objects of `trainer` are restored, if the fit `resumes`."""
+    """A context for restoring the objects of `trainer`. If the fit `resumes`, it records what is overwritten."""
     model = trainer.lightning_module
     named = [pair for pair in model.named_parameters() if not any(own in pair[0] for own in ("weight", "bias"))]
     restored = Restored(
@@ -103,7 +103,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _held_values(trainer: Facade) -> dict[tuple[int, str], Any]:
-    """The numbers, words and short lists that the objects of `trainer` hold now, by their owner's id and their name."""
+    """The numbers, strings and short lists that the objects of `trainer` hold now, by owner's id and name."""
     modules = list(trainer.lightning_module.modules())
     owners = [*modules, *trainer.callbacks, *filter(None, [trainer.datamodule])]
     held = {(id(own), name): value for own in owners for name, value in only_plain(vars(own)).items()}

@@ -1,4 +1,4 @@
-"""What stands around the hooks of some kinds of callback, so that they work on our ranks."""
+"""Wrappers around the hooks of some kinds of callback, so that they work on instep's ranks."""
 
 import warnings
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def saves_on_exception(callback: Any) -> bool:
 
 
 class SpecialHooks:
-    """`Hooks.around`, for a call of `trainer` with its `profiling`."""
+    """Chooses each hook's wrapper, as `Hooks.around`, for a call of `trainer` with its `profiling`."""
 
     def __init__(self, trainer: Facade, profiling: Profiling) -> None:
         self._trainer = trainer
@@ -29,7 +29,7 @@ class SpecialHooks:
         self._turned_off: list[Any] = []
 
     def __call__(self, owner: Any, name: str) -> Around | None:
-        """What stands around the hook `name` of `owner`, if anything."""
+        """The wrapper for the hook `name` of `owner`, if it needs one."""
         inner, outer = self._of_kind(owner, name), self._profiling.around_hook(owner, name)
         if inner is None or outer is None:
             return inner or outer
@@ -67,7 +67,7 @@ class SpecialHooks:
             return call()
 
     def _alike_on_all_ranks(self, call: Callable[[], Any]) -> Any:
-        """Random pruning must choose the same weights everywhere."""
+        """Run `call` under a seed that all ranks share, so that random pruning chooses the same weights."""
         trainer, devices = self._trainer, self._trainer.strategy.devices
         with generators_kept(devices):
             seed_all((trainer.run_seed, "pruning", trainer.run_progress.step), devices)

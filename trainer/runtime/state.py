@@ -92,7 +92,7 @@ def add_training(
     """Register in `registry` the rest of what a fit needs to go on. The other arguments are the fit's parts."""
 
     def own_of(shares: Sequence[Any]) -> Any:
-        """At another world size no entry is this rank's own, so all take the first."""
+        """This rank's entry of `shares`. If the world size has changed, all ranks take the first."""
         return shares[world.mesh.data_rank if len(shares) == world.mesh.data_size else 0]
 
     def load_micro_batch_size(size: int | None) -> None:
@@ -156,7 +156,10 @@ def _check_batch(saved: int | None, loaders: Loaders, progress: Progress) -> Non
 
 
 def _buffers_unlike_rank_zeros(model: nn.Module, world: World) -> dict[str, Tensor]:
-    """A collective. The weights hold rank 0's buffers, but unsynchronised BatchNorm gives each rank its own."""
+    """A collective: the buffers that differ from rank 0's, as under unsynchronised BatchNorm.
+
+    The saved weights hold only rank 0's.
+    """
     buffers = dict(model.named_buffers()) if world.size > 1 else {}
     digests = {name: digest(buffer, most=None) for name, buffer in buffers.items()}
     firsts = world.broadcast(digests, tag="the saving of the state")

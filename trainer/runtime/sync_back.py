@@ -64,7 +64,10 @@ def metrics_of(trainer: Facade) -> dict[str, Metric]:
 
 
 def save(trainer: Facade, callbacks: list[Any], incomplete: set[str]) -> State:
-    """In a rank: the state of `trainer` for the caller, who has `callbacks`, with that of `incomplete` roots."""
+    """In a rank: the state of `trainer` to send to the caller, whose callbacks are `callbacks`.
+
+    The objects named in `incomplete` could not send all their changes back, so their `state_dict` is added.
+    """
     kinds = [Kind.POSITION, Kind.RESULTS, *[Kind.WEIGHTS] * (MODEL in incomplete)]
     kinds += [Kind.DATAMODULE] * (DATAMODULE in incomplete)
     state = _registry(trainer).save(*kinds)
@@ -112,7 +115,7 @@ def _give_same_structure(trainer: Facade, weights: Mapping[str, Any]) -> None:
 
 
 def _logger_states(trainer: Facade) -> list[dict[str, Any]]:
-    """Such as the version or run id that each chose, so that the next call logs to the same place."""
+    """Each logger's plain state, such as its version or run id, so that the next call logs to the same place."""
 
     def is_plain(value: Any) -> bool:
         return value is not None and all(isinstance(leaf, _PLAIN) for leaf in tree.leaves(value))

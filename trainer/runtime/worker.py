@@ -59,13 +59,13 @@ class Outcome:
     signal: int = 0
     """The signal that stopped a fit early."""
     end_of_fit: State | None = None
-    """What a later fit goes on from."""
+    """The training state that a later fit goes on from."""
     optimizers: Optimizers | None = None
-    """The fit's own, if they act on the caller's model."""
+    """The fit's optimisers, if they act on the caller's model."""
     searched_only: bool = False
     """Whether the Tuner ended the call when it had its answer."""
     for_caller: State | None = None
-    """For the caller's objects, if the run did not work on them directly."""
+    """The state to load into the caller's objects, if the run did not work on them directly."""
 
 
 class Job:
@@ -108,7 +108,7 @@ class Job:
             torchmetrics_compat.merge_states(sync_back.metrics_of(trainer), rank.world)
             trainer.note_added_attributes()
             outcome.for_caller = sync_back.save(trainer, callbacks, rank.send_changes(wrapping.stand_ins))
-        if not rank.in_caller and rank.world.rank:  # rank 0 speaks for all, but for their predictions
+        if not rank.in_caller and rank.world.rank:  # other ranks return only their predictions
             return Outcome(outcome.value if request.command == "predict" else None)
         return outcome
 
@@ -243,7 +243,7 @@ class Job:
         return Outcome(results)
 
     def _predict(self, parts: build.Parts) -> Outcome:
-        """The value has the outputs of each rank that this result speaks for: all, if each rank is its own caller."""
+        """Predict. The outcome holds this rank's outputs, or on a cluster, where each rank is a caller, all ranks'."""
         loop, world = make_loops.prediction_loop(self.trainer, self.request, parts), parts.rank.world
         loop.run()
         if loop.folder is not None:

@@ -22,7 +22,7 @@ _HOME = "_instep_home"
 
 
 class _Replaced(nn.Parameter):
-    """A parameter whose place a shard has taken. Code that kept it, in a list or a helper, gets what is there now."""
+    """A parameter that a shard has replaced. Code that kept it, in a list or a helper, is redirected to the shard."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -35,15 +35,18 @@ class _Replaced(nn.Parameter):
 
 
 class Wrapping:
-    """Call `begin` before `strategy` places and wraps `model`, `done` after that, and `undo` after the run."""
+    """Records what `strategy` does to `model`, so that `undo` can reverse it after the run.
+
+    Call `begin` before the strategy places and wraps the model, and `done` after that.
+    """
 
     def __init__(self, model: nn.Module, strategy: Strategy) -> None:
         self.model = model
         self.strategy = strategy
         self.replacements: dict[Tensor, Tensor] = {}
-        """For each of the user's parameters that has lost its place, the tensor that is there now."""
+        """For each of the user's parameters that the strategy has replaced, the tensor that replaced it."""
         self.stand_ins: dict[int, object] = {}
-        """The reverse, by `id`."""
+        """The user's original parameters, by the `id` of their replacements."""
         self._before: list[Contents] = []
         self._homes: list[tuple[nn.Module, str, Tensor]] = []
         self._host_data: dict[Tensor, Tensor] = {}
@@ -63,7 +66,7 @@ class Wrapping:
         Strategy.materialise(self.strategy, {tensor: source for tensor, source in sources.items() if tensor not in own})
 
     def digest(self) -> str:
-        """Of the model's weights, before `begin`. Those that are still empty are read one at a time."""
+        """A checksum of the model's weights, before `begin`. Weights that are still empty are read one at a time."""
         weights, checksum = self.model.state_dict(keep_vars=True), 0
         for own in weights.values():
             is_empty = isinstance(own, Tensor) and own.is_meta and own in self._sources
@@ -164,7 +167,7 @@ class Wrapping:
         replace_in(filter(can_be_restored, graph.objects), wholes)
 
     def _whole_weights(self) -> dict[Tensor, Tensor]:
-        """By the user's parameter. The model's own `state_dict` may leave some out, so that is the second choice."""
+        """The whole weights, by the user's parameter. The model's `state_dict` may omit some, so it is the fallback."""
         if self.replacements:
             wholes = self.strategy.state_dict(nn.ParameterList(self.replacements.values()))
             return dict(zip(self.replacements, wholes.values(), strict=True))

@@ -40,7 +40,7 @@ def on_host(control: ControlValues) -> list[float]:
 
 
 def weight_factor(control: Sequence[float]) -> float:
-    """What corrects the averaged gradients for the weights in `control`."""
+    """The factor that corrects the averaged gradients for the total weight in `control`."""
     return 1 / control[WEIGHT] if control[IRREGULAR] else 1.0
 
 
@@ -52,8 +52,8 @@ class GradientAccumulator:
     because a step returned a `weight` or None, their total arrives with the gradients, and `rescale` corrects for it.
 
     Args:
-        window: Whose passes these are.
-        optimizers: Whose gradients these are.
+        window: The update's batches and their forward passes.
+        optimizers: Hold the parameters whose gradients are accumulated.
         hooks: For the hooks around a backward.
         own_flags: Gives this rank's flags for the loop, which are sent with the gradients.
         zero_grad: Called before an update's first backward, as in Lightning.
@@ -77,7 +77,7 @@ class GradientAccumulator:
         self.local_only = False
         """Leave out the average, to see this rank's own gradient."""
         self.as_hooks_get: Callable[[Tensor], Tensor] = lambda loss: loss
-        """A batch's loss, for hooks."""
+        """Turns a batch's loss into the value that hooks get."""
         self._run_backward = hooks.override("backward") or torch_compat.backward
         self._parameter_hooks = ParameterHooks(self.model.module)
         self._noise = nullcontext if window.noise is None else window.noise.exact.in_backward
@@ -89,12 +89,12 @@ class GradientAccumulator:
         may_scale = precise and self._on_cpu and ours_alone
         self._to_power_of_two = 2 ** (shares - 1).bit_length() / shares if may_scale else 1.0
         """A further factor on the loss, for float64 on the CPU. Some layers compute in float32 even then, as Llama's
-        norms do. They round a gradient as one process would only if it is a power of two times that one's."""
+        norms do. They round a gradient as one process would only if the ratio of the two is a power of two."""
 
     def begin(self) -> None:
-        """Start on the window that has just begun."""
+        """Reset for a new update. Call it after `Window.begin`."""
         self.losses: list[tuple[Tensor, float]] = []
-        """This rank's so far, each with its weight."""
+        """This rank's losses in the update so far, each with its weight."""
         self._per_weight = self.world.mesh.data_size / self.window.samples
         self._zeroed = False
         self._control: ControlValues | None = None
@@ -118,7 +118,7 @@ class GradientAccumulator:
             if micro_batch.last:
                 collectives.end_backward()
 
-        # These have messages after the backward, or a rank that is known to send its gradients in another order.
+        # Don't overlap the average if messages follow the backward, or a rank sends its gradients in another order.
         apart = window.statistics.two_pass or window.batcher.automatic or self.local_only
         with self._parameter_hooks:
             if final and not apart and not (collectives.in_backward and collectives.some_made_no_call):

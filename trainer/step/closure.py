@@ -37,7 +37,7 @@ class Closures:
         return closure
 
     def _marks(self, by_value: bool) -> list[object]:
-        """They change with the weights and the gradients. Only `by_value` sees a write through `.data`."""
+        """Values that change when the weights or gradients do. Only `by_value` sees a write through `.data`."""
         parameters = [own for group in self.optimizer.param_groups for own in group["params"]]
         tensors = [tensor for own in parameters for tensor in (own, own.grad)]
         marks: list[object] = [None if own is None else torch_compat.version_of(own) for own in tensors]

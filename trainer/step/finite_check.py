@@ -32,7 +32,7 @@ class UpdateRecord:
         """A collective: the error that names the ranks and samples at fault.
 
         Args:
-            world: All its ranks must call this.
+            world: The ranks, all of which must call this.
             model: Holds the gradients, if they are still there.
             bad_loss: Whether the loss is not finite, and not only a gradient.
             own_gradients: Whether `model` holds this rank's own gradients, and not the average.
@@ -79,7 +79,7 @@ class FiniteCheck:
         """The loop's flags as last read: above 0 where any rank raised one."""
         self._clear_flag: Tensor | None = None
         self.overflow: Tensor | None = None
-        """Set if only the device knows yet whether the update must be dropped: then it is 1, and otherwise 0."""
+        """1 if the update overflowed and 0 if not, still on the device. None if the host has already decided."""
 
     def read(self, control: ControlValues) -> float | Tensor | None:
         """Take the flags from `control`. Returns the gradients' factor, or None if no rank had a loss with weight."""
@@ -121,7 +121,7 @@ class FiniteCheck:
 
     def _error(self, bad_loss: bool) -> NonFiniteError:
         record, own_gradients = self._record(), self.world.size == 1
-        if not bad_loss and not own_gradients:  # the average has spread it to every rank: see whose it was
+        if not bad_loss and not own_gradients:  # averaging spread the NaN to every rank: find its source
             self.accumulator.local_only = True
             own_gradients = self.model.strategy.recompute_own_gradients(self.recompute)
         return record.error(self.world, self.model.module, bad_loss, own_gradients)
@@ -131,7 +131,7 @@ class LateFiniteCheck(FiniteCheck):
     """The same check for an accelerator, read one update late, so that the host never waits for the current one."""
 
     device_can_skip: Callable[[], bool] = bool
-    """Under a loss scale: whether the rest of the update can be told on the device to change nothing."""
+    """Under a loss scale: whether the device can skip an overflowed update without the host knowing of it."""
     _open: tuple[Tensor, torch.Event, UpdateRecord] | None = None
     """The last update's result on its way to the host, and the event of its arrival."""
 
@@ -178,7 +178,7 @@ class LateFiniteCheck(FiniteCheck):
                 raise record.error(self.world, None, not math.isfinite(loss), own_gradients=self.world.size == 1)
 
     def _arrived(self) -> list[float]:
-        """Whether a gradient was not finite, the loss, any flags, and any loss scale."""
+        """Wait for the open check's values: whether a gradient was not finite, the loss, any flags, any loss scale."""
         assert self._open is not None
         with self.world.heartbeat.waiting_for_device:
             self._open[1].synchronize()

@@ -1,4 +1,4 @@
-"""What the fit loop and a step know of each other."""
+"""The interface between the fit loop and a step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -28,11 +28,14 @@ class BatchHooks(Protocol):
         """Called before the passes of `share`. False ends the window, without that batch."""
 
     def end_batch(self, share: Share, outputs: Any) -> None:
-        """Called after them, with their `outputs`. Not for the window's last batch, whose hooks follow the update."""
+        """Called after the passes of `share`, with their `outputs`.
+
+        It is not called for the window's last batch, whose hooks follow the update.
+        """
 
 
 class Update(NamedTuple):
-    """What came of a window."""
+    """The result of training on one window."""
 
     applied: bool | None
     """False if the optimisers did not step: no loss had weight, or the gradients were not finite. None if only the
@@ -40,7 +43,7 @@ class Update(NamedTuple):
     batches: int
     """How many of the window's batches ran."""
     outputs: dict[str, Any] | None = None
-    """Those of the last one."""
+    """What `training_step` returned for the last batch that ran."""
     flags: Sequence[float] | None = ()
     """The loop's flags, above 0 where any rank raised one. None if nothing was sent that could carry them."""
 
@@ -74,7 +77,7 @@ class Step(ABC):
         return Update(False, 1, as_dict(self.window.take_output()), flags=None)
 
     def was_applied(self) -> bool:
-        """`Update.applied`, where that was None. It waits for the device."""
+        """Whether the optimisers stepped, for an `Update` whose `applied` was None. It waits for the device."""
         return True
 
     def catch_up(self) -> None:  # noqa: B027

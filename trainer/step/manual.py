@@ -57,11 +57,11 @@ class ManualStep(Step):
             self.window.noise.exact.prober.around = self._standing_still
 
     def take_optimizers(self) -> None:
-        """Have the `step` of what `self.optimizers()` gives the user come to `optimizer_step`."""
+        """Route the `step` of the wrappers that `self.optimizers()` returns to `optimizer_step`."""
         self.optimizers.step_through(self, self._count_call)
 
     def run(self, shares: Sequence[Share], key: Key, batch_hooks: BatchHooks) -> Update:
-        """However many optimisers step in it, that is one update. The arguments are those of `Step.run`."""
+        """Run the step, as one update however many optimisers step in it. The arguments are those of `Step.run`."""
         window, scaler = self.window, self.model.precision.scaler
         window.begin(shares, key)
         self._fraction = shares[0].size * self.world.mesh.data_size / sum(shares[0].sizes)
@@ -102,7 +102,7 @@ class ManualStep(Step):
         return {"loss": output.detach()} if isinstance(output, Tensor) else dict(output or {})
 
     def _weigh(self, gradient: Tensor) -> Tensor:
-        """For a strategy that reduces during the backward: a plain `loss.backward()` has not weighed its share."""
+        """Weigh a plain `loss.backward()` by this rank's share, for a strategy that reduces during the backward."""
         self._unaveraged |= not (self._in_backward or self._in_probe)
         return gradient if self._in_backward or self._fraction == 1 else gradient * self._fraction
 

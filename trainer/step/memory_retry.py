@@ -15,7 +15,7 @@ from .statistics.collectives import RankOutOfMemory
 from .window import Window
 
 _ONE_ATTEMPT = (nullcontext(),)
-_SIGNS = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")  # cuBLAS's, and its kin's
+_SIGNS = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")  # last two: CUDA libraries'
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -32,7 +32,7 @@ class MemoryRetry:
                 ...  # the batch's passes
 
     Args:
-        window: That the batch belongs to.
+        window: The window that the batch belongs to.
         replay: Given a count, starts the window again and repeats that many of its batches, whose gradients are lost.
     """
 

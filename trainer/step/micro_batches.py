@@ -24,9 +24,9 @@ class MicroBatch:
     number: int
     """Which of the window's batches it comes from."""
     position: int = 0
-    """Among that batch's micro-batches on this rank."""
+    """Its index among that batch's micro-batches on this rank."""
     last: bool = True
-    """Whether it is the last of those."""
+    """Whether it is that batch's last micro-batch on this rank."""
     dummy: bool = False
     """A dummy batch runs only to keep this rank in step. It has no weight and leaves no trace."""
 
@@ -56,7 +56,7 @@ class MicroBatcher:
 
         Args:
             share: What to cut.
-            loader_index: Of the loader that it came from, for the transfer hooks.
+            loader_index: The index of its loader, for the transfer hooks.
             number: The share's place in its window.
             start: The place of its first sample in the update.
             schedule: Says whether to add dummy batches.
@@ -95,7 +95,7 @@ class MicroBatcher:
         """Halve `size`, or raise if it is one sample already.
 
         Args:
-            shares: Those that did not fit.
+            shares: The shares that did not fit.
             error: The out-of-memory error.
             whole: Whether a share goes to one replica, as in prediction, and not to all of them.
         """

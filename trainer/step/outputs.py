@@ -24,7 +24,7 @@ class Pass:
     weights: Sequence[float] = ()
     """What each loss is a mean over: its samples, unless the step declared a weight."""
     weight: float = 0.0
-    """Their sum."""
+    """The sum of `weights`."""
     loss: Tensor | None = None
     """The weighted mean of the replicas' losses."""
     stands_in: bool = False

@@ -16,7 +16,7 @@ _HANDLED = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "instep")
 
 
 def find(model: nn.Module) -> str | None:
-    """The name of such a function in `model`, if there is one."""
+    """The name of a function that `model` can reach and that seems to call a collective, if there is one."""
     for own in (*functions_of(model), *_near_forwards(model)):
         if type(own) is FunctionType and str(own.__module__).partition(".")[0] not in _HANDLED:
             names = set() if own.__name__.startswith(_OUTSIDE_STEPS) else set(names_in(own.__code__))
@@ -26,7 +26,7 @@ def find(model: nn.Module) -> str | None:
 
 
 def _near_forwards(model: nn.Module) -> Iterator[object]:
-    """The graph follows only the user's code. Of a library's layers, this gives `forward` and what that names."""
+    """Each layer's `forward` and what it names. `functions_of` follows only the user's code, and not a library's."""
     for kind in dict.fromkeys(type(own) for own in model.modules()):
         if type(forward := kind.forward) is FunctionType:
             yield forward

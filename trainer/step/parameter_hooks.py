@@ -42,7 +42,10 @@ class ParameterHooks:
             table.update(hooks)
 
     def run(self, earlier: dict[Tensor, Tensor] | None = None) -> None:
-        """A collective, with shards: call the hooks. Gradients from `earlier` backwards are added between the kinds."""
+        """Call the hooks on the current gradients. It is a collective if they are sharded.
+
+        Gradients from `earlier` backwards are added after the tensor hooks, and before the post-accumulate hooks.
+        """
         before, after = torch_compat.HOOK_TABLES
         for parameter in self.hooked:
             tables, gradient, old = torch_compat.users_hooks(parameter), parameter.grad, (earlier or {}).get(parameter)

@@ -1,4 +1,4 @@
-"""Some steps write to parameters or buffers, as MoCo does to its encoder and queue. Each pass would do so again."""
+"""Detects steps that write to parameters or buffers, as MoCo does, since each extra pass would repeat the write."""
 
 import warnings
 
@@ -22,19 +22,19 @@ class ParameterWrites:
     def __init__(self, model: nn.Module, possible: bool) -> None:
         self.model = model
         self.written: list[Tensor] | None = None if possible else []
-        """None until the first pass has shown it."""
+        """The parameters that the step writes to. None until the first pass has shown them."""
         self.watching: dict[str, tuple[Tensor, int]] = {}
         self.buffers: dict[str, int] = {}
-        """Their checksums, during a pass that watches them."""
+        """The buffers' checksums, during a pass that watches them."""
         self._buffer_passes = _WATCHED_PASSES if possible else 0
 
     def watch(self) -> None:
-        """Call it before the first pass."""
+        """Take the parameters' checksums, before the first pass."""
         self.watching = {name: (own, int(checksum(own))) for name, own in self._parameters().items()}
         self.written = None if self.watching else []
 
     def note(self, step: str, in_micro_batches: bool) -> None:
-        """Call it after that pass of the method `step`. It warns if a batch is run `in_micro_batches`."""
+        """After the first pass: record what the method `step` wrote to, and warn if it runs `in_micro_batches`."""
         written = {name: own for name, (own, before) in self.watching.items() if int(checksum(own)) != before}
         self.written, self.watching = list(written.values()), {}
         if written and in_micro_batches:
@@ -45,12 +45,12 @@ class ParameterWrites:
             )
 
     def watch_buffers(self) -> None:
-        """Call it before each pass that gets a whole batch's gathered rows, as its other micro-batches do."""
+        """Take the buffers' checksums, before a micro-batch that gets a whole batch's gathered rows."""
         self._buffer_passes -= 1
         self.buffers = self._buffer_checksums() if self._buffer_passes >= 0 else {}
 
     def note_buffers(self, step: str) -> None:
-        """Call it after that pass of the method `step`."""
+        """After a pass that `watch_buffers` preceded: warn if the method `step` has changed a buffer."""
         now, before, self.buffers = self._buffer_checksums(), self.buffers, {}
         if changed := [name for name, own in before.items() if now.get(name) != own]:
             self._buffer_passes = 0
@@ -62,7 +62,7 @@ class ParameterWrites:
             )
 
     def _buffer_checksums(self) -> dict[str, int]:
-        """With plain tensor attributes. BatchNorm has a warning of its own, and metrics are meant to add up."""
+        """Checksums of buffers and tensor attributes. BatchNorm has its own warning, and metrics should add up."""
         return {
             f"{path}.{name}".lstrip("."): int(checksum(own))
             for path, module in self.model.named_modules()
@@ -72,13 +72,13 @@ class ParameterWrites:
         }
 
     def snapshot(self) -> Snapshot:
-        """A snapshot that covers those parameters. Until they are known, it covers all of a small model."""
+        """A snapshot that includes the `written` parameters. Until they are known, it includes all of a small model."""
         if self.written is not None:
             return Snapshot(self.model, self.written)
         everything = list(self._parameters().values())
         return Snapshot(self.model, everything if sum(own.nbytes for own in everything) <= _COPIED_BYTES else ())
 
     def _parameters(self) -> dict[str, Tensor]:
-        """Those that are neither shards nor lazy."""
+        """The parameters that are neither sharded nor lazy, by name."""
         named = self.model.named_parameters()
         return {name: own for name, own in named if not nn.parameter.is_lazy(own) and type(own.data) is Tensor}

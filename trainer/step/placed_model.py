@@ -43,7 +43,7 @@ class PlacedModel:
         """Call it after a backward, before any hook: `GraphMemory.copy_gradients`, if there are CUDA graphs."""
         self.one_graph = bool((strategy.compile or {}).get("fullgraph"))
         self.parameters: set[Tensor] = set(module.parameters())
-        """Those whose gradients the strategy averages."""
+        """The parameters whose gradients the strategy averages."""
         self.buffers = Buffers(module, strategy.world)
         self.last_key: Key = ()
         """The RNG key of the latest forward pass. `verify` uses it to tell whether the pass drew any noise."""

@@ -42,7 +42,7 @@ def make_equal(model: nn.Module, world: World) -> None:
 
 
 def _contents(tensor: Tensor) -> tuple[int] | None:
-    """A checksum, for a tensor on the host. Ranks may share its pages, until a broadcast gives each its own."""
+    """A checksum of a CPU tensor. Equal tensors are not broadcast, so that ranks can keep sharing their pages."""
     is_plain = type(tensor.data) is Tensor and tensor.is_cpu and tensor.layout == torch.strided
     return (zlib.crc32(bytes_at(tensor.data_ptr(), tensor.nbytes)),) if is_plain and tensor.is_contiguous() else None
 
@@ -73,7 +73,7 @@ class Buffers:
         self._named: set[str] = set()
 
     def compare(self) -> list[Tensor]:
-        """A collective: warn of those that differ, each once. Returns the ones among them that have one shape."""
+        """A collective: warn once of each buffer that differs. Returns those of them whose shape all ranks share."""
         if self.world.size == 1:
             return []
         buffers = dict(self.model.named_buffers())
@@ -92,5 +92,5 @@ class Buffers:
         return [buffers[name] for name in differing if len({own.get(name, [None])[0] for own in everyone}) == 1]
 
     def make_equal(self) -> None:
-        """A collective: `compare`, and give every rank those of rank 0."""
+        """A collective: `compare`, and give every rank the buffers of rank 0."""
         self.world.broadcast_tensors(self.compare())

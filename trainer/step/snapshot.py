@@ -51,9 +51,9 @@ class Snapshot:
 
     Args:
         model: The user's module.
-        parameters: Those that are copied too.
+        parameters: The parameters to copy too.
         except_for: Objects to leave as they are.
-        callbacks: Those that are copied too.
+        callbacks: The callbacks to copy too.
         code: False leaves out the variables of classes, functions and modules.
     """
 
@@ -67,7 +67,7 @@ class Snapshot:
     ) -> None:
         modules = list(model.modules())
         skipped = {id(own) for own in except_for}
-        for module in modules:  # most of a model's objects, and a strategy's affair
+        for module in modules:  # most of a model's objects, and managed by the strategy
             skipped.add(id(torch_compat.own_parameters(module)))
             skipped.update(map(id, torch_compat.hook_tables(module)))
 

@@ -100,7 +100,7 @@ class TrainStep(Step):
         self._replays = bool(self._closures) or self.window.batcher.automatic
 
     def _device_can_skip(self) -> bool:
-        """The user's code must not run for an update that overflowed, so with any in the way the host has to know."""
+        """Whether the device alone can skip an overflowed update. Not if a hook would run for it, which it must not."""
         hooked = self._own_clip is not None or self.hooks.of("on_before_optimizer_step")
         return not hooked and self.multipliers.can_skip() and all(map(self.optimizers.can_skip, self.optimizers.all))
 
@@ -140,7 +140,7 @@ class TrainStep(Step):
             self.optimizers.step(optimizer, self.check.overflow)
 
     def _closure(self, optimizer: Optimizer, control: ControlValues) -> Callable[[], Any]:
-        """It gives the update's loss. Once the weights have moved, it runs the window again, with the same noise."""
+        """A closure for the update's loss. Once the weights have moved, it reruns the window with the same noise."""
 
         def loss_of(values: ControlValues) -> Tensor:
             return torch.as_tensor(values[LOSS], dtype=widest_float(self.window.model.device)) / values[WEIGHT]

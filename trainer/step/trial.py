@@ -27,9 +27,9 @@ def try_other_size(
         model: Its module is called directly, and not through the strategy.
         step: The name of the method.
         transfer: Has put the share's batch on the device.
-        share: Has been run in pieces.
-        loader_index: For the step.
-        size: The samples of the first piece.
+        share: The share, which has been run in several micro-batches or replicas.
+        loader_index: Passed to the step, if there are several loaders.
+        size: The number of samples in the first of those parts. The trial takes another number.
         snapshot: Undoes the step's side effects.
     """
     units = math.gcd(*share.rows)

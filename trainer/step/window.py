@@ -56,7 +56,7 @@ class Window:
     always_meets: bool = False
     """Whether the ranks exchange a message after every batch, even before any has used a batch statistic."""
     noise: WindowNoise | None = None
-    """Under `exact_noise`."""
+    """Keys the passes' noise. None unless `exact_noise` is on."""
 
     def __post_init__(self) -> None:
         self.world = self.model.strategy.world
@@ -81,11 +81,11 @@ class Window:
         self.shares = shares
         self.key = key
         self._keys: dict[tuple[int, int], Key] = {}
-        """Kept, so that a pass is repeated with the same noise even if a hook has set a seed in between."""
+        """Each pass's RNG key, kept so that a repeat has the same noise even if a hook has set a seed since."""
         self.samples = sum([sum(share.sizes) for share in shares])
-        """Of the whole window, on all ranks."""
+        """The number of samples in the whole window, on all ranks."""
         self.weight = 0.0
-        """Of this rank's passes so far."""
+        """The total loss weight of this rank's passes so far."""
         self._in_micro_batches = batcher.size is not None and any(batcher.count(max(s.sizes)) > 1 for s in shares)
         several_passes = self._in_micro_batches or len(shares) > 1
         self._sees_a_part = several_passes or self.world.size > 1 or len(batcher.devices) > 1
@@ -247,7 +247,7 @@ class Window:
             snapshot.restore()
 
     def _allow_for_own_collectives(self, sizes: Sequence[int]) -> None:
-        """A rank that skipped a step with a collective of the user's own would leave the others waiting in it."""
+        """Use dummy batches for uneven shares if the step calls torch.distributed, which an absent rank would hang."""
         if min(sizes) < max(sizes) and (function := self.model.own_collective):
             self.schedule = WithDummies() if self.schedule.ranks_run_alone else self.schedule
             warnings.warn(
@@ -272,7 +272,7 @@ class Window:
             self.collectives.end_forward(any(result.weights), lambda: self._first_pass(micro_batch.number))
 
     def _may_take_means(self) -> bool:
-        """A snapshot is slow. So after the first pass, one is taken only if the model's code could make it needed."""
+        """Whether this pass may take a mean and be run again, and so needs a slow snapshot. The first always may."""
         if self._names_means is None:
             self._names_means = names_means(self.model.module)
             return True
@@ -291,7 +291,7 @@ class Window:
                 "statistics, counts twice.",
                 stacklevel=1,
             )
-        self.collectives.round(Message(FIRST_PASS))  # calls in the ranks that have no samples
+        self.collectives.round(Message(FIRST_PASS))  # makes the ranks with no samples join the first pass
         self._first_pass(number)
 
     def _first_pass(self, start: int) -> None:

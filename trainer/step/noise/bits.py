@@ -60,7 +60,7 @@ def bits_of(words: Tensor, shape: Sequence[int], device: torch.device, wide: boo
 
 
 def below(bits: Tensor, probability: float) -> Tensor:
-    """Flags that are set with a `probability` of less than 1, from 32 `bits` each."""
+    """A boolean mask that is true with a `probability` below 1, from 32 `bits` for each element."""
     return bits < int(probability * 2**32) - 2**31
 
 
@@ -71,5 +71,5 @@ def uniform(bits: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def normal(unit: Tensor) -> Tensor:
-    """Standard normal numbers, from `unit` ones that are `uniform`."""
+    """Turn the uniform numbers `unit` into standard normal ones, in place."""
     return unit.mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))

@@ -1,4 +1,4 @@
-"""torch's random numbers, over keyed bits. Each function takes torch's own first."""
+"""torch's random functions, rewritten over keyed bits. Each takes the function that it replaces as `own`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from .ops import keyed_bits, noise_now
 
 Function = Callable[..., Any]
 Fill = Callable[..., Tensor]
-"""Gives noise for a tensor. It takes that, the values that the noise is for if any, and a distribution's arguments."""
+"""Makes noise like a tensor, given that tensor, the values that the noise is for if any, and distribution arguments."""
 
 _RANDPERM, _MULTINOMIAL = ACROSS_LAST_AXIS
 
@@ -188,7 +188,7 @@ def _rrelu(
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _row_by_row(own: Function, *parameters: Tensor) -> Any:
-    """For samplers that take a varying count of numbers: torch's own on the host, with a seed for each sample."""
+    """Run torch's sampler on the host with a seed for each sample, since it uses a varying count of random numbers."""
     like, *others = (each.cpu() for each in torch.broadcast_tensors(*parameters))
     with tracing_compat.without_torch_function():
         noise = noise_now(f"`{own.__name__.lstrip('_')}`", like.shape, like.device, like)

@@ -1,4 +1,4 @@
-"""The draws of one pass. Each has a key from the update and from its site, and each sample a part of that."""
+"""The random draws of one pass. A draw's key comes from the update and its call site, and a sample's from that."""
 
 import threading
 from collections import Counter
@@ -20,7 +20,7 @@ from .layouts import Layout, Layouts, Where
 from .sites import Line, Site
 
 Identity = tuple[int, int]
-"""How many sites of a pass drew before this draw's first did, and how often its own has drawn already.
+"""Identifies a draw in a pass: its site's number, in order of first use, and how often that site has drawn before.
 
 So a loop over a sequence, whose length follows a share's padding, does not shift the draws after it.
 """
@@ -32,12 +32,12 @@ _BETWEEN_SPLIT_LAYERS = "it lies between a colwise and a rowwise layer, and its 
 
 
 class Place(NamedTuple):
-    """Where the samples of one replica's pass stand."""
+    """The noise keys of one replica's pass, and the positions of its samples."""
 
     key: int
-    """Of the noise for samples."""
+    """The key for noise that differs between samples."""
     shared_key: int
-    """Of the noise that has no axis of samples."""
+    """The key for noise that has no axis of samples."""
     first: int
     """The place of the first sample, among all that have this `key`."""
     rows: Rows
@@ -49,7 +49,7 @@ class Place(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Which of a pass's calls of random functions this is."""
+    """Identifies one call of a random function in a pass."""
 
     kind: str
     """What it draws, for a message."""
@@ -57,11 +57,11 @@ class Call(NamedTuple):
     identity: Identity
     where: Where
     number: int
-    """Among those at `where`."""
+    """Its index among the pass's calls at `where`."""
 
 
 class Draw(NamedTuple):
-    """A `call`, as it runs."""
+    """A `call`, with the shape and the device of what it draws."""
 
     call: Call
     shape: tuple[int, ...]
@@ -111,23 +111,23 @@ def noise_of(draw: Callable[["Draws"], Draw], values: Tensor | None = None) -> N
 
 @dataclass(eq=False)
 class Draws:
-    """Keys the draws of one replica's pass at `place`, by the `known` layouts. It tells of problems through `warn`."""
+    """Gives a key to each draw of one replica's pass at `place`, by the `known` layouts. Problems go to `warn`."""
 
     place: Place
     known: Layouts
     probed: Probed
-    """Empty unless this very pass has been. It serves compiled code, whose sites differ from a probe's."""
+    """What probes of this very pass found, if it had any. Compiled code needs it: its sites differ from a probe's."""
     warn: Callable[[Draw, str | None], None]
 
     def __post_init__(self) -> None:
         self.seed = 0
-        """That of torch's generator when the step begins, which the caller sets."""
+        """The seed of torch's generator at the start of the step. The caller sets it."""
         self.guesses: list[tuple[Draw, Layout]] = []
-        """The draws that no probe had seen, and what they were taken for."""
+        """The draws that no probe had seen, each with the layout that was guessed for it."""
         self.ahead: dict[int, Call] = {}
         """The draws that a running graph has still to make. A compiler may change their order."""
         self.identities: dict[int, Identity] = {}
-        """By token."""
+        """Each draw's identity, by its token."""
         self._sites: dict[Hashable, list[int]] = {}
         self._first_calls: list[Site] = []
         self._at = Counter[Where]()
@@ -142,7 +142,7 @@ class Draws:
         return Call(kind, site, (counts[0], counts[1]), where, self._at[where] - 1)
 
     def noise(self, draw: Draw, token: int, values: Tensor | None) -> Noise:
-        """That of `draw`, which has taken `token`, and is for `values`."""
+        """The noise of `draw`, which has taken `token` and is applied to `values`."""
         layout = self.layout(draw, values)
         identity = self.identities.setdefault(token, draw.call.identity)
         if torch.initial_seed() != self.seed:  # the step has set a seed of its own
@@ -161,7 +161,7 @@ class Draws:
         return Noise(bits.fold(key, self.place.first) if problem and not given else key, given)
 
     def layout(self, draw: Draw, values: Tensor | None) -> Layout:
-        """That of `draw`, which is for `values`."""
+        """The layout of `draw`, which is applied to `values`. It is guessed if no probe has shown it."""
         layout = Layout() if 0 in draw.shape else self.look_up(draw.call, self.probed)
         axes = [axis for axis in layout.axes if axis.each == 1 and not axis.gathered] if layout else []
         if layout is None or any(draw.shape[axis.index] not in self.place.rows for axis in axes):
@@ -177,7 +177,7 @@ class Draws:
         return self.known.find(call.where, call.number, self.place.rows[0])
 
     def missed(self) -> Call | None:
-        """After a pass that has been probed: a draw of the probes that it has not made, if it has made fewer."""
+        """After a probed pass that made fewer draws than its probes: one of the draws that it left out."""
         theirs = [call for call, layout in self.probed.values() if not (call.identity[1] or layout.problem)]
         lacking = Counter(call.site.shown for call in theirs) - Counter(site.shown for site in self._first_calls)
         fewer = len(theirs) > len(self._first_calls)
@@ -209,7 +209,7 @@ class Draws:
 
     @staticmethod
     def _unfolded(keys: Words, within: Words) -> Words:
-        """A sample's first row has its own key, so that padding from one row to several changes nothing."""
+        """A key for each row of each sample. The first row keeps the sample's key, so padding does not change it."""
         return np.where(within == 0, keys[:, None], bits.fold_each(keys[:, None], within)).reshape(-1)
 
     def samples_along(self, size: int, each: int) -> Sequence[int] | None:

@@ -1,4 +1,4 @@
-"""torch's dropout, in all the functions that hold one, over keyed bits. Each takes torch's own function first."""
+"""Every torch function that applies dropout, rewritten over keyed bits. Each takes the original as `own`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ _SELU_LIMIT = 1.7580993408473766
 
 
 def _drop(x: Tensor, p: float, axes: int | None = None, alpha: bool = False, kind: str = "dropout") -> Tensor:
-    """With `axes`, an entry of the mask covers all of `x` beyond so many."""
+    """Dropout on `x`. With `axes`, the mask has only that many leading axes, and is broadcast over the rest."""
     shape = x.shape if axes is None else x.shape[:axes]
     keep = bits.below(keyed_bits(kind, shape, x.device, x), 1 - p)
     mask = (keep if axes is None else keep.view(*shape, *[1] * (x.ndim - axes))).to(x.dtype)
@@ -31,7 +31,7 @@ def _drop(x: Tensor, p: float, axes: int | None = None, alpha: bool = False, kin
 
 
 def _layer(dimensions: int | None = None, alpha: bool = False, usually: bool = True) -> Function:
-    """A function of `torch.nn.functional`. It drops whole channels of so many `dimensions`, or of any for 0."""
+    """Rewrite a dropout of `torch.nn.functional`. It drops whole channels of so many `dimensions`, or of any for 0."""
 
     def rewritten(own: Function, input: Tensor, p: float = 0.5, training: bool = usually, inplace: bool = False) -> Any:
         unbatched = dimensions in (1, 3) and input.ndim == dimensions + 1
@@ -65,7 +65,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Written out, since a fused kernel draws its own mask."""
+    """`scaled_dot_product_attention` in plain operations, since a fused kernel draws its own dropout mask."""
     if not 0 < dropout_p < 1:
         return own(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if enable_gqa:
@@ -103,7 +103,7 @@ def _multi_head(own: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _recurrent(own: Function, *args: Any) -> Any:
-    """One layer at a time, since the kernel for several draws its own masks."""
+    """Run an RNN one layer at a time, since the kernel for several layers draws its own dropout masks."""
     packed = isinstance(args[3], Sequence)
     (x, *sizes), (state, weights, biases, layers, p, train, both_ways, *rest) = args[: 1 + packed], args[1 + packed :]
     if not (train and 0 < p < 1 and layers > 1):

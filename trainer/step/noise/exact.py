@@ -39,20 +39,20 @@ class ExactNoise:
         """A sentence on each draw that could not be tied to samples."""
         self._known = Layouts()
         self._probed_steps: set[tuple[str, int | None, bool]] = set()
-        """With the loader, and with whether there were gradients: code may take another way without them."""
+        """The step, loader index and grad mode of each probe so far. Code may take another path without gradients."""
         self._probed: Probed = {}
         self._places: Sequence[Place] = ()
         self._draws: dict[int, Draws] = {}
-        """Those of the latest pass, by replica."""
+        """The draws of the latest pass, by replica."""
         self._named: set[object] = set()
 
     def begin_update(self) -> None:
-        """No earlier pass will be repeated."""
+        """Forget the previous update's draws, since none of its passes will be repeated."""
         draws.replays.clear()
         self.prober.iterators.put_back()
 
     def before(self, own: NoisyPass) -> None:
-        """Call it before the pass `own`. Where every pass holds collectives, it is one."""
+        """Before the pass `own`: probe its step, if that is new. A collective where every pass holds collectives."""
         self._probed, kind = {}, (own.step, own.loader_index, torch.is_grad_enabled())
         if own.calls and kind not in self._probed_steps:
             self._probed_steps.add(kind)
@@ -60,7 +60,7 @@ class ExactNoise:
         self._places, self._draws = own.places, {}
 
     def after(self, own: NoisyPass) -> None:
-        """Call it after the forward of the pass `own`. Where every pass holds collectives, it is one."""
+        """After the forward of `own`: check any guessed layouts. A collective where every pass holds collectives."""
         if self._probed and (call := self._draws[0].missed()) is not None:
             self._warn(call.kind, call.site.shown, "only some samples lead to it, or compiled code hides it")
         guessed = {replica: each.guesses for replica, each in self._draws.items() if each.guesses and each.place.counts}

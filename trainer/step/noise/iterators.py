@@ -18,7 +18,7 @@ class Ahead:
         self.iterator = iterator
         self.ahead: deque[Any] = deque()
         self.seen: int | None = None
-        """In a probe, how many of those it has been given. They stay."""
+        """During a probe, how many items of `ahead` it has been given. They stay there for the real pass."""
 
     def __iter__(self) -> "Ahead":
         return self
@@ -57,7 +57,7 @@ class Iterators:
             self.put_back()
 
     def put_back(self) -> None:
-        """Give back its place to each iterator that nothing has been read ahead from."""
+        """Put each original iterator back, once its `Ahead` has no items left."""
         for holder, step, own in self._placed:
             if not own.ahead and _parts(holder).get(step) is own:
                 Change(holder, {step: own.iterator}).apply()

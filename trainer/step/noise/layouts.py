@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 PROBES = ((0, 1, 0, 0), (0, 1, 1, 0, 0, 0))
-"""Each probe is a batch of copies of two samples, in this order. Neither's count is the same in both, or in scale."""
+"""Each probe's batch, as copies of samples 0 and 1. Neither sample's count is equal or in proportion in the two."""
 GATHERED_COPIES = (2, 1)
 """In each probe, `all_gather` returns its rows so many times. So an axis of gathered rows is the one that shrinks."""
 
@@ -27,7 +27,7 @@ class Axis(NamedTuple):
     each: int = 1
     outer: int = 1
     gathered: bool = False
-    """Whether they are the whole batch's. All passes then have the same rows, so their order does not matter."""
+    """Whether the rows come from `all_gather`. All passes then have the same rows, so their order does not matter."""
 
 
 class Layout(NamedTuple):
@@ -45,8 +45,8 @@ def compare(first: Sequence[int], second: Sequence[int], values: Tensor | None, 
 
     Args:
         first: The shape in the first probe.
-        second: That in the second.
-        values: What the noise is for in the second, if anything. Its rows show their order.
+        second: The shape in the second probe.
+        values: What the noise is applied to in the second probe, if anything. It shows the order of the rows.
         distinct: Whether the probes had two samples, and not just one.
     """
     axes, (few, many) = [], map(len, PROBES)
@@ -78,7 +78,7 @@ def compare(first: Sequence[int], second: Sequence[int], values: Tensor | None, 
 
 
 def _distances(rows: Tensor, outer: int) -> Tensor:
-    """Between the second probe's samples, if `rows` unfold with this `outer` count. The largest is 1."""
+    """The distances between the second probe's samples, if `rows` unfold with this `outer` count. The largest is 1."""
     rows = (rows.abs() if rows.is_complex() else rows).detach().float().nan_to_num(0, 0, 0)
     samples = rows.reshape(outer, len(PROBES[1]), -1).transpose(0, 1).flatten(1)
     distances = torch.stack([(samples - own).abs().sum(1) for own in samples]).cpu()
@@ -92,29 +92,32 @@ def _in_order(distances: Tensor) -> bool:
 
 
 def _reordered(distances: Tensor) -> bool:
-    """Whether there are two sets of copies, but elsewhere."""
+    """Whether the rows are copies of two samples, but not in the order that the probe gave them."""
     copies = sorted(map(PROBES[1].count, PROBES[1]))
     return sorted((distances < 0.01).sum(1).tolist()) == copies and not _in_order(distances)
 
 
 def guess(shape: Sequence[int], samples: int, batch: int) -> Layout:
-    """For a draw of `shape` that no probe has seen yet, in a pass of so many `samples` of a whole `batch`."""
+    """Guess the layout of an unprobed draw from its `shape`: the first axis of size `samples`, or else `batch`."""
     own = [Axis(index) for index, size in enumerate(shape) if size == samples]
     return Layout(tuple(own or [Axis(index, gathered=True) for index, size in enumerate(shape) if size == batch])[:1])
 
 
 class Layouts:
-    """What the probes of a run have shown."""
+    """The layouts that a run's probes have found, by call site."""
 
     def __init__(self) -> None:
         self._known: dict[Where, dict[int, Layout]] = {}
 
     def learn(self, where: Where, number: int, layout: Layout) -> None:
-        """The `layout` of the draw that is this `number` among those of a pass at `where`."""
+        """Record the `layout` of the draw with this `number` among a pass's draws at `where`."""
         self._known.setdefault(where, {})[number] = layout
 
     def find(self, where: Where, number: int, samples: int) -> Layout | None:
-        """What was learnt for `where` and `number`, if it holds for so many `samples`. A loop may go on further."""
+        """The layout of the draw `number` at `where`, if one is known that holds for so many `samples`.
+
+        A loop may draw more often than it did in the probe. Its later draws get the layout that the others share.
+        """
         known = self._known.get(where, {})
         layout = known.get(number) or (known[min(known)] if len(set(known.values())) == 1 else None)
         return None if layout is None or (layout.for_one and samples > 1) else layout

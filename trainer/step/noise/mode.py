@@ -21,7 +21,7 @@ tracing_compat.show_to_modes(_REWRITTEN)
 
 
 class KeyedNoise(TorchFunctionMode):
-    """Without `backward`, as in a probe, the step's own calls of it do nothing."""
+    """Swaps torch's random functions for keyed ones. Without `backward`, as in a probe, backward calls do nothing."""
 
     def __init__(self, backward: bool = True) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class KeyedNoise(TorchFunctionMode):
 
 
 def _is_ordinary(first: Any) -> bool:
-    """False for what is left to torch. A probe then sees that its generator has moved."""
+    """Whether a call with this `first` argument can be keyed. Others go to torch, and a probe reports them."""
     if not torch.compiler.is_compiling() and tracing_compat.in_vmap():
         return False
     special = isinstance(first, Tensor) and (first.is_meta or first.is_nested or first.is_sparse)

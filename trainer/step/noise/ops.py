@@ -33,8 +33,8 @@ def keyed_bits(
 
     Args:
         kind: What the draw is, for a message.
-        shape: Of the result.
-        device: Of the result.
+        shape: The result's shape.
+        device: The result's device.
         values: What the noise is for, if anything. A probe reads the order of the samples from it.
         wide: Whether each has 64 bits, and not 32.
     """
@@ -53,7 +53,7 @@ def _trace(kind: str, axes: int) -> int:
     return siblings[-1]
 
 
-# The tag and the host tensor have a recomputation run under the host generator's earlier state.
+# The tag and the host tensor make activation checkpointing restore the host generator before it repeats this.
 @torch.library.custom_op(
     "instep::noise_words", mutates_args=(), tags=(_NOT_CAPTURED, torch.Tag.nondeterministic_seeded)
 )
@@ -72,7 +72,7 @@ def _words(on_host: Tensor, number: int, shape: list[int], target: str) -> Tenso
 
 @torch.library.custom_op("instep::noise_bits", mutates_args=(), tags=(_NOT_CAPTURED,))
 def _bits(words: Tensor, shape: list[int], target: torch.device, wide: bool) -> Tensor:
-    """Not traced, since a C++ compiler may assume that integers do not overflow."""
+    """`bits.bits_of` as an opaque operator, since a C++ compiler may assume that integers do not overflow."""
     with tracing_compat.without_torch_function():
         return bits.bits_of(words, shape, target, wide)
 

@@ -20,16 +20,16 @@ def wide_key(key: Key) -> int:
 
 
 def place_in_batch(seeder: Seeder, key: Key, share: Share, first: int, rows: Rows) -> Place:
-    """For a prediction under `key` of `seeder`: that of the `rows` from `first` on in `share`, a whole batch."""
+    """In prediction: the `Place` of the `rows` from `first` on in `share`, a whole batch, under `key` of `seeder`."""
     own = seeder.key(("noise", *key, share.index), share.index)
     return Place(wide_key(own), wide_key((*own, "shared")), first, rows, range(share.size))
 
 
 class WindowNoise:
-    """Places the passes of one loader's windows for `exact`, with keys from `seeder`.
+    """Gives each forward pass of one loader's windows its `Place` for `exact`, with keys from `seeder`.
 
-    In training, which has its `settings`, a sample's place is that in its update. In an evaluation it is that in the
-    data, so the size of the batches does not matter.
+    In training, where `settings` is given, a sample's place is its position in the update. In an evaluation it is its
+    position in the data, so the size of the batches does not matter.
     """
 
     def __init__(self, exact: ExactNoise, seeder: Seeder, settings: Settings | None = None) -> None:
@@ -47,16 +47,16 @@ class WindowNoise:
         self._borders = list(accumulate((sum(share.sizes) for share in shares), initial=self._before))
 
     def place_of(self, part: MicroBatch, counts: bool) -> Place:
-        """That of one replica's `part` of a pass, whose result `counts` or is thrown away."""
+        """The `Place` of one replica's `part` of a pass, whose result `counts` or is thrown away."""
         batch = range(*self._borders[part.number : part.number + 2])
         return Place(*self._keys(), self._before + part.start, part.rows, batch, counts)
 
     def end_batch(self) -> None:
-        """After a batch's passes: what hooks and optimisers draw now is the same on all ranks."""
+        """Reseed after a batch's passes, so that hooks and optimisers draw the same numbers on all ranks."""
         rng.seed_all((self._keys()[1], "after the step"), self.seeder.devices)
 
     def _keys(self) -> tuple[int, int]:
-        """Made on first use, since the hooks before a batch may set a seed."""
+        """The window's `Place.key` and `Place.shared_key`. They are made on first use, since a hook may set a seed."""
         if self._made is None:
             index = self._shares[0].index
             update = () if self.settings is None else (index // self.settings.accumulate_grad_batches,)

@@ -21,9 +21,9 @@ class Probe(Draws):
     """The draws of one probe. The second, which follows `first`, works out their layouts as it goes.
 
     Args:
-        place: That of the pass that it stands for.
+        place: The place of the real pass that is being probed.
         first: The first probe, if this is the second.
-        watcher: Of the generators.
+        watcher: Notices draws that bypass `KeyedNoise`.
     """
 
     def __init__(self, place: Place, first: "Probe | None", watcher: Watcher) -> None:
@@ -51,7 +51,7 @@ class Probe(Draws):
         return self.order
 
     def teach(self, known: Layouts) -> Probed:
-        """After the second: add what it has shown to `known`. Returns that too."""
+        """On the second probe: add the layouts that it has found to `known`, and return them."""
         assert self.first is not None
         counts = [Counter(where for where, _ in own.seen) for own in (self.first, self)]
         probed = {}
@@ -63,7 +63,7 @@ class Probe(Draws):
         return probed
 
     def unkeyed(self) -> Iterator[tuple[str, Line | None, str]]:
-        """After the second: the kind, line and problem of draws that did not come to us."""
+        """On the second probe: the kind, line and problem of each draw that bypassed `KeyedNoise`."""
         assert self.first is not None
         yield from (("a random draw", line, _UNKEYED) for line in self.watcher.unkeyed)
         for name, changes in self.watcher.changes.items():
@@ -71,7 +71,7 @@ class Probe(Draws):
             if differing := next((two or one for one, two in pairs if one != two), None):
                 yield f"a draw from {name}", differing[0], _NOT_TORCH
 
-    # It is alone with its samples. These are the methods of `Statistics`.
+    # The methods of `Statistics`. A probe communicates with no other rank.
 
     def samples(self) -> Tensor:
         return torch.tensor(float(len(self.order)))

@@ -39,7 +39,7 @@ class NoisyPass:
     step: str
     loader_index: int | None
     calls: Sequence[Arguments]
-    """For each replica, as `shares` and `places` are."""
+    """The step's arguments, one entry for each replica, as in `shares` and `places`."""
     shares: Sequence[Share]
     places: Sequence[Place]
     key: Key
@@ -64,7 +64,7 @@ class Prober:
     def run(self, own: NoisyPass, replica: int) -> Probe | None:
         """The second probe for one `replica` of the pass `own`, or None if the step fails on every such batch.
 
-        They first run without keeping activations, which saves memory. A step that takes gradients needs them.
+        Probes first run without keeping activations, to save memory, and with them if the step takes gradients itself.
         """
         place, share, batch = own.places[replica], own.shares[replica], own.calls[replica][0]
         makers: list[MakeBatch] = [partial(self.transfer.splitter.copies, batch, place.rows)]
@@ -80,7 +80,7 @@ class Prober:
         return None
 
     def _collated(self, share: Share, loader_index: int | None, order: Sequence[int]) -> Any:
-        """For a batch that cannot be cut: the loader's own, of copies of two samples of `share` in this `order`."""
+        """Have the loader collate copies of two samples of `share` in this `order`, for a batch that cannot be cut."""
         assert share.copies is not None
         return self.transfer.batch_of(replace(share, batch=share.copies(order), on_device=False), loader_index or 0)
 

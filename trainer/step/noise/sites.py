@@ -25,7 +25,7 @@ class Site(NamedTuple):
     modules: tuple[Hashable, ...]
     """The module instances among them. They tell apart the layers of a stack, which share their lines."""
     shown: Line | None
-    """For a message: the innermost of the user's, or else of a library."""
+    """The line to name in a message: the innermost in the user's code, or else in a library."""
     compiled: bool = False
 
     def inside(self, outer: "Site") -> "Site":
@@ -34,13 +34,13 @@ class Site(NamedTuple):
 
 
 def at(shown: Line | None) -> str:
-    """The `shown` of a site, in words."""
+    """A site's `shown` line, as words for a message."""
     return "in the step" if shown is None else "at {}:{} in {}".format(*shown)
 
 
 @cache
 def _counts(module: object) -> bool:
-    """False for the code that calls, wraps or compiles a model, which differs between strategies."""
+    """Whether `module` is part of a site. Code that calls, wraps or compiles a model is not: it differs by strategy."""
     if not isinstance(module, str) or module.startswith("instep."):
         return str(module).startswith("instep.examples")
     is_layer = module.startswith("torch.nn.modules.") and module != "torch.nn.modules.module"
@@ -48,7 +48,7 @@ def _counts(module: object) -> bool:
 
 
 def running() -> Site:
-    """That of the caller."""
+    """The site of the running draw, read from the call stack."""
     lines, modules, own, library = [], [], None, None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (code := frame.f_code) is not _STEP:

@@ -1,4 +1,4 @@
-"""Finds the draws of a probe that do not come to us, by watching the generators from line to line."""
+"""Finds the draws of a probe that bypass `KeyedNoise`, by watching the generators from line to line."""
 
 import hashlib
 import random
@@ -26,9 +26,9 @@ class Watcher:
         self._others = {"numpy": np.random.random.__self__, "`random`": random.random.__self__, **held}  # type: ignore[attr-defined]
         self._devices = [own for own in devices if own.type != "cpu"]
         self.unkeyed: list[Line | None] = []
-        """Where torch's have, other than by our draws."""
+        """The lines at which torch's generators moved, other than by a keyed draw."""
         self.changes: dict[str, list[tuple[Line | None, int]]] = {name: [] for name in self._others}
-        """Where the others have, each with its new state."""
+        """For each other generator: the lines at which it moved, each with a hash of its new state."""
         self._line: Line | None = None
         self._states: set[bytes] = set()
         self._seed: int | None = None
@@ -55,7 +55,7 @@ class Watcher:
         return self._trace
 
     def look(self, ours: bool = False) -> None:
-        """Compare the generators with the last look. If it is `ours`, a token has just been taken."""
+        """Record which generators have moved since the last call. With `ours`, a keyed draw has just taken a token."""
         with tracing_compat.without_torch_function():
             host = torch.get_rng_state()
             others = [torch.get_device_module(own).get_rng_state(own.index) for own in self._devices]

@@ -38,7 +38,7 @@ class BatchStatistics:
 
     Args:
         world: The ranks.
-        device: That of the first replica.
+        device: The first replica's device.
         one_graph: Whether the step is compiled with `fullgraph=True`.
     """
 
@@ -57,7 +57,7 @@ class BatchStatistics:
         self.two_pass: TwoPass | None = None
         self.in_first_pass = False
         self.in_third_pass = False
-        """Of `GatherCache`."""
+        """Whether the third pass of `GatherCache` is running."""
         self.needs_two_passes = False
         """Set by a pass that took a mean before the other passes' sums were known."""
         self.means: list[Measured] = []
@@ -77,7 +77,7 @@ class BatchStatistics:
     def begin_pass(self, micro_batch: MicroBatch, sizes: Sequence[int], in_micro_batches: bool, whole: int) -> None:
         """Start the pass of `micro_batch`, whose replicas have `sizes` of its batch's `whole` count of samples.
 
-        If `in_micro_batches`, batches are cut.
+        `in_micro_batches` says whether any batch of the window is cut into several.
         """
         self._copies = -(-whole // (sum(sizes) or 1))
         self._key = micro_batch.number, micro_batch.position
@@ -125,7 +125,7 @@ class BatchStatistics:
             self._record(label, total)
 
     def stand_in_loss(self) -> Tensor | None:
-        """That of the third pass that has just ended. See `GatherCache`."""
+        """The surrogate loss of the third pass that has just ended. See `GatherCache.stand_in_loss`."""
         assert self.two_pass is not None
         calls, self._calls = self._calls, PassCalls()
         return self.two_pass.cache.stand_in_loss(self._key, calls, self._dummy)
@@ -169,7 +169,7 @@ class BatchStatistics:
 
     @_between_graphs
     def _total_between_graphs(self, vector: Tensor, label: str) -> Tensor:
-        """Another rank's values may want a gradient, though these do not. A graph could not follow that."""
+        """`total` outside the compiled graph, which could not follow if only another rank's values need a gradient."""
         return self._across_threads(SUM, label, vector, self._window_total)
 
     def _in_graph(self, vector: Tensor, label: str, chained: bool) -> Tensor:
@@ -182,7 +182,7 @@ class BatchStatistics:
         return total  # type: ignore[no-any-return]
 
     def _add_up(self, label: str, part: Tensor, wants_gradient: bool) -> tuple[Tensor, Backward]:
-        """What `compiled_sum` does."""
+        """The body of the operator `compiled_sum`: returns the sum of `part` over all shares, and its backward."""
         collectives, dummy = self.collectives, self._dummy
         part = torch.zeros_like(part) if dummy else part
         if label != _BATCH_NORM and self.several_passes:
@@ -240,7 +240,7 @@ class BatchStatistics:
         return own
 
     def _watched(self, result: Tensor) -> Tensor:
-        """`result` joins replica threads or passes, which a backward inside the step cannot do."""
+        """`result`, with a hook that warns of a backward inside the step, which misses other threads or passes."""
         calls = weakref.ref(self._calls)
 
         def check(_: Tensor) -> None:

@@ -33,7 +33,7 @@ class Call(NamedTuple):
     differentiable: bool
 
     def message(self) -> Message:
-        """How a rank announces it. The ranks may differ in the last two fields."""
+        """The message that announces this call. Ranks may differ in `dtype` and `differentiable`."""
         return Message(self.tag, (self.label, self.shape), (self.dtype, self.differentiable))
 
 
@@ -50,7 +50,7 @@ class PassCalls:
     slopes: dict[int, Tensor] = field(default_factory=dict)
     rows: list[Tensor] = field(default_factory=list)
     weight: float = 0.0
-    """That of its loss."""
+    """The weight of the pass's loss."""
     ended: bool = False
 
 

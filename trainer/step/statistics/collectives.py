@@ -1,6 +1,6 @@
 """Collectives inside a step, which turn a disagreement between ranks into an error and not a hang.
 
-Sums go over the devices' own all-reduce, so the host never reads them. Ranks make sure of each other in two ways.
+Sums use the devices' own all-reduce, so the host never reads them. Ranks check that they agree in one of two ways.
 
 In **rounds**: before each call, every rank sends one tagged message on the host. A rank that has finished its forward
 keeps answering with DONE, and adding zeros, until all have. So a rank without samples stays in step, and ranks that
@@ -63,14 +63,14 @@ class StepCollectives:
         self._made = Plan([], [])
         self._can_be_planned = True
         self._exchanges = self.world.exchanges
-        """What the world's count would be, if this batch's messages were all ours."""
+        """What `world.exchanges` would be if nothing else sent a message during this batch."""
         self._has_rounds = self._ever_used or expected
         self._calls = 0
         self._forward_ended = self._finished = False
         self._idle = False
         """Whether this rank's forward had neither a loss nor calls. It then only adds zeros."""
         self.some_made_no_call = False
-        """As far as this rank knows."""
+        """Whether some rank made no call in its forward, as far as this rank knows."""
         self.differentiable = False
         """Whether the backward holds calls too."""
         self.token: Tensor | None = None
@@ -167,7 +167,7 @@ class StepCollectives:
         return self._all_reduce(call, gradient).to(gradient)
 
     def _gather(self, rows: Tensor, wants_gradient: bool) -> tuple[Tensor, bool, slice]:
-        """Through the host, since the rows may be anything. Also returns whether it is differentiable, and our rows."""
+        """Gather `rows` of any kind through the host. Returns all rows, whether they need a gradient, and our slice."""
         replies = self.round(Message(GATHER, ("", tuple(rows.shape[1:])), (as_array(rows), wants_gradient)))
         self._calls += 1
         differentiable = self._note_gather(replies)
@@ -196,7 +196,7 @@ class StepCollectives:
         return calls[0]._replace(dtype=dtype, differentiable=any(call.differentiable for call in calls))
 
     def _answer(self, replies: list[Message]) -> str:
-        """Take part, with nothing, in what the other ranks' `replies` ask for. Returns its tag."""
+        """Join the call that the other ranks' `replies` ask for, with zeros or no rows. Returns its tag."""
         tag = next((reply.tag for reply in replies if reply.tag != DONE), DONE)
         if tag in (SUM, GRADIENT):
             call = self._common(replies)
@@ -246,7 +246,7 @@ class StepCollectives:
             self._counting = None
 
     def _leave_plan(self, instead: Message) -> bool:
-        """Add zeros to the rest of the plan. Returns whether all ranks have left it: only an idle one may alone."""
+        """Send zeros for the rest of the plan. Returns whether all ranks left it. Only an idle rank may leave alone."""
         assert self._ahead is not None
         missed, self._ahead = [(call, self._add_zeros(call)) for call in self._ahead], None
         count = self._count_leavers(1)
@@ -263,7 +263,7 @@ class StepCollectives:
         return all_left
 
     def _return_to_rounds(self, instead: Message) -> int:
-        """A collective. Returns how many of the planned calls the ranks with samples had made."""
+        """A collective: drop the plan. Returns how many of the planned calls the ranks with samples had made."""
         self._plan = None
         self._planner.note_miss()
         own = None if self._idle else (len(self._made[self._forward_ended]), describe(instead))
@@ -277,7 +277,7 @@ class StepCollectives:
 
 
 class _Joined(torch.autograd.Function):
-    """Every rank's loss depends on this rank's part, so its gradient is the sum of all of theirs."""
+    """Ties a collective's result to this rank's part, whose gradient is the sum over all ranks' losses."""
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, token: Any, result: Any, collectives: StepCollectives, own: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 Backward = Callable[[Tensor], Tensor]
-"""From the gradient of a sum to that of this pass's part of it."""
+"""Maps the gradient of a sum to the gradient of this pass's part of it."""
 
 _NOT_CAPTURED = (torch.Tag.cudagraph_unsafe,)
 _owners: "weakref.WeakValueDictionary[int, CompiledSums]" = weakref.WeakValueDictionary()

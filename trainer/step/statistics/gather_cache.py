@@ -33,7 +33,7 @@ class _Gather:
     missing: Tensor | None = None
     """The gradient of `rows` that the losses have asked for, less what has been sent back."""
     largest: Tensor | None = None
-    """Among what has been sent back."""
+    """The largest absolute value among the gradients that have been sent back."""
 
 
 class GatherCache:
@@ -42,7 +42,7 @@ class GatherCache:
     def __init__(self, collectives: StepCollectives) -> None:
         self.collectives = collectives
         self.gathers: dict[int, list[_Gather]] = {}
-        """By the batch's place in the window."""
+        """Each batch's gathers, by the batch's place in the window."""
         self._weights: dict[int, float] = {}
 
     @staticmethod
@@ -72,7 +72,7 @@ class GatherCache:
                 self.gathers[number].append(gather)
 
     def look_up(self, key: PassKey, call: int, rows: Tensor, dummy: bool) -> tuple[Tensor, Tensor]:
-        """The whole batch's rows for the number `call` of the pass `key`, and what its own `rows` were at first."""
+        """For gather number `call` of the pass `key`: the whole batch's rows, and its own `rows` in the first pass."""
         gathers = self.gathers.get(key[0], [])
         if call >= len(gathers) or not (dummy or key[1] in gathers[call].spans):
             raise ConfigError(f"A step made other calls when it was run again. {SAME_CALLS}")
@@ -81,7 +81,7 @@ class GatherCache:
         return gather.rows, rows.detach() if dummy else gather.rows[gather.spans[key[1]]]
 
     def backward_of(self, key: PassKey, calls: PassCalls, rows: Tensor) -> Callable[[Tensor], Tensor]:
-        """That of the latest gather in `calls`, to which the pass `key` gave `rows`."""
+        """The backward function of the latest gather in `calls`, to which the pass `key` gave `rows`."""
         gather, own, shape = self.gathers[key[0]][len(calls.rows) - 1], weakref.ref(calls), rows.shape
         span, batch_weight = gather.spans.get(key[1]), self._weights[key[0]]
 

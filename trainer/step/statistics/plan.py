@@ -1,4 +1,4 @@
-"""What the ranks expect of a batch: the all-reduces that the last ones made."""
+"""Predicts a batch's all-reduces from those of the batches before, so that ranks need not announce each one."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Planner:
 
     @property
     def plan(self) -> Plan | None:
-        """For the next batch."""
+        """The calls to expect of the next batch, or None if they have not repeated often enough."""
         return self._latest if self._repeats >= self._needed else None
 
     def note(self, made: Plan | None) -> None:

@@ -25,7 +25,7 @@ def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def warn_of_shares(model: nn.Module) -> None:
-    """Say so if `model` trains BatchNorm layers. Call it where several replicas do not synchronise them."""
+    """Warn if `model` trains BatchNorm layers. Call it where several replicas do not synchronise them."""
     if names := [name for name, layer in batch_norms(model).items() if layer.training]:
         warnings.warn(
             f"BatchNorm (`{names[0]}`) takes its statistics from each replica's share, so the number of devices "
@@ -74,7 +74,7 @@ def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _stock_forward(layer: Any, statistics: Statistics, x: Tensor) -> Tensor:
-    """Torch's own forward would wait for the device if `momentum` is None, and SyncBatchNorm's needs a GPU."""
+    """Replaces torch's forward, which waits for the device if `momentum` is None. SyncBatchNorm's needs a GPU."""
     if not (layer.training and layer.track_running_stats):
         return _batch_norm(statistics, x, None, None, layer.weight, layer.bias, eps=layer.eps)
     layer.num_batches_tracked += 1

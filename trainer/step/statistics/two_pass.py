@@ -152,7 +152,7 @@ class TwoPass:
         return [reply.content for reply in self.collectives.world.mesh.one_per_share(replies)]
 
     def backward_of(self, calls: PassCalls) -> Callable[[Tensor], Tensor]:
-        """That of the latest sum in `calls`, which also notes the slope.
+        """The backward function of the latest sum in `calls`. It also records the slope.
 
         A pass's loss carries only its own weight, but its values move the mean in the loss of every pass.
         """
@@ -160,7 +160,7 @@ class TwoPass:
 
         def backward(gradient: Tensor) -> Tensor:
             calls = own()
-            if calls is None or not calls.weight:  # `finish_backward` sees to those
+            if calls is None or not calls.weight:  # `finish_backward` handles passes of no weight
                 return torch.zeros_like(gradient)
             calls.slopes[number] = slope = gradient / calls.weight
             return slope * weight
