@@ -9,7 +9,7 @@ from instep import optim
 
 
 class Classifier(instep.Module):
-    """`forward` gives logits in the last dimension, for each sample or for each of its positions."""
+    """A cross-entropy classifier. `forward` gives logits in the last dimension, for each sample or position."""
 
     def __init__(self, optimizer: Any, scheduler: Any) -> None:
         super().__init__()

@@ -87,7 +87,7 @@ class Detector(instep.Module):
         place = (out[..., X : Y + 1].sigmoid() - target[..., X : Y + 1]).abs().sum(-1)
         details = place + 2 * (out[..., SIZE] - target[..., SIZE]).abs()
         details = details + wrong(out[..., CLASS], target[..., CLASS], reduction="none")
-        # Shares hold different numbers of objects, so a mean over a share's own would not add up.
+        # Ranks hold different numbers of objects, so their own means would not average to the batch's mean.
         loss = self.global_mean(presence + details, found) + 20 * self.global_mean(presence, 1 - found)
         self.log(f"{stage}/loss", loss, prog_bar=stage == "train")
         return loss
@@ -103,7 +103,7 @@ class Detector(instep.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _count(self, maps: list[Tensor], boxes: Tensor, stage: str) -> None:
-        """F1 is twice the hits over all detections and objects: a mean, if weighted by that count."""
+        """Log F1: twice the hits over the count of detections and objects. That count is its weight in the mean."""
         hits = count = 0
         for found, truth in zip(decode(maps), boxes.cpu(), strict=True):
             truth = truth[truth[:, 0] >= 0]

@@ -19,7 +19,7 @@ from .classifier import Classifier
 
 
 class Digits(LightningDataModule):
-    """`path` is an .npz with `images` (64 values from 0 to 16 for each sample) and `labels`."""
+    """The digits data. `path` is an optional .npz with `images` (64 values from 0 to 16 each) and `labels`."""
 
     def __init__(self, path: str | None = None, batch_size: int = 64, num_workers: int = 0) -> None:
         super().__init__()

@@ -47,11 +47,11 @@ class LanguageModel(instep.Module):
     Args:
         name: A model on the Hugging Face Hub, or a folder that `save_pretrained` has written.
         lora_rank: Above 0, freeze the model and train adapters of this rank.
-        lora_alpha: Their terms are multiplied by this, over their rank.
-        lora_layers: The last names of the layers that get one. By default those of the attention.
+        lora_alpha: Each adapter's output is scaled by `lora_alpha / lora_rank`.
+        lora_layers: The layers to adapt, by the last part of their names. By default the attention's.
         export_dir: Where the trained model goes, within the run folder, with any adapters merged. None for nowhere.
         optimizer: As in `instep.optim.configure`.
-        scheduler: The same.
+        scheduler: As in `instep.optim.configure`.
     """
 
     def __init__(
@@ -96,7 +96,7 @@ class LanguageModel(instep.Module):
         return {"lm": self.name}
 
     def _step(self, batch: Mapping[str, Tensor], stage: str) -> dict[str, Tensor]:
-        """Padding is on the right, where a causal model never looks, so it needs no mask."""
+        """The next-token loss. Padding is on the right, where a causal model never looks, so it needs no mask."""
         targets = batch["labels"][:, 1:]
         positions = getattr(self.lm.config, "max_position_embeddings", math.inf)
         if targets.shape[1] > positions:

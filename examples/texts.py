@@ -25,11 +25,11 @@ _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _FORMS = '{"text": ...}, {"prompt": ..., "completion": ...} or {"messages": [{"role": ..., "content": ...}]}'
 
 Tokens = tuple[list[int], list[int]]
-"""Those of one text, and their labels."""
+"""The token ids of one text, and their labels."""
 
 
 def from_hub(kind: str, name: str) -> Any:
-    """What the class `kind` of transformers loads for the model `name`."""
+    """Load the model `name` with `from_pretrained` of the transformers class `kind`. Failures become ConfigErrors."""
     try:
         import transformers
     except ImportError:
@@ -80,16 +80,16 @@ def _padded(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 
 class Texts(LightningDataModule):
-    """A text file is one text. In a JSON Lines file each line is one; of a prompt or a chat, only answers are learnt.
+    """Tokenised texts: one for each text file or JSON line. In a prompt or a chat, only the answers are learnt.
 
     Args:
         tokenizer: The name or folder of a model.
         path: A file, a folder of .txt, .md, .json and .jsonl files, or a list of those.
-        val_path: The same for validation. Without it, `val_fraction` of the rows are held out.
-        val_fraction: From 0 to below 1.
+        val_path: Like `path`, for validation. Without it, `val_fraction` of the rows are held out.
+        val_fraction: The fraction of rows to hold out, from 0 to below 1.
         field: The key of a line's text.
         max_length: The most tokens that a row predicts. A longer text is cut into several.
-        batch_size: In rows.
+        batch_size: The number of rows in a batch.
     """
 
     def __init__(
@@ -181,7 +181,7 @@ class _Reader:
         raise ValueError(f"{has}. Write {_FORMS}, with strings, or name the text's key with data.field.")
 
     def _pair(self, prompt: str, completion: str) -> Tokens:
-        """What looks like a special token in them stays text."""
+        """Tokenise `prompt` and `completion`, labelling only the latter. Special tokens in them stay plain text."""
         first = self.tokenizer(prompt, split_special_tokens=True, verbose=False).input_ids
         rest = self.tokenizer(completion, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
         return first + rest + self.end, [IGNORED] * len(first) + rest + self.end

@@ -14,7 +14,7 @@ import instep
 
 
 class SlidingWindows(Dataset[tuple[dict[str, Tensor], int]]):
-    """Window `index` starts at `corner(index)`. The last along each axis ends at the volume's edge."""
+    """The windows of `volume`. Window `index` starts at `corner(index)`. The last on each axis ends at the edge."""
 
     def __init__(self, volume: Any, window: int, stride: int) -> None:
         if volume.ndim != 3 or min(volume.shape) < window or stride < 1:
@@ -38,7 +38,7 @@ class SlidingWindows(Dataset[tuple[dict[str, Tensor], int]]):
 
 
 class Windows(LightningDataModule):
-    """`path` is an .npy file, which is memory-mapped. Without one, a volume of `size`³ is generated."""
+    """The windows of the .npy volume at `path`, which is memory-mapped. Without one, `size`³ values are generated."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ def _map(path: str) -> Any:
 
 
 class VolumeEmbedder(instep.Module):
-    """Its weights are random unless `ckpt_path` gives trained ones."""
+    """A small 3D CNN that embeds each window. Its weights are random unless `ckpt_path` gives trained ones."""
 
     def __init__(self, width: int = 8, features: int = 32) -> None:
         super().__init__()

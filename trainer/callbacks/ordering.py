@@ -9,13 +9,13 @@ from .run_checkpoint import RunCheckpoint
 
 
 def arrange_callbacks(current: list[Any], added: list[Any], default: Any, checkpointing: bool) -> list[Any]:
-    """The new list. The Tuner's come first. Those that save come last, so that they see the others' state.
+    """The new list of callbacks: the Tuner's first, and checkpointers last, so that they see the others' state.
 
     Args:
         current: The list so far.
-        added: Each replaces the current ones of its class.
-        default: Joins the list if nothing else saves. A RunCheckpoint does unless the list holds another, and beside
-            the user's own callbacks only guards against losing work.
+        added: The new callbacks. Each replaces the current ones of its class.
+        default: The default checkpointer, added if nothing else saves. A RunCheckpoint is also added beside other
+            kinds of checkpointer, and then saves only by time and on signals.
         checkpointing: The Trainer's `enable_checkpointing`.
     """
     replaced = {type(own) for own in current if type(own).__name__ != "Callback"}

@@ -30,12 +30,12 @@ def _details(bar: Bar) -> str:
 
 
 class Display:
-    """Lives in the caller's process, and shows what the `Reporter` of rank 0 emits. `inform` takes plain texts."""
+    """Shows, in the caller's process, what the `Reporter` of rank 0 emits. Plain messages go to `inform`."""
 
     def __init__(self, inform: Callable[[str], object]) -> None:
         self._inform = inform
         self.lines = 0
-        """Those of the bar that is on the terminal now."""
+        """The number of lines that the bar takes on the terminal now."""
         self.in_line = False
         """Whether other output has left a line unfinished."""
         self.drawing = False
@@ -60,7 +60,7 @@ class Display:
             print(f"{event.title}  {_details(event)}", flush=True)
 
     def make_way(self, text: str) -> None:
-        """Erase the bar before other `text` is written. It is gone until its next event, which spares a prompt."""
+        """Erase the bar before other `text` is written. It stays away until its next event, so a prompt survives."""
         if text and not self.drawing and os.getpid() == self.owner:
             self._replace("")
             self.in_line = text[-1:] not in ("\n", b"\n")

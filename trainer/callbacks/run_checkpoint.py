@@ -63,7 +63,7 @@ class RunCheckpoint(Checkpoint):
     """Where it saves if the run folder cannot be written to: beside the files of the user's own callback."""
     current_score: float | None = None
     save_top_k = 1
-    """Loggers that upload checkpoints read these two, as they would of a ModelCheckpoint."""
+    """Loggers that upload checkpoints read this and `current_score`, as they would on a ModelCheckpoint."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class RunCheckpoint(Checkpoint):
         """The constraints' logged values at the best checkpoint. None if only its file has them."""
         self._validated_step = -1
         self._before: dict[str, Any] = {}
-        """The metrics before that validation. A constraint that it gave no weight still has its old value there."""
+        """The metrics before the latest validation, to spot the constraints that it did not measure."""
 
     @property
     def best_model_path(self) -> str:
@@ -159,7 +159,7 @@ class RunCheckpoint(Checkpoint):
         return float(metrics[name]) if name in metrics and math.isfinite(metrics[name]) else None
 
     def _constraint_values(self, trainer: Any) -> dict[str, float] | None:
-        """Those that the present weights are judged by. None if they would be from an earlier validation."""
+        """The constraint values that the current weights are judged by. None if their validation is out of date."""
         names = [label for own in multipliers.find(trainer.lightning_module).values() for label in own.labels("value")]
         if not names:
             return {}
@@ -182,13 +182,13 @@ class RunCheckpoint(Checkpoint):
             return score is not None or bool(values)
         if values and self._best_values is None:
             self._best_values = schema.unpack(files.read(self.best_model_path), None).get("callback_metrics", {})
-        if self._best_values:  # an entry that was not measured then counts as it is first found
+        if self._best_values:  # a training entry that the best lacks takes its first measured value
             self._best_values = {k: v for k, v in values.items() if k.startswith("train/")} | self._best_values
         ours, best = rank(score, values), rank(self.best_model_score, self._best_values or {})
         return ours < best or (ours == best and score is None)
 
     def note_on_best(self, model: nn.Module) -> str | None:
-        """For the user, if the best checkpoint breaks a constraint of `model`."""
+        """A message for the user if the best checkpoint breaks a constraint of `model`, or else None."""
         entries = standing.standings(model, self._best_values or {})
         if not standing.violation(entries):
             return None
@@ -202,7 +202,7 @@ class RunCheckpoint(Checkpoint):
         return self._save(trainer, score, None if score is None else self._constraint_values(trainer))
 
     def _save(self, trainer: Any, score: float | None, values: dict[str, float] | None) -> str:
-        """With constraint `values` of None, the checkpoint cannot become the best."""
+        """Save a checkpoint and return its path. If the constraint `values` are None, it cannot become the best."""
         world, step = trainer.strategy.world, trainer.global_step
         storage = trainer.storage
         with world.heartbeat.during(Phase.CHECKPOINT):
@@ -234,7 +234,7 @@ class RunCheckpoint(Checkpoint):
         return not locations.exists(os.path.join(self.dirpath, name))
 
     def _tidy(self, trainer: Any, path: str, outdated: set[str], score: float | None) -> None:
-        """On rank 0, once `path` is whole."""
+        """On rank 0, once `path` is written: link `last.ckpt`, remove `outdated` files, and tell the loggers."""
         if self.every_epoch and trainer.storage.plugin is None:
             trainer.storage.link(path, self.last_model_path)
         for name in outdated:

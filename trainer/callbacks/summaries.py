@@ -32,11 +32,11 @@ def opening(
 
     Args:
         command: Such as "fit".
-        settings: The Trainer's.
-        strategy: As it is set up in this rank.
-        devices: Those of all ranks.
+        settings: The Trainer's settings.
+        strategy: This rank's strategy.
+        devices: The devices of all ranks.
         batch: The size of a global batch, if it is known.
-        seed: The run's.
+        seed: The run's seed.
     """
     names = [str(device) for device in devices]
     where = f"{len(names)} × cpu" if names[0] == "cpu" and len(names) > 1 else ", ".join(dict.fromkeys(names))
@@ -61,9 +61,9 @@ def ending(
     """A fit's last lines.
 
     Args:
-        step: Where it ended.
+        step: The final step.
         metrics: The final `callback_metrics`.
-        constraints: A line on each.
+        constraints: One line of text for each constraint.
         seconds: Each rank's `seconds_spent`.
         folder: The run folder.
     """

@@ -15,7 +15,7 @@ class _OthersFailed(Exception):
 
 
 class Saving:
-    """The save of `path`, which begins with each rank's own `work`. `is_done` says if rank 0 has ended it."""
+    """A background save of `path`. It starts this rank's `work`. `is_done` tells whether rank 0 has committed it."""
 
     def __init__(self, path: str, work: Callable[[], object], is_done: Callable[[], bool] = lambda: True) -> None:
         self._path, self._is_done = path, is_done
@@ -26,7 +26,7 @@ class Saving:
         self.then(work)
 
     def then(self, work: Callable[[], object]) -> None:
-        """Do `work` after all that came before, unless some of that failed."""
+        """Queue `work` in a thread, after all earlier work. It is skipped if any of that failed."""
 
         def run(before: list[threading.Thread]) -> None:
             for thread in before:
@@ -41,13 +41,13 @@ class Saving:
         self._threads[-1].start()
 
     def others_have_written(self, seconds: float) -> bool:
-        """Whether `finish` has found, within so many `seconds`, that every rank's own work is done."""
+        """Wait up to `seconds` for `finish` to find that every rank has written its part. Raises if one failed."""
         if self._settled.wait(seconds) and self._failed:
             raise _OthersFailed
         return self._settled.is_set()
 
     def finish(self, world: World) -> None:
-        """A collective of `world`: wait for all of it. If any rank has failed, all raise."""
+        """A collective of `world`: wait for all queued work. If any rank has failed, all raise."""
         self._threads[0].join()
         problems = world.gather(self._problem(), _TAG)
         self._failed = any(problems)
@@ -64,7 +64,7 @@ class Saving:
         return None if self._error is None else str(self._error) or type(self._error).__name__
 
     def wait_alone(self) -> None:
-        """After an error of the run: give the save a while to end, before the job is ended."""
+        """Wait a limited time for the save, with no collective. For a run that has failed and is about to end."""
         self._threads[-1].join(_SECONDS_AFTER_AN_ERROR)
         for _ in range(int(10 * _SECONDS_AFTER_AN_ERROR)):
             if self._error is not None or self._threads[-1].is_alive() or self._is_done():

@@ -17,7 +17,7 @@ BASE = "base"
 
 
 def _fingerprints(tensors: Mapping[str, Tensor], world: World) -> dict[str, int]:
-    """A collective. They do not depend on how the tensors are sharded."""
+    """A collective: the fingerprint of each of `tensors`. It does not depend on how the tensor is sharded."""
     sums = world.reduce(
         {name: fingerprint(own) for name, own in tensors.items()},
         lambda parts: {name: sum(theirs[name] for theirs in parts) for name in tensors},
@@ -38,7 +38,7 @@ def as_built(model: nn.Module, restored: Collection[str], world: World) -> dict[
 
 
 def leave_out(checkpoint: dict[str, Any], built: Mapping[str, int], world: World) -> None:
-    """A collective of `world`: take the weights out of `checkpoint` that are still as they were `built`."""
+    """A collective of `world`: remove from `checkpoint` the weights whose fingerprints still match `built`."""
     weights = checkpoint.get("state_dict", {})
     names = world.broadcast([name for name in built if name in weights], tag="the comparison of the base")
     now = _fingerprints({name: weights[name] for name in names}, world)
@@ -53,7 +53,7 @@ def left_out(checkpoint: Mapping[str, Any]) -> dict[str, int]:
 
 
 def fill_in(checkpoint: dict[str, Any], model: nn.Module, source: str) -> None:
-    """Put the weights of `model` where `checkpoint`, from `source`, has left them out, so that it seems whole."""
+    """Complete `checkpoint`, read from `source`, by taking the weights that it left out from `model`."""
     own, base = _parameters(model), left_out(checkpoint)
     if lacking := [name for name in base if name not in own]:
         raise ConfigError(f"{source} is for another base model, which has {listed(lacking)}. Build it as it was then.")

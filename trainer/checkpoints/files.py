@@ -25,7 +25,7 @@ _COPIED_BYTES = 1 << 18
 
 
 class Missing(ConfigError, FileNotFoundError):
-    """There is no such file. Scripts catch the second base to start afresh."""
+    """The checkpoint does not exist. It is also a FileNotFoundError, which scripts catch to start afresh."""
 
 
 def _sealed_file(path: FilePath) -> str:
@@ -38,7 +38,7 @@ def is_checkpoint(path: FilePath) -> bool:
 
 
 def verify(path: FilePath, parts: slice = slice(None)) -> None:
-    """Raise unless `path` is whole. Of a sharded checkpoint, it checks the index and these `parts`."""
+    """Raise if `path` is missing or damaged. For a sharded checkpoint, only the index and these `parts` are checked."""
     if not is_checkpoint(path):
         if any(name.endswith(".part") for name in locations.names_in(path)):
             raise Damaged.at(path, f"it has no `{sharded.INDEX}`")
@@ -96,15 +96,15 @@ def read_as_saved(
 def read(
     path: FilePath, weights_only: bool | None = True, needs_hyperparameters: bool = True, check: Check = verify
 ) -> dict[str, Any]:
-    """The checkpoint at `path`, after a `check` and with its types back. `weights_only` is that of `torch.load`.
+    """The checkpoint at `path`, after a `check` and with its types restored. `weights_only` goes to `torch.load`.
 
-    Unless the caller `needs_hyperparameters`, those that are Python objects are left out, and no reason to refuse it.
+    Without `needs_hyperparameters`, hyperparameters that are Python objects are dropped instead of causing an error.
     """
     return decoded(read_as_saved(path, weights_only, needs_hyperparameters, check), path)
 
 
 def decoded(checkpoint: Any, path: FilePath) -> dict[str, Any]:
-    """A `checkpoint` as it was loaded from `path`, checked and with its types back."""
+    """Check the format of `checkpoint`, which was loaded from `path`, and restore its values' types."""
     if not isinstance(checkpoint, dict) or not schema.holds(checkpoint, "weights"):
         raise ConfigError(
             f"{path} is not a checkpoint: it has no `state_dict`. Load bare weights with `load_state_dict`."
@@ -118,7 +118,7 @@ def decoded(checkpoint: Any, path: FilePath) -> dict[str, Any]:
 
 
 def link(source: str, target: str) -> None:
-    """Make `target` the same file as its neighbour `source`, at no cost in space.
+    """Make `target` a hard link to `source`, which is in the same folder.
 
     A small file is copied, so that damage to one leaves the other. So is a file where there are no hard links.
     """
@@ -163,10 +163,10 @@ def newest_whole(
 
     Args:
         folders: Where to look.
-        for_training: Pass over those that hold only weights.
-        run: Pass over those that this run did not write.
-        since: Pass over those saved before this time, in ns.
-        check: Raises for one that is damaged.
+        for_training: Skip checkpoints that hold only weights.
+        run: Skip checkpoints that the run with this id did not write.
+        since: Skip checkpoints saved before this time, in ns.
+        check: Raises for a damaged checkpoint.
     """
     problems = []
     for saved, path in newest_first(folders):

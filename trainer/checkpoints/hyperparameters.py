@@ -17,7 +17,7 @@ _KEY = "hyper_parameters"
 def entries(owner: Any, as_objects: bool) -> dict[str, Any]:
     """The hyperparameters of `owner`, a model or a data module, under Lightning's keys.
 
-    If they are to be saved `as_objects`, a config also has its class there, from which Lightning builds it again.
+    With `as_objects`, the class of a DictConfig is saved too, so that Lightning can rebuild it.
     """
     if owner is None or not owner.hparams:
         return {}

@@ -52,7 +52,7 @@ def header(progress: Progress) -> dict[str, Any]:
 
 
 def progress_in_loop(loop: Mapping[str, Any]) -> Progress:
-    """Where a fit stands whose `fit_loop` has the state `loop`."""
+    """The progress of a fit, from `loop`, the state dict of Lightning's `fit_loop`."""
     automatic = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
     steps = max(
         own["total"]["completed"] for own in (automatic, loop["epoch_loop.manual_optimization.optim_step_progress"])
@@ -61,7 +61,7 @@ def progress_in_loop(loop: Mapping[str, Any]) -> Progress:
 
 
 def progress_of(checkpoint: Mapping[str, Any]) -> Progress:
-    """Where a checkpoint that Lightning wrote stands."""
+    """The progress that a `checkpoint` written by Lightning records."""
     loop = checkpoint.get("loops", {}).get("fit_loop")
     progress = Progress(epoch=checkpoint.get("epoch", 0), step=checkpoint.get("global_step", 0))
     if loop is not None:

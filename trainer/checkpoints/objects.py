@@ -15,7 +15,10 @@ _THEIR_TYPES = ("hparams_type", "datamodule_hparams_type")
 
 
 class _Pickler(pickle.Pickler):
-    """A rank got the script's classes and functions by value, and pickle must find them under their names."""
+    """A pickler that first adds the script's classes and functions to `__main__`.
+
+    A rank received them by value, but pickle looks them up by name.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         by_name = isinstance(value, type | FunctionType) and value.__qualname__.isidentifier()
@@ -58,7 +61,7 @@ class _Placeholder:
 
 
 class _MappingPlaceholder(_Placeholder):
-    """For a subclass of dict, which torch fills only if it is a plain one. The mark is what gives it away."""
+    """The placeholder for a dict subclass. torch fills only plain dicts, so it builds one, with a marker entry."""
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         return OrderedDict({_Placeholder: _Placeholder})
@@ -78,7 +81,7 @@ def _has_placeholder(value: Any) -> bool:
 
 
 def load_with_placeholders(path: str) -> Any:
-    """The file `path`, from torch's safe reader, which builds a placeholder for each object. None if it cannot."""
+    """Load `path` with `weights_only=True`, with a placeholder for each Python object. None if that fails."""
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     try:
         with torch.serialization.safe_globals([(_placeholder_for(name), name) for name in names]):

@@ -55,13 +55,13 @@ def _manifest_if_any(path: str) -> dict[str, Any]:
 
 
 def saved_seeds(path: str) -> tuple[int, int] | None:
-    """The seeds of the noise and of the set-up in the job that began the folder `path`, if one did."""
+    """The noise seed and the set-up seed of the job that began the folder `path`. None for a new folder."""
     manifest = _manifest_if_any(path)
     return (manifest["seed"], manifest.get("setup_seed", manifest["seed"])) if manifest else None
 
 
 def saved_version(path: str) -> int:
-    """The format of the folder `path`. A folder keeps its own until it is overwritten."""
+    """The format version of the folder `path`. A folder keeps its version until it is overwritten."""
     return int(_manifest_if_any(path).get("version", VERSION))
 
 
@@ -85,7 +85,7 @@ def locked(path: str) -> Iterator[None]:
 
 
 class Contents:
-    """Which batches the shards in one loader's `folder` hold. It takes 20 bytes for each."""
+    """An index of the batches in the shards of one loader's `folder`. It takes 20 bytes a batch."""
 
     def __init__(self, folder: Path) -> None:
         lists = [path for path in sorted(folder.glob("*.json")) if path.with_suffix(".pt").exists()]
@@ -100,7 +100,7 @@ class Contents:
         self.inputs = np.concatenate(inputs)[order]
         self.homes = np.repeat(np.arange(len(lists), dtype=np.int32), [len(own) for own in indices[1:]])[order]
         self.witnesses = set(firsts.values())
-        """A batch of each job that has written here."""
+        """The index of one batch from each job that has written here."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -111,7 +111,7 @@ class Contents:
         return position if position < len(self) and self.indices[position] == index else None
 
     def load(self, home: int) -> dict[int, Encoded]:
-        """The shard with the number `home`, checked."""
+        """Verify and load shard number `home`."""
         try:
             files.verify(self.shards[home])
         except seals.Damaged:
@@ -120,7 +120,7 @@ class Contents:
 
 
 def _record_of(shard: Path) -> dict[str, Any]:
-    """Version 1 kept none."""
+    """The `.inputs` record of `shard`: its job and its input fingerprints. Empty for version 1, which kept none."""
     path = shard.with_suffix(".inputs")
     return json.loads(path.read_text()) if path.exists() else {}
 
@@ -141,12 +141,12 @@ class Folder:
         self.writers: list[ShardWriter] = []
         earlier = self._claim(overwrite) if world.rank == 0 else {}
         self.job = world.broadcast(os.urandom(6).hex())
-        """Tells this job's shards from those of earlier ones."""
+        """A random id that tells this job's shards from those of earlier jobs."""
         self.doubtful = world.broadcast(earlier.get("settings", manifest["settings"]) != manifest["settings"])
         """Whether the model's arguments have changed, so that every batch must be predicted again to be trusted."""
 
     def _claim(self, overwrite: bool) -> dict[str, Any]:
-        """Returns the manifest of the predictions that stay."""
+        """Check or clear the folder's earlier predictions. Returns their manifest if they are kept."""
         earlier, loaders = _manifest_if_any(str(self.path)), list(self.path.glob("loader[0-9]*/"))
         if earlier and overwrite:  # first, so that no kill can leave old shards under a manifest that fits them
             atomic.write_json(self.path / _MANIFEST, self.manifest | {"identity": {}})
@@ -182,12 +182,12 @@ class Folder:
         return self.writers[-1]
 
     def refuse(self, cause: str) -> NoReturn:
-        """Raise, since the folder is not this job's, for this `cause`. What the job has added to it will be removed."""
+        """Raise because the folder does not match this job, naming `cause`. The next job removes this one's shards."""
         (self.path / f".rejected-{self.job}").touch()
         raise ConfigError(f"{self.path} was written with {cause}. {_WAY_OUT}")
 
     def finish(self) -> None:
-        """Mark the folder as whole."""
+        """Check the counts of batches, and mark the folder as complete."""
         everyone = self.world.gather_shares(
             [(own.reused, own.written) for own in self.writers], "the end of a prediction"
         )
@@ -206,7 +206,7 @@ class Folder:
 
 
 def _own_copy(node: Any) -> Any:
-    """On the host, and not a view, which would save all of the tensor that it looks into."""
+    """`node` with each tensor copied to the host. Saving a view would save its whole storage."""
     return tree.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), node)
 
 
@@ -230,7 +230,7 @@ class ShardWriter:
         self.folder, self.done, self.job = folder, done, job
         self.written = self.reused = 0
         self.first_size = 0
-        """The samples in this rank's first batch."""
+        """The number of samples in this rank's first batch."""
         self._begin_shard()
 
     def _begin_shard(self) -> None:
@@ -239,7 +239,7 @@ class ShardWriter:
         self.bytes, self.since = 0, time.monotonic()
 
     def had_other_inputs(self, position: int, inputs: int) -> bool:
-        """Whether the batch at `position` in `done` is known to come from another fingerprint than `inputs`."""
+        """Whether the batch at `position` in `done` has a recorded fingerprint that differs from `inputs`."""
         return self.done.inputs[position] not in (_UNKNOWN, inputs)
 
     def add(self, index: int, output: Any, inputs: int) -> None:
@@ -271,7 +271,7 @@ class Predictions(Sequence[Any]):
 
     def __init__(self, folder: Path, count: int, first_size: int | None) -> None:
         self.first_size = first_size
-        """The samples in the first batch. Version 1 did not record it."""
+        """The number of samples in the first batch. Version 1 did not record it."""
         self._contents = Contents(folder)
         if len(self._contents) != count:
             raise ConfigError(
@@ -293,7 +293,7 @@ class Predictions(Sequence[Any]):
         return _decoded(shard[int(self._contents.indices[position])])
 
     def __iter__(self) -> Iterator[Any]:
-        """It lets go of each shard after its last batch, so that memory stays flat."""
+        """Yield the outputs in order, freeing each shard after its last batch so that memory stays flat."""
         shards: dict[int, dict[int, Encoded]] = {}
         for index, home in zip(map(int, self._contents.indices), map(int, self._contents.homes), strict=True):
             if home not in shards:

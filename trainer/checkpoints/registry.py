@@ -1,4 +1,4 @@
-"""The one list of a run's stateful parts. It serves checkpoints, a second fit, and the way back to the caller."""
+"""The registry of a run's stateful parts, used for checkpoints, a second fit, and syncing back to the caller."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from instep.strategies import tree
 from instep.strategies.distributed.world import World
 
 State = dict[str, Any]
-"""What some parts hold, by their names."""
+"""The states of some parts, by part name."""
 
 _TAG = "the saving of the state"
 
@@ -30,7 +30,7 @@ class Kind(Enum):
     TRAINING = auto()
     """The optimisers, and all else that exists only during a fit. Restored last."""
     LOG_FILES = auto()
-    """How far each `metrics.csv` has come."""
+    """The number of rows in each `metrics.csv`."""
     RESULTS = auto()
     """What the Trainer shows after a run, such as its history. No checkpoint holds it."""
 
@@ -65,7 +65,7 @@ class StateRegistry:
 
         Args:
             name: Its key in a `State`.
-            kind: Decides where it goes.
+            kind: Decides when it is saved and restored.
             save: Returns its state. It is called on every rank, so it may be a collective.
             load: Takes that state.
             per_share: Whether it differs between ranks. `load` then gets a list, with each share's state.
@@ -73,7 +73,7 @@ class StateRegistry:
         self._parts[name] = _Part(kind, save, load, per_share)
 
     def save(self, *kinds: Kind, everywhere: bool = True) -> State:
-        """A collective: the state of all parts of these `kinds`. Unless `everywhere`, only rank 0 has all shares'."""
+        """A collective: the state of the parts of these `kinds`. Without `everywhere`, only rank 0 gets all shares."""
         state = {name: part.save() for name, part in self._parts.items() if part.kind in kinds}
         if own := {name: value for name, value in state.items() if self._parts[name].per_share}:
             world, own = self._world, tree.to_device(own, torch.device("cpu"))
@@ -102,11 +102,14 @@ class Resume:
     """Where it came from, for the user."""
 
     def restore(self) -> None:
-        """Load what had to wait for the optimisers."""
+        """Load the training state and the log positions. The optimisers must exist by now."""
         self.registry.load(self.state, Kind.TRAINING, Kind.LOG_FILES)
 
     def restore_again(self) -> None:
-        """Load it again. In mid-epoch `on_train_epoch_start` runs a second time, and may overwrite restored state."""
+        """Load it again, with the callbacks' state: a mid-epoch resume reruns `on_train_epoch_start`.
+
+        That hook may have overwritten what was restored.
+        """
         self.registry.load(self.state, Kind.TRAINING, Kind.LOG_FILES, Kind.CALLBACKS)
 
     def release(self) -> None:

@@ -20,7 +20,7 @@ def tolerance_of(precision: str, device: torch.device) -> float:
 
 
 def differences(one: Any, other: Any, tolerance: float, at: Location = ()) -> Iterator[Location]:
-    """The places, from `at`, where the encoded outputs `one` and `other` differ beyond `tolerance` and rounding."""
+    """The paths, under `at`, where the encoded outputs `one` and `other` differ beyond `tolerance` and rounding."""
     parts, others = tree.children(one), tree.children(other)
     if parts is not None and others is not None and parts.keys() == others.keys():
         for key in parts:

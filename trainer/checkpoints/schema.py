@@ -151,7 +151,7 @@ ENTRIES = {
 
 
 def pack(state: State, progress: Progress, datamodule: object) -> dict[str, Any]:
-    """Lay `state` out as a checkpoint. Lightning's counters come from `progress`, and a key from `datamodule`."""
+    """Lay `state` out as a checkpoint. `progress` gives Lightning's counters. `datamodule` is keyed by its class."""
     checkpoint = lightning_counters.header(progress)
     for name, value in state.items():
         if name == "datamodule":
@@ -170,7 +170,7 @@ def pack(state: State, progress: Progress, datamodule: object) -> dict[str, Any]
 
 
 def unpack(checkpoint: Mapping[str, Any], datamodule: object) -> State:
-    """The parts that a `checkpoint` of ours or of Lightning's holds, that of `datamodule` among them."""
+    """The state in an instep or Lightning `checkpoint`, including the state of `datamodule`."""
     state: State = {"csv_rows": {}}  # with no counts, the files are cut by step
     for name, ((*parents, key), _, decode) in ENTRIES.items():
         home = checkpoint.get(KEY, {}) if parents else checkpoint

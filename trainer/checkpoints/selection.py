@@ -27,7 +27,7 @@ def folders(trainer: Any) -> list[str]:
 
 
 def give_default_folder(trainer: Any) -> None:
-    """A ModelCheckpoint that was given no folder saves where instep does, so that "last" finds its files again."""
+    """Point each ModelCheckpoint that has no `dirpath` at instep's folder, so that "last" finds its files."""
     for callback in () if trainer.conventions.versioned_folders else trainer.checkpoint_callbacks:
         if lightning_compat.is_callback(callback, "ModelCheckpoint") and callback.dirpath is None:
             callback.dirpath = folders(trainer)[0]
@@ -39,7 +39,7 @@ def holds(trainer: Any, path: atomic.FilePath) -> bool:
 
 
 def follow_move(trainer: Any, states: Mapping[str, Any]) -> None:
-    """A ModelCheckpoint's state names its files in full. Point those in `states` at the folder that `trainer` has."""
+    """Point the absolute paths in ModelCheckpoint `states` at the folders of `trainer`, in case the run has moved."""
     for callback in trainer.checkpoint_callbacks:
         state = states.get(callback.state_key)
         if lightning_compat.is_callback(callback, "ModelCheckpoint") and state and state.get("dirpath"):
@@ -52,9 +52,9 @@ def follow_move(trainer: Any, states: Mapping[str, Any]) -> None:
 def find(
     places: Sequence[str], which: str, for_training: bool, run: str | None, check: files.Check = files.verify
 ) -> str | None:
-    """The checkpoint in the folders `places` that is `which`: "last", or "best" as the newest one remembers it.
+    """Find `which` checkpoint in the folders `places`: "last", or "best" as the newest checkpoint records it.
 
-    It must be one to train on from if it is `for_training`, and must be of `run` unless that is None. `check`
+    With `for_training`, "last" skips weights-only files. Unless `run` is None, it must be from that run. `check`
     raises for one that is damaged.
     """
     newest = files.newest_whole(places, for_training and which == "last", run, check=check)

@@ -32,11 +32,11 @@ PLAINED = "plained"
 _ENUM_KEY = "enum key"
 _AS_IS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict, Counter)}
-"""Those with which a `defaultdict` is turned back."""
+"""The `default_factory` types with which a `defaultdict` can be restored."""
 
 
 def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
-    """`value`, which lies `at` some place, as plain values. Adds to `notes`. What cannot be plain becomes None."""
+    """`value`, found at the path `at`, as plain values. Conversions are added to `notes`. Other objects become None."""
     kind = type(value)
     if kind in _AS_IS or kind in torch.serialization.get_safe_globals():
         return value
@@ -102,7 +102,7 @@ def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
 
 
 def for_file(notes: list[Note]) -> list[Note]:
-    """Those of `notes` that `decode` has a use for."""
+    """The `notes` that `decode` needs, which are the ones to save."""
     return [note for note in notes if note[1] != PLAINED]
 
 

@@ -50,7 +50,7 @@ _SECONDS_TO_SHOW = 60.0  # a network file system may be slow to show what anothe
 
 
 def is_sharded(path: str) -> bool:
-    """Whether `path` is such a folder."""
+    """Whether `path` is the folder of a sharded checkpoint."""
     return locations.is_file(f"{path}/{INDEX}")
 
 
@@ -62,9 +62,9 @@ def _goes_to_a_part(at: tree.Place, value: Any) -> bool:
 
 
 class Save:
-    """A collective of `world`: agree on who writes what of `checkpoint`, which is to lie at `path`.
+    """One sharded save of `checkpoint` to `path`. Its constructor, a collective of `world`, settles who writes what.
 
-    Then each rank calls `write_part`, and rank 0 `commit`. With `copies`, training may go on in between.
+    Each rank then calls `write_part`, and rank 0 `commit`. `copies` copies the tensors, so that training can go on.
     """
 
     def __init__(self, checkpoint: dict[str, Any], path: str, world: World, copies: bool) -> None:
@@ -95,9 +95,9 @@ class Save:
             entry["pieces"] = [(number[rank], *rest) for rank, *rest in entry["pieces"]]
         parts = [(name, sizes[rank] + seals.SEAL_BYTES) for rank, name in names.items()]
         self.shards = {"stamp": stamp, "parts": parts, "tensors": table}
-        """On rank 0. Another rank knows only of its own pieces."""
+        """The table of pieces for the index. It is complete only on rank 0: other ranks list just their own."""
         self.rest = tree.replaced(checkpoint, lambda at, own: None if at in found else own)
-        """What goes into the index."""
+        """The checkpoint without its large tensors, which goes into the index."""
 
     def write_part(self) -> None:
         """Write this rank's pieces."""
@@ -111,7 +111,7 @@ class Save:
     def commit(self, index: bytes, others_have_written: Callable[[float], bool]) -> None:
         """Wait for all parts, and make them a checkpoint with this `index`.
 
-        `others_have_written` waits for up to so many seconds to say that. It raises if they have failed.
+        `others_have_written` waits up to the given seconds for all ranks to report success. It raises if one failed.
         """
         try:
             deadline, pause = math.inf, 0.01
@@ -138,7 +138,7 @@ class Save:
 
 
 def _outline(tensor: Any) -> tuple[Any, ...]:
-    """What the ranks must agree on. The last is empty for a tensor that is no shard."""
+    """The shape, dtype and placements of a DTensor, on which the ranks must agree. `("",)` for anything else."""
     return (tuple(tensor.shape), tensor.dtype, str(tensor.placements)) if isinstance(tensor, DTensor) else ("",)
 
 
@@ -180,7 +180,7 @@ def _publish(folder: str, path: str, index: bytes, parts: Sequence[str]) -> None
 
 
 def link(source: str, target: str, written: bytes) -> None:
-    """Make `target` the same checkpoint as its neighbour `source`, whose index this process has `written`.
+    """Make `target` the same checkpoint as `source`, in the same folder. `written` is the bytes of its index.
 
     The parts are hard links. Where there are none, the new index points into `source`.
     """
@@ -202,7 +202,7 @@ def link(source: str, target: str, written: bytes) -> None:
 
 
 def _parts(path: str, shards: Mapping[str, Any]) -> list[str]:
-    """Their paths. An index may point to a neighbour of its folder, and no further."""
+    """The paths of a checkpoint's parts. An index may point into a sibling of its folder, and nowhere else."""
     found = []
     for name, _ in shards["parts"]:
         *outside, last = name.split("/")
@@ -235,7 +235,7 @@ def with_tensors(checkpoint: dict[str, Any], path: str) -> dict[str, Any]:
 
 
 def _read(pieces: Sequence[Any], dtype: torch.dtype, region: regions.Region) -> Tensor:
-    """Of each piece, only the rows that lie in `region` are read."""
+    """Assemble `region` of a tensor from its `pieces`, reading only the rows that lie in it."""
     values = torch.empty(regions.sizes_of(region), dtype=dtype, device="cpu")
     for part, offset, starts, sizes in pieces:
         common = [(max(a.start, b), min(a.stop, b + n)) for a, b, n in zip(region, starts, sizes, strict=True)]

@@ -41,19 +41,19 @@ class Storage:
         self._checked: set[tuple[str, int]] = set()
         self._saving: Saving | None = None
         self._indexes: dict[str, bytes] = {}
-        """Those of the sharded saves since the latest `saving`, by their paths."""
+        """The index bytes of each sharded save since the latest `saving`, by path."""
         self.plugin = plugin
         self._saves_objects = saves_objects
         self._named: set[str] = set()
 
     def any_plugin(self) -> Any:
-        """The user's, or else Lightning's default."""
+        """The user's CheckpointIO plugin, or else Lightning's default."""
         return self.plugin or TorchCheckpointIO()
 
     # Reading.
 
     def begin_call(self) -> None:
-        """A call checks each checkpoint once, however often it opens it."""
+        """Forget which checkpoints were verified. A Trainer call verifies each once, however often it opens it."""
         self._checked = set()
 
     def verify(self, path: str) -> None:
@@ -75,7 +75,7 @@ class Storage:
                 raise seals.Damaged(problem)
 
     def checked(self, path: FilePath) -> str:
-        """`path` in full. Raises unless it is a whole checkpoint, where that can be told without a plugin."""
+        """The absolute `path`. Raises if the checkpoint is missing or damaged, unless a plugin is to read it."""
         if self.plugin is None:
             self.verify(locations.full(path))
         return locations.full(path)
@@ -91,7 +91,7 @@ class Storage:
 
     @contextmanager
     def saving(self, in_background: bool, trainable_only: bool) -> Iterator[None]:
-        """A context in which saves are `in_background`, and hold the `trainable_only` weights, if those are set."""
+        """A context that sets `in_background` and `trainable_only` for the saves made in it."""
         self.in_background, self.trainable_only = in_background and self.plugin is None, trainable_only
         self._indexes = {}
         try:
@@ -132,7 +132,7 @@ class Storage:
             self.wait(world)
 
     def link(self, source: str, target: str) -> None:
-        """Make `target` the same checkpoint as its neighbour `source`, the latest that rank 0 has written."""
+        """Make `target` the same checkpoint as `source`, which rank 0 has just written in the same folder."""
         index = self._indexes.pop(locations.full(source), None)
         files.link(source, target) if index is None else sharded.link(source, target, index)
 
@@ -174,7 +174,7 @@ class Storage:
         return encoded
 
     def _as_it_is(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Without the hyperparameters that cannot be pickled."""
+        """`checkpoint` with its objects kept, except for the hyperparameters that cannot be pickled."""
         kept = dict(checkpoint)
         for key in [key for key in objects.HYPERPARAMETERS if isinstance(kept.get(key), dict)]:
             lost = [name for name, value in kept[key].items() if not objects.can_be_saved(value)]
@@ -205,7 +205,7 @@ class Storage:
 
 
 def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """With its weights and the optimisers' state off the devices. A tied weight stays one tensor."""
+    """`checkpoint` with its weights and optimiser state moved to the host. A tied weight stays one tensor."""
     moved: dict[object, Tensor] = {}
 
     def move(at: tree.Place, value: Any) -> Any:
@@ -223,7 +223,7 @@ def _pass_again(name: object) -> str:
 
 
 def _loses_type(at: serialization.Location, kind: str, model: Any, datamodule: Any) -> bool:
-    """A Trainer turns values back by their notes. Lightning's `load_from_checkpoint` knows nothing of those."""
+    """Whether the value `at` this path stays plain under Lightning's `load_from_checkpoint`, which ignores notes."""
     if at[0] in _READ_BY_THE_TRAINER:
         return False
     if at[0] == "hyper_parameters" and kind != serialization.PLAINED:

@@ -13,22 +13,22 @@ from instep.strategies.regions import Region, everything
 
 @dataclass
 class _Source:
-    """Shared by a tensor and its aliases."""
+    """Where the values come from. A tensor and its aliases share one."""
 
     read: Callable[[Region], Tensor]
     kept: Tensor | None = None
-    """All values, once they may have been changed."""
+    """The full tensor, cached from the first use that could modify it."""
 
 
 class StoredTensor(Tensor):
-    """Stands for a tensor on the host. Plain slices read just their region, and any other use reads all of it."""
+    """A lazily read CPU tensor. Plain slices read just their region, and any other use reads all of it."""
 
     _source: _Source
     __torch_function__ = tracing_compat.NO_TORCH_FUNCTION
 
     @classmethod
     def of(cls, shape: Sequence[int], dtype: torch.dtype, read: Callable[[Region], Tensor]) -> Self:
-        """One of this `shape` and `dtype`. `read` returns a new tensor with the values of a region."""
+        """A lazy tensor of this `shape` and `dtype`. `read` returns a new tensor with the values of a region."""
         return cls._from(shape, dtype, _Source(read))
 
     @classmethod
@@ -42,7 +42,7 @@ class StoredTensor(Tensor):
         return self._source.read(everything(self)) if self._source.kept is None else self._source.kept
 
     def reference(self) -> Tensor:
-        """A copy that another process of this machine can get by pickle, and still without its values."""
+        """A copy that pickles without its values, for another process on this machine to read itself."""
         kept = self._source.kept
         return _Reference.of(self.shape, self.dtype, self._source.read) if kept is None else kept.clone()
 
@@ -98,5 +98,5 @@ class _Reference(StoredTensor):
 
 
 def loaded(tensor: Tensor) -> Tensor:
-    """`tensor` as an ordinary one."""
+    """The values of `tensor` if it is a StoredTensor, or else `tensor` itself."""
     return tensor.load() if isinstance(tensor, StoredTensor) else tensor

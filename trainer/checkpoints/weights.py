@@ -51,7 +51,7 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any], strict: bool, sourc
     ]
     if listed:
         raise ConfigError(f"{source} is for another model ({'; '.join(listed)}). Build the model as it was then.")
-    for key in [key for key, value in own.items() if state.get(key) is value]:  # a base model's, which stay
+    for key in [key for key, value in own.items() if state.get(key) is value]:  # base weights from `fill_in`
         del state[key]
     model.load_state_dict(state, strict=False)
 
@@ -63,7 +63,7 @@ def transformers_configs(model: nn.Module) -> dict[str, str]:
     }
     configs = {}
     for name, own in submodules.outermost(found).items():
-        with suppress(AttributeError, TypeError, ValueError):  # it is not worth a checkpoint
+        with suppress(AttributeError, TypeError, ValueError):  # a bad config must not fail the save
             config: Any = copy.copy(own.config)
             config.architectures = [type(own).__name__.removeprefix("FSDP")]
             config.dtype = next((p.dtype for p in own.parameters() if p.is_floating_point()), None)

@@ -52,7 +52,7 @@ def fit(node: dict[str, Any], target: Callable[..., Any], where: str, words_too:
 
 
 def fitted_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Our own top-level keys of `config` that were in quotes, as what they stand for."""
+    """The top-level keys of `config`, such as `seed`, that were given in quotes, converted to their types."""
     kinds = {"seed": "int", "verify_steps": "int", "overwrite": "bool"}
     quoted = [key for key in kinds if _is_suspect(config.get(key))]
     return {key: _converted(config[key], {kinds[key]}, current_reading().place_of(key)) for key in quoted}
@@ -84,7 +84,7 @@ def _is_suspect(value: Any) -> bool:
 
 
 def _is_no_word(value: Any) -> bool:
-    """A default only hints at an argument's type, so `5fold` may be a word that it takes."""
+    """Whether `value` is clearly not a word. A default only hints at a type, so `5fold` may be a valid string."""
     return isinstance(value, list) or value.strip().lower() in _TRUTH or not re.search("[a-df-z]", value, re.IGNORECASE)
 
 

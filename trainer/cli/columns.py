@@ -23,7 +23,7 @@ class Column:
 
     dtypes: set[np.dtype[Any]] = field(default_factory=set)
     shapes: set[tuple[int, ...]] = field(default_factory=set)
-    """Of single samples. Beyond the first few, only those with another number of axes are noted."""
+    """The shapes of single samples. After the first few, only those with a new number of axes are added."""
 
     def note(self, values: Values) -> None:
         """Take in one batch's `values`."""
@@ -35,19 +35,19 @@ class Column:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """One that holds all values."""
+        """A dtype that holds all values."""
         return np.result_type(*self.dtypes or [np.float32])
 
     @property
     def shape(self) -> tuple[int | None, ...]:
-        """That of a sample, with None for an axis whose length differs."""
+        """The shape of a sample, with None for an axis whose length varies."""
         axes = max(map(len, self.shapes), default=0)
         lengths = zip(*(own for own in self.shapes if len(own) == axes), strict=True)
         return tuple(own[0] if len(set(own)) == 1 and len({*map(len, self.shapes)}) == 1 else None for own in lengths)
 
 
 class Table:
-    """The `wanted` fields of `batches`, or all. It reads them once to learn the columns, and in each iteration."""
+    """The `wanted` fields of `batches`, or all, as a table. It reads them once for the columns, then per iteration."""
 
     def __init__(self, batches: Predictions, wanted: Sequence[str]) -> None:
         self._batches, self._wanted = batches, wanted
@@ -101,7 +101,7 @@ class Table:
             yield name or "output", [_array(own) for own in node.unbind()] if is_nested else _array(node)
 
     def _holds_samples(self, items: Sequence[Any], name: str) -> bool:
-        """`[images, labels]` has fields, and `[boxes, boxes]` has samples."""
+        """Whether the list `items` holds samples, as `[boxes, boxes]` does, and not fields, as `[images, labels]`."""
         if name not in self._lists:
             size = self._batches.first_size
             forms = {(type(own), getattr(own, "dtype", None), getattr(own, "ndim", None)) for own in items}
@@ -115,7 +115,7 @@ class Table:
         return self._lists[name]
 
     def _settle(self, name: str, size: int) -> bool:
-        """For `size` arrays of `size` rows, in a batch of as many. The last batch may be shorter, or the user says."""
+        """Whether `size` arrays of `size` rows are samples. A shorter last batch decides, or else `--field` does."""
         node = self._batches[-1]
         for key in name.split(".") if name else ():
             node = {str(at): part for at, part in (tree.children(node) or {}).items()}.get(key)
@@ -153,7 +153,7 @@ def _stacked(rows: list[np.ndarray]) -> Values:
 
 
 def _aligned(fields: dict[str, Values], number: int) -> dict[str, Values]:
-    """If each field has one value for the whole batch, the batch is one row."""
+    """`fields`, checked to have equal row counts. If each is a single value, the batch becomes one row."""
     lengths = {name: len(own) if isinstance(own, list) or own.ndim else None for name, own in fields.items()}
     if set(lengths.values()) == {None}:
         return {name: np.asarray(own)[None] for name, own in fields.items()}

@@ -73,7 +73,7 @@ def main() -> None:
 
 
 def _dispatch(command: str, arguments: list[str]) -> int:
-    """Returns the exit status."""
+    """Run `command`, and return the exit status."""
     if command == "--version":
         from instep import __version__
 
@@ -115,7 +115,7 @@ def _dispatch(command: str, arguments: list[str]) -> int:
 
 
 def _complete_commands() -> None:
-    """Hydra completes overrides, and must not take the command for one."""
+    """For shell completion: complete the command's name, or hide it from Hydra, which completes the overrides."""
     words = os.environ.get("COMP_LINE", "").split(" ")
     if len(words) == 2 and "query=" in " ".join(sys.argv):
         print(" ".join(name for name in _COMMANDS if name.startswith(words[1])))

@@ -108,14 +108,17 @@ def _read(folder: Path) -> _Run:
 
 
 def _is_detail(name: str, logged: Sequence[str]) -> bool:
-    """A value that another column repeats, or that the curves show better."""
+    """Whether to leave `name` out of the table: another column repeats it, or the curves show it better."""
     bare = name.removesuffix("_step").removesuffix("_epoch")
     of_entry = any(own in name for own in ("/multiplier[", "/met["))
     return of_entry or "/violation" in name or (f"{bare}_epoch" in logged and not name.endswith("_epoch"))
 
 
 def _differing_settings(runs: Sequence[_Run]) -> list[Column]:
-    """From the configs if all have one. Where a class differs, the arguments that only some have are left out."""
+    """A column for each setting that differs, read from the configs if all runs have one.
+
+    Where a class differs, the arguments that only some runs have are left out.
+    """
     from_configs = all(run.config for run in runs)
     everyone = [(run.config or {}) if from_configs or not run.settings else run.settings for run in runs]
     keys = dict.fromkeys(key for own in everyone for key in own)
@@ -135,7 +138,7 @@ def _differing_settings(runs: Sequence[_Run]) -> list[Column]:
 
 
 def _shortened(cells: list[str]) -> list[str]:
-    """Long values keep the part in which they begin to differ."""
+    """`cells`, with long values cut down to the part where they begin to differ."""
     if max(map(len, cells)) <= _LONGEST_CELL:
         return cells
     present = [own for own in cells if own != _ABSENT]
@@ -146,7 +149,7 @@ def _shortened(cells: list[str]) -> list[str]:
 
 
 def _table(names: Column, columns: Sequence[Column]) -> str:
-    """In a terminal, the columns that do not fit follow in a further block."""
+    """The table as text. In a terminal, the columns that do not fit follow in a further block."""
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
 
     def padded(column: Column) -> Column:

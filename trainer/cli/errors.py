@@ -14,7 +14,7 @@ def fail(error: InstepError) -> NoReturn:
 
 
 class Parser(argparse.ArgumentParser):
-    """For the commands that take flags. Its errors are like ours."""
+    """An argument parser that raises ConfigError, so that its errors are reported like all others."""
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See `{self.prog} --help`.")

@@ -57,7 +57,7 @@ def main(command: str, arguments: list[str]) -> bool:
         try:
             hydra.main("pkg://instep.conf", primary, version_base="1.3")(task)()
         except overrides.COMPOSE_ERRORS as error:
-            if invocation.started:  # then it is the user's own
+            if invocation.started:  # then the error comes from the user's code
                 raise
             flags = dict(pairwise(arguments))
             raise config.explain(error, arguments, flags.get("--config-dir") or flags.get("-cd")) from None
@@ -65,7 +65,7 @@ def main(command: str, arguments: list[str]) -> bool:
 
 
 class _Invocation:
-    """One use of a command, which Hydra calls back. A launcher may pickle it, and run the jobs elsewhere."""
+    """One command-line invocation, with Hydra's callbacks. A launcher may pickle it, and run the jobs elsewhere."""
 
     def __init__(self, command: str, held: ExitStack) -> None:
         self.command, self.held = command, held
@@ -79,7 +79,7 @@ class _Invocation:
         return vars(self) | {"held": None}
 
     def prepare(self, composed: DictConfig) -> None:
-        """Settle the folder before Hydra writes its own files there, which must not replace those of another run."""
+        """Choose the run folder before Hydra writes its own files there, which must not replace another run's."""
         sweeps = composed.hydra.mode == RunMode.MULTIRUN
         node = composed.hydra.sweep if sweeps else composed.hydra.run
         try:
@@ -126,7 +126,7 @@ class _Invocation:
         return run.metrics.get(metric)
 
     def _score(self, run: config.Run, metric: str) -> float:
-        """A run that breaks a constraint loses to all that do not, and to those that break theirs by less."""
+        """The sweeper's score: `metric`, or if a constraint is broken, a huge penalty that grows with the violation."""
         from instep.constraints import standing  # it imports torch, which `--help` does without
 
         entries = standing.standings(run.model, run.metrics)
@@ -146,7 +146,7 @@ class _Invocation:
 
 
 def _maximises(sweeper: DictConfig) -> bool:
-    """In the words of Optuna's, Nevergrad's and Ax's sweepers. Any other is taken to minimise."""
+    """Whether an Optuna, Nevergrad or Ax `sweeper` is set to maximise. Any other is taken to minimise."""
     keys = ("direction", "optim.maximize", "ax_config.experiment.minimize")
     direction, maximize, minimize = (OmegaConf.select(sweeper, key) for key in keys)
     return "maximize" in str(direction).lower() or bool(maximize) or minimize is False
@@ -161,14 +161,14 @@ def _stamped_jobs(sweep: Path) -> list[tuple[Path, int]]:
 
 
 def _run_first(arguments: list[str]) -> list[str]:
-    """RUN and its checkpoint may be typed after the overrides. What follows a flag is that flag's value."""
+    """Move RUN and its checkpoint to the front of `arguments`. A word after a flag is that flag's value, and stays."""
     pairs = list(pairwise(["", *arguments]))
     pairs.sort(key=lambda pair: pair[0].startswith("-") or not saved_runs.is_run_argument(pair[1]))
     return [own for _, own in pairs]
 
 
 def _overrides_first(arguments: list[str]) -> list[str]:
-    """Hydra's parser takes the overrides only in one unbroken run."""
+    """Move the overrides to the front of `arguments`, since Hydra's parser takes them only as one unbroken group."""
     found = [own for own in arguments if not own.startswith("-") and ("=" in own or own.startswith("~"))]
     found = [own for own in found if not own.startswith(("install=", "uninstall=", "query="))]
     return found + [own for own in arguments if own not in found]

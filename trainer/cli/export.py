@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _checkpoint_in(source: str, out: Path) -> str | None:
-    """`source` if it is a checkpoint. Of a run folder, the newest one, unless `out` is for predictions."""
+    """The checkpoint to export: `source`, or a run folder's newest. None if `out` asks for predictions."""
     if source.endswith(".ckpt") or files.is_checkpoint(source):
         return source
     if out.suffix.lower() in _OF_PREDICTIONS or (out.suffix[1:].isalpha() and not _is_for_weights(out)):
@@ -88,7 +88,7 @@ def _batches(source: Path, loader: int | None) -> Predictions:
 
 
 def _write_npy(table: Table, file: IO[bytes]) -> None:
-    """One field gives a plain array, and several a structured one."""
+    """Write `table` as .npy: a plain array for one field, and a structured array for several."""
     for name, column in table.columns.items():
         if None in column.shape:
             raise ConfigError(
@@ -132,7 +132,7 @@ def _write_parquet(table: Table, file: IO[bytes]) -> None:
 
 
 def _arrow(values: Values, column: Column) -> Any:
-    """Each axis of a sample becomes a level of lists."""
+    """`values` as an Arrow array, with one level of lists for each axis of a sample."""
     import pyarrow
 
     axes = len(column.shape)

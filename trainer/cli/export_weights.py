@@ -74,14 +74,14 @@ def _of(weights: Mapping[str, Any], submodule: str | None) -> dict[str, Tensor]:
 
 
 def _untied(weights: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Each tensor under its first name, and for each later name the first."""
+    """The distinct tensors, each under its first name, and a map from each tied name to that first name."""
     first: dict[object, str] = {}
     names = {name: first.setdefault(gathering.identity(own), name) for name, own in weights.items()}
     return {name: weights[name] for name in first.values()}, {name: own for name, own in names.items() if name != own}
 
 
 def _values(tensor: Tensor) -> Tensor:
-    """A copy in memory. The pages of a mapped file are given back at once."""
+    """A copy of `tensor` in memory. The pages of a memory-mapped source are released at once."""
     if (values := loaded(tensor)) is tensor:
         values = tensor.clone(memory_format=torch.contiguous_format)
         system.drop_pages(tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes())
@@ -89,7 +89,10 @@ def _values(tensor: Tensor) -> Tensor:
 
 
 def _write_safetensors(tensors: Mapping[str, Tensor], ties: Mapping[str, str], path: Path) -> None:
-    """The library's writer would need all tensors at once. Wider dtypes come first, which keeps each aligned."""
+    """Write a safetensors file one tensor at a time, which the library's writer cannot do.
+
+    Wider dtypes come first, which keeps each tensor aligned.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **ties}}
     names, end = sorted(tensors, key=lambda name: -tensors[name].element_size()), 0
     for name in names:
@@ -108,7 +111,7 @@ def _write_safetensors(tensors: Mapping[str, Tensor], ties: Mapping[str, str], p
 def _write_folder(
     tensors: Mapping[str, Tensor], ties: Mapping[str, str], folder: Path, shard_bytes: int, config: str | None
 ) -> None:
-    """As transformers lays one out. Other files in it stay, such as a tokeniser's."""
+    """Write a model folder in the layout of transformers. Other files in it stay, such as a tokeniser's."""
     if folder.exists() and not folder.is_dir():
         raise ConfigError(f"{folder} is a file. Name a folder, or a file that ends in .safetensors or .ckpt.")
     shards: list[dict[str, Tensor]] = [{}]
@@ -135,7 +138,7 @@ def _write_folder(
 
 
 class _Dropping:
-    """A `file` that, after each large write, gives back the pages of `source` that it came from."""
+    """Wraps `file`, and after each large write releases the memory-mapped pages of `source`."""
 
     def __init__(self, file: IO[bytes], source: mapped.MappedFile | None) -> None:
         self._file, self._source = file, source
@@ -151,7 +154,7 @@ class _Dropping:
 
 
 def _write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
-    """`torch.save` needs every tensor at once, so they first go to a mapped file."""
+    """Write `checkpoint` as one file. `torch.save` needs all tensors at once, so they first go to a mapped file."""
     found = {gathering.identity(own): own for _, own in tree.places(checkpoint) if _is_large(own)}
     scratch = mapped.create(list(found.values()), str(path.parent))
     source = None if scratch is None else mapped.MappedFile(scratch, private=False)

@@ -1,4 +1,4 @@
-"""Our ways into Hydra: a reader for users' files, and a callback before a job's folder is made.
+"""Our hooks into Hydra: a reader for users' files, and a callback before a job's folder is made.
 
 The reader takes the place of Hydra's own in a private registry. Tests of the command line pin that.
 """
@@ -23,7 +23,7 @@ _before_start: ContextVar[Callable[[DictConfig], None]] = ContextVar("before_sta
 
 
 def current_reading() -> Reading:
-    """That of the enclosing `reading_users_files`, or else an empty one."""
+    """The `Reading` of the enclosing `reading_users_files`, or else an empty one."""
     return _reading.get(Reading())
 
 
@@ -89,7 +89,7 @@ class BeforeStart(Callback):
 
 @contextmanager
 def before_start(function: Callable[[DictConfig], None]) -> Iterator[str]:
-    """Gives an override with which Hydra calls `function` before a run or a sweep. Hydra only warns of its errors."""
+    """Yield an override that makes Hydra call `function` before a run or a sweep. Hydra only warns if it raises."""
     token = _before_start.set(function)
     try:
         yield f"++hydra.callbacks.instep._target_={__name__}.{BeforeStart.__name__}"

@@ -42,7 +42,7 @@ def _instantiate(node: Any, where: str, **extra: Any) -> Any:
 
 
 def _checked(built: Any, where: str) -> Any:
-    """A partial, such as an optimiser, would meet a wrong argument only when it is called, on the ranks."""
+    """`built`, with the argument names of its partials checked. An optimiser would otherwise fail only on the ranks."""
     if isinstance(built, partial):
         arguments.check_names(built.keywords, built.func, where)
     if type(built) is dict and isinstance(inner := built.get("scheduler"), partial):
@@ -60,23 +60,23 @@ def build(settings: dict[str, Any]) -> tuple[Any, Any, Any]:
 
 
 def strategy_of(settings: dict[str, Any]) -> Any:
-    """That of `settings`, or its name."""
+    """The strategy that `settings` describe, or its name."""
     strategy = settings.get("strategy") or "auto"
     return strategy if isinstance(strategy, str) else _instantiate(strategy, "strategy")
 
 
 def model_of(settings: dict[str, Any]) -> Any:
-    """That of `settings`."""
+    """The model that `settings` describe."""
     return _instantiate(settings["model"], "model", **_model_arguments(settings))
 
 
 def data_of(settings: dict[str, Any]) -> Any:
-    """That of `settings`, if they have any."""
+    """The data that `settings` describe, if any."""
     return _instantiate(settings["data"], "data") if settings.get("data") else None
 
 
 def trainer_of(settings: dict[str, Any]) -> Any:
-    """That of `settings`. It also seeds the global generators, for the model."""
+    """The Trainer that `settings` describe. It also seeds the global generators, for building the model."""
     import numpy as np
     import torch
 

@@ -43,7 +43,11 @@ def _keys(node: Any, prefix: str = "") -> Iterator[str]:
 def explain(
     error: Exception, overrides: list[str], compose: Callable[[list[str]], Any], choices: Mapping[tuple[str, str], Any]
 ) -> ConfigError:
-    """`compose` gives a plain config in which to look for the key that was meant. `choices` has each choice's file."""
+    """Turn Hydra's `error` for these `overrides` into a message that says what to change.
+
+    `compose` builds a plain config, in which to look for the key that was meant. `choices` maps each group's choice
+    to the file that made it.
+    """
     text = str(error).strip()
     if isinstance(error, RecursionError):
         return ConfigError("The config files include each other in a circle. Check their `defaults` lists.")

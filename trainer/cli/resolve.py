@@ -18,7 +18,7 @@ from .yaml_files import MAX_DEPTH, MAX_VALUES, TOO_MUCH
 
 _PATH_KEYS = ("path", "dir", "root", "file", "folder")
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[,}]")
-_LOOKUP = 10  # it takes about as long as this many values
+_LOOKUP = 10  # resolving one interpolation takes about as long as reading this many values
 
 
 def working_folder() -> str:
@@ -77,7 +77,7 @@ def names_a_path(key: str) -> bool:
 
 
 def _tidy(node: Any, start: str, key: str = "") -> Any:
-    """`None` means null. Where Hydra has changed the working folder, paths keep meaning what they did."""
+    """`node` with the text `None` as null, and its paths made absolute if Hydra has changed the working folder."""
     if isinstance(node, dict | list) and (parts := tree.children(node)):
         named = isinstance(node, dict)  # a list's items go by the list's key
         return tree.rebuild(node, {at: _tidy(part, start, str(at) if named else key) for at, part in parts.items()})
@@ -88,7 +88,7 @@ def _tidy(node: Any, start: str, key: str = "") -> Any:
 
 
 def _check_expansion(root: Any) -> None:
-    """Interpolations multiply as aliases do. Count what they would give before any is resolved."""
+    """Refuse a config that its interpolations would expand past the limits. It counts before resolving any."""
     sizes: dict[tuple[str, ...], int] = {}
 
     def size(at: tuple[str, ...], depth: int) -> int:

@@ -1,4 +1,4 @@
-"""`instep resume RUN` and its kin: the config that a run folder holds, made ready for overrides."""
+"""Loads a run folder's config, ready for overrides, for commands such as `instep resume RUN`."""
 
 import os
 from contextlib import suppress
@@ -27,7 +27,7 @@ class SavedRun:
     config: dict[str, Any]
     """A primary config for Hydra."""
     arguments: list[str]
-    """The user's, with paths that hold in the `working_folder`."""
+    """The user's arguments, with paths that are valid in `working_folder`."""
     origin: starts.Origin
     working_folder: str
 
@@ -69,7 +69,10 @@ def open_run(command: str, arguments: list[str]) -> SavedRun:
 
 
 def _folder_and_checkpoint(named: str, arguments: list[str]) -> tuple[Path, str | None]:
-    """It takes the checkpoint out of `arguments`. A file's name may look like an override: `epoch=1-step=8.ckpt`."""
+    """The run folder, and the checkpoint if one is named, which is removed from `arguments`.
+
+    A file's name may look like an override: `epoch=1-step=8.ckpt`.
+    """
     root = Path(atomic.absolute(named))
     if root.exists() and root.suffix == ".ckpt":
         return root.parent.parent, str(root)
@@ -81,7 +84,7 @@ def _folder_and_checkpoint(named: str, arguments: list[str]) -> tuple[Path, str 
 
 
 def _latest_start(root: Path, named: str) -> tuple[starts.Start, dict[str, Any]]:
-    """The config is the folder's own `config.yaml`, which the user may have edited."""
+    """The folder's latest start, and its config: the top-level `config.yaml`, which the user may have edited."""
     if not root.is_dir():
         beside = [os.path.join(os.path.dirname(named), own.name) for own in root.parent.glob("*/")]
         hint = did_you_mean(named, beside)
@@ -105,7 +108,7 @@ def _saved_by_hydra(root: Path, name: str) -> dict[str, Any]:
 
 
 def _linked(saved: dict[str, Any], links: dict[str, Any]) -> Any:
-    """`saved`, with those of its interpolations that still give the saved value, so that an override reaches all."""
+    """`saved`, with each interpolation put back that still gives the saved value, so that overrides propagate."""
     config = OmegaConf.create(saved)
     for key, link in links.items():
         value = _plain(config, key)
@@ -124,7 +127,10 @@ def _plain(config: DictConfig, key: str) -> Any:
 
 
 def _relocated(config: dict[str, Any], old: str, new: str, follows: bool = True) -> Any:
-    """`config` for a folder that was `old` and is `new`. What writes there `follows` an override of the folder."""
+    """`config` with its paths moved from the run folder `old` to `new`.
+
+    With `follows`, the paths of loggers and callbacks become interpolations, which follow an override of the folder.
+    """
 
     def move(node: Any, writes: bool) -> Any:
         if isinstance(node, dict):
@@ -146,7 +152,7 @@ def _dirpaths(config: dict[str, Any]) -> list[str]:
 
 
 def _checkpoint(which: str, command: str, start: starts.Start, root: Path, places: list[str], branches: bool) -> str:
-    """A word is left for the Trainer to look up, once it holds the folder's lock."""
+    """The `ckpt_path` for `which`. A resume in place keeps "last" or "best", for the Trainer to look up under lock."""
     if locations.is_remote(which):
         return which
     if which not in ("best", "last"):

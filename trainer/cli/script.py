@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Ours, up to and with the script's name, and the script's own."""
+    """Split `arguments` into ours, which end with the script's name, and the script's own."""
     end = 0
     while end < len(arguments) and arguments[end].startswith("-"):
         end += 2 if arguments[end] in ("--nproc", "--set") else 1

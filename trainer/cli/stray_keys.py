@@ -53,7 +53,7 @@ def check(config: DictConfig, reading: Reading, overrides: list[str], refuse: bo
 
 
 def _meant_by(key: str, config: Mapping[str, Any]) -> tuple[str | None, bool]:
-    """The setting that the top-level `key` seems to stand for, and whether that is sure. `key` if it agrees with it."""
+    """The setting that the top-level `key` seems to mean, and whether that is sure. `key` if their values match."""
     value, names = config[key], [*(own for own in _OWN_KEYS if own != "experiment"), "defaults"]
     settings = flattened({group: config[group] for group in GROUPS if isinstance(config.get(group), dict)})
     by_name = {own.rpartition(".")[2]: own for own in reversed(settings) if not own.endswith(_LABELS)}
@@ -70,7 +70,7 @@ def _meant_by(key: str, config: Mapping[str, Any]) -> tuple[str | None, bool]:
 
 
 def _unexpanded(node: Any, prefix: str, reading: Reading) -> Iterator[str]:
-    """Deep in a config a key may have dots of its own, as a layer's name has."""
+    """Warnings about dotted keys that look like a path into a sibling. Other dots are fine, as in a layer's name."""
     for key, value in node.items() if isinstance(node, dict) else ():
         first, dot, rest = str(key).partition(".")
         if dot and isinstance(node.get(first), dict):

@@ -86,7 +86,7 @@ class Reading:
         return (_COMMENT.sub("", own.read_text("utf-8", "replace")) for own in self.files())
 
     def refers_to(self, key: str, parts: bool = False) -> bool:
-        """Whether any file, in use or not, interpolates the top-level `key`, or else, if asked, its `parts`."""
+        """Whether any file, in use or not, interpolates the top-level `key`, or with `parts` a key under it."""
         return any(mentions(own, key, parts) for own in self._texts())
 
     def anchors(self, key: str) -> bool:
@@ -102,7 +102,7 @@ class Reading:
 
 
 def mentions(text: str, key: str, parts: bool = False) -> bool:
-    """Whether an interpolation in `text` names the top-level `key`, or else, if asked, its `parts`."""
+    """Whether an interpolation in `text` names the top-level `key`, or with `parts` a key under it."""
     end = r"(?!\w)" if parts else r"\s*[,}]"
     return re.search(rf"\$\{{(?:[^{{}}]{{0,200}}[\s:,'\"])?\.*{re.escape(key)}{end}", text) is not None
 

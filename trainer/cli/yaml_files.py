@@ -52,7 +52,7 @@ def _explained(error: yaml.YAMLError, text: str, path: Path) -> str:
 
 
 def _check_size(text: str, path: Path) -> None:
-    """It reads the parser's events, so an alias is counted without being expanded."""
+    """Refuse YAML that is too large or too deep. It reads the parser's events, so aliases are counted unexpanded."""
     values = 0
     opened: list[list[Any]] = []  # each collection's anchor, the values before it, and its deepest level
     anchored: dict[str | None, tuple[int, int]] = {}  # the values and the levels that each anchor stands for
@@ -79,7 +79,7 @@ def _check_size(text: str, path: Path) -> None:
 
 
 def _with_values_of(text: str, spaced: str) -> str:
-    """`spaced`, but with the odd spaces of `text` inside its values, where they are the user's own words."""
+    """`spaced`, with the Unicode spaces of `text` put back inside its values, where they are the user's own text."""
     characters = list(spaced)
     for token in yaml.scan(spaced):
         if isinstance(token, yaml.ScalarToken) and token.start_mark.line == token.end_mark.line:

@@ -1,4 +1,4 @@
-"""Every rank takes its share of what it believes to be the same batch. This checks that belief, before each pass."""
+"""Checks, before each pass, that all ranks have the same data sets and draw the same global batches."""
 
 import zlib
 from collections.abc import Sequence
@@ -26,14 +26,14 @@ def check_same_data(
     opening: Sequence[Sequence[Draw]],
     length: int | None,
 ) -> None:
-    """A collective: raise ConfigError if the ranks have other data sets, or draw other indices.
+    """A collective: raise ConfigError if the ranks' data sets or sampled indices differ.
 
     Args:
         world: The ranks.
-        loaders: Read side by side.
-        readers: One for each.
+        loaders: The loaders that are read side by side.
+        readers: One reader for each loader.
         opening: The draws of the first few batches.
-        length: The batches of the pass.
+        length: The number of batches in the pass.
     """
     order = zlib.crc32(repr([draw.indices for draws in opening for draw in draws]).encode())
     own = [(length_of(loader.dataset), outline(loader.dataset)) for loader in loaders]
@@ -48,7 +48,7 @@ def check_same_data(
             f"generators of torch, numpy or random, or from a generator that it holds as an attribute. {_OWN_LOADERS}"
         )
     for number, column in enumerate(zip(*outlines, strict=True)):
-        if len(set(column)) > 1:  # that may be harmless, such as a temporary path: the samples decide
+        if len(set(column)) > 1:  # the checksums may differ harmlessly, as by a temporary path: compare samples
             chosen = [draw for own in opening for draw in own if draw.loader == number]
             draws = [Draw(own.indices[:_READ_SAMPLES], own.key, own.position) for own in chosen]
             first, second = (digest([readers[number].read(draw, True) for draw in draws]) for _ in range(2))

@@ -21,7 +21,7 @@ _ARRAYS = (Tensor, np.ndarray)
 
 
 def _is_atom(node: Any) -> bool:
-    """Values that a batch holds whole. Of the sequences, only lists and tuples hold columns or samples."""
+    """Whether `node` is a leaf of a batch. Lists, tuples and dataclasses are the only sequences that are opened."""
     other_sequence = isinstance(node, Sequence) and not (isinstance(node, list | tuple) or is_dataclass(node))
     return other_sequence or isinstance(node, (*SCALARS, *_ARRAYS, PackedSequence))
 
@@ -45,7 +45,7 @@ def count_rows(batch: Any) -> int | None:
 
 
 def digest(batch: Any, most: int | None = 4096, start: int = 0) -> int:
-    """A checksum of each leaf's shape and of up to `most` values spread over it. It goes on from that of `start`."""
+    """A checksum, continued from `start`, of each leaf's shape and of up to `most` values spread over it."""
     checksum = start
     for leaf in tree.leaves(batch, _is_atom):
         if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
@@ -82,7 +82,7 @@ class Splitter:
         self._by_sample: dict[str, bool] = {}
 
     def split(self, batch: Any, rows: Rows, parts: int) -> list[tuple[Any, Rows]]:
-        """Cut `batch`, which holds `rows` samples, into up to `parts` parts with their sizes. None is empty."""
+        """Cut `batch`, which holds `rows` samples, into up to `parts` non-empty parts, each with its size."""
         if parts == 1:
             return [(batch, rows)]
         borders = cut(rows, parts)
@@ -91,20 +91,20 @@ class Splitter:
         ]
 
     def take(self, batch: Any, rows: Rows, borders: list[list[int]], part: int) -> tuple[Any, Rows]:
-        """The samples of `batch` that lie in number `part` of the runs between `borders`, and their count."""
+        """Slice number `part` of `batch`, which has `rows` samples and is cut at `borders`, and the slice's size."""
         spans = [slice(own[part], own[part + 1]) for own in borders]
         taken = tuple(span.stop - span.start for span in spans)
         return batch if taken == rows else self._slice(batch, dict(zip(rows, spans, strict=True)), "batch"), taken
 
     def emptied(self, batch: Any, rows: Rows) -> Any:
-        """`batch`, which holds `rows` samples, with none of them. None if it cannot be cut."""
+        """`batch`, which holds `rows` samples, sliced down to no samples. None if it cannot be sliced."""
         try:
             return self._slice(batch, dict.fromkeys(rows, slice(0)), "batch")
         except ConfigError:
             return None
 
     def copies(self, batch: Any, rows: Rows, order: Sequence[int]) -> Any:
-        """Copies of the first and the last of the `rows` samples of `batch`, for the zeros and ones in `order`."""
+        """A batch that copies the first of the `rows` samples of `batch` for each 0 in `order`, the last for a 1."""
         return self._slice(batch, {count: [(count - 1) * own for own in order] for count in rows}, "batch")
 
     def repeated(self, batch: Any, rows: Rows, count: int) -> tuple[Any, Rows]:

@@ -1,4 +1,4 @@
-"""Where the training data stands, and the evidence with which a resume checks that it has found that place again.
+"""The position in the training data, and what a resume needs to check that it has found that position again.
 
 A bookmark is a dict of plain values, and is part of a checkpoint.
 
@@ -23,12 +23,12 @@ Bookmark = dict[str, Any]
 
 @dataclass
 class Place:
-    """The place after the latest update."""
+    """The position in the training data after the latest update."""
 
     stream: Any = None
     """The `state_dict` of a stream that has one."""
     bookmark: Callable[[], Bookmark] | None = None
-    """Called only for a checkpoint, so that a step pays for no checksum."""
+    """Builds the bookmark. It is called only for a checkpoint, so that a step pays for no checksum."""
 
     def state(self) -> Bookmark | None:
         """The bookmark, if there is one."""

@@ -1,7 +1,7 @@
 """State that a sampler or a stream carries from epoch to epoch, and that no checkpoint holds.
 
 Between two epochs there is no batch to check a resume against. So a bookmark names the attributes that the run has
-changed, and the resume warns if it finds them otherwise.
+changed, and the resume warns if their values differ from the saved ones.
 """
 
 import warnings
@@ -22,7 +22,7 @@ _SAMPLED = 64
 
 
 class Carried:
-    """Watches the training `loaders` from before their first pass. The loader `saved` has its state in checkpoints."""
+    """Tracks which attributes of the training `loaders` change. It skips the loader `saved`, which is checkpointed."""
 
     def __init__(self, loaders: Sequence[Any], saved: object = None) -> None:
         self._owners = [own for loader in loaders if loader is not saved for own in _owners(loader)]
@@ -34,7 +34,7 @@ class Carried:
         for owner in self._owners:
             kind = type(owner).__name__
             if isinstance(owner, Iterator):
-                values[kind] = id(owner)  # its place cannot be read, and only the very object has it
+                values[kind] = id(owner)  # an iterator's position cannot be read, so only the same object matches
             for name, value in attributes_of(owner).items():
                 is_set_by_us = "epoch" in name and hasattr(owner, "set_epoch")
                 is_seeded = generators.is_generator(value) and not isinstance(owner, IterableDataset)
@@ -48,7 +48,10 @@ class Carried:
         return {key: own for key, own in now if "." not in key or key in self._earlier or self._first.get(key) != own}
 
     def check(self, saved: Bookmark, at_border: bool) -> None:
-        """Go on from the bookmark `saved`. Unless that is `at_border` of two epochs, a batch is the better evidence."""
+        """Warn if state that the bookmark `saved` names was lost, when resuming `at_border` of two epochs.
+
+        In mid-epoch there is no warning, since the next batch is checked instead.
+        """
         self._earlier = set(saved.get("carried", ()))
         lost = [f"`{key}`" for key, own in saved.get("carried", {}).items() if self._first.get(key) != own]
         if lost and at_border:
@@ -61,7 +64,7 @@ class Carried:
 
 
 def _owners(loader: Any) -> list[Any]:
-    """torch's own samplers carry nothing."""
+    """The samplers and streams of `loader` that may carry state between epochs. torch's own carry none."""
     parts = [loader]
     if isinstance(loader, DataLoader):
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)

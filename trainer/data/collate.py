@@ -1,4 +1,4 @@
-"""A batch is what the collate function returned. It may have dropped samples, or made several rows of each."""
+"""Counts the rows of a collated batch. A collate function may drop samples, or make several rows of each."""
 
 import warnings
 from collections import Counter
@@ -26,7 +26,7 @@ class CountingCollate:
     A first dimension need not hold rows: it may be time, or a constant's length. So the first time that it differs from
     the count of samples, `collate` is tried on other counts, to see which part of a batch grows with them.
 
-    With `checks_mixing`, which is for shares of a batch, it is also tried once for whether a row depends on others.
+    With `checks_mixing`, set when ranks collate their own shares, it also tests once whether rows depend on each other.
     """
 
     def __init__(self, collate: Callable[[Any], Any], checks_mixing: bool = False) -> None:
@@ -34,10 +34,10 @@ class CountingCollate:
         self.tried = collate is default_collate
         self.checks_mixing = checks_mixing and not self.tried
         self.place: Place | None = None
-        """Of the array or list that has an item for each row."""
+        """The path, within a batch, of the array or list that has an item for each row."""
 
     def __call__(self, samples: Any) -> tuple[Any, int | None]:
-        """The count is None for `samples` that are no list, as a data set's `__getitems__` may return."""
+        """The batch and its row count. The count is None if `samples` is not a list, as `__getitems__` allows."""
         batch = self.collate(samples)
         if not isinstance(samples, list):
             return batch, None
@@ -65,7 +65,7 @@ class CountingCollate:
         return by_sample[0] if by_sample else min(growing, key=lambda place: shapes[place][0], default=None)
 
     def _warn_of_mixing(self, samples: list[Any]) -> None:
-        """With one sample replaced, only one row may be new. Rows are compared in any order, since some sort them."""
+        """Warn if replacing one sample changes several rows. Row order is ignored, since some functions sort."""
         batches = map(self._collated, (samples, samples, [*samples[:-1], samples[0]]))
         for usual, again, other in zip(*map(tree.leaves, batches), strict=False):
             arrays = all(type(own) is Tensor and own.layout == torch.strided for own in (usual, again, other))

@@ -9,7 +9,7 @@ CYCLE, SHORTEST, LONGEST, IN_TURN = "max_size_cycle", "min_size", "max_size", "s
 
 
 def side_by_side(passes: Sequence[Callable[[int], Iterator[Any]]], mode: str) -> Iterator[list[Any]]:
-    """An item from each of `passes`, which take the count of earlier cycles.
+    """Yield lists with one item from each of `passes`: functions that start an iterator, given the cycle's number.
 
     When one has ended, `mode` decides: `CYCLE` starts it again, `LONGEST` puts None in its place, `SHORTEST` ends.
     """
@@ -29,6 +29,6 @@ def side_by_side(passes: Sequence[Callable[[int], Iterator[Any]]], mode: str) ->
 
 
 def combined_length(lengths: Sequence[int | None], mode: str) -> int | None:
-    """The batches of loaders of these `lengths`, side by side in `mode`. None if any length is unknown."""
+    """The number of batches when loaders of these `lengths` are combined in `mode`. None if any length is unknown."""
     known = [length for length in lengths if length is not None]
     return (min if mode == SHORTEST else max)(known) if len(known) == len(lengths) else None

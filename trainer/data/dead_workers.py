@@ -35,7 +35,10 @@ def _reported(error: BaseException) -> int | None:
 
 
 def _of_workers(error: BaseException) -> int | None:
-    """A worker that dies while it hands over a batch gives a broken connection, and no report."""
+    """The exit status of a dead worker, read from its process.
+
+    A worker that dies while it hands over a batch gives a broken connection, and no message from torch.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if not (_is_report(error) or any(frame.f_code.co_name == "rebuild_storage_fd" for frame in frames)):
         return None

@@ -32,7 +32,7 @@ class DistributedLoader:
 
     @property
     def limit(self) -> int | None:
-        """The batches after which a pass stops, if it does not take them all."""
+        """The number of batches after which a pass stops, or None if it takes them all."""
         if isinstance(self.limit_setting, int):
             return self.limit_setting
         whole = self.limit_setting == 1.0 or self.source.length is None
@@ -40,7 +40,7 @@ class DistributedLoader:
 
     @property
     def length(self) -> int | float:
-        """The batches of a pass. Infinite where that is unknown."""
+        """The number of batches in a pass. Infinite where that is unknown."""
         return min(n for n in (self.source.length, self.limit, math.inf) if n is not None)
 
     def check_limit(self, stage: str) -> None:
@@ -77,7 +77,7 @@ def _holds_loaders(item: Any) -> bool:
 def flatten(given: Any, stage: str, skips_empty: bool) -> tuple[list[Any], Callable[[list[Any]], Any], str]:
     """The loaders in `given`, checked; a function that puts their batches into the same structure; and their mode.
 
-    If it `skips_empty` loaders, one that is not for the `stage` "train" gets a warning, and no error.
+    With `skips_empty`, an empty loader gives a warning instead of an error, unless `stage` is "train".
     """
     given, mode = lightning_compat.uncombined(given)
     if stage == "train" and mode == IN_TURN:
@@ -122,13 +122,13 @@ def _is_indexed(loader: Any) -> bool:
 
 
 def _is_per_rank(loader: Any) -> bool:
-    """Whether only the loader's own DistributedSampler knows how it deals out the samples."""
+    """Whether `loader` has a DistributedSampler whose split cannot be reproduced, so each rank must run its own."""
     sampler = distributed_sampler(getattr(loader, "batch_sampler", None)) or distributed_sampler(loader)
     return sampler is not None and not (_is_indexed(loader) and type(sampler).__iter__ is DistributedSampler.__iter__)
 
 
 def _as_ranks_own(loader: Any, key: Key, sharing: Sharing) -> Any:
-    """`loader`, for a source in which each rank reads a stream of its own."""
+    """`loader`, or a copy whose sampler gives this rank's part, for when each rank reads its own stream."""
     if _is_per_rank(loader):
         return samplers.for_rank(loader, sharing.world.mesh)
     deals = sharing.conventions.shards_samplers and not sharing.split and samplers.is_map_style(loader)

@@ -25,16 +25,16 @@ Loaded = tuple[Any, int]
 """A collated batch, and its count of rows."""
 
 FAILED = -1
-"""In place of the rows of a share on which the collate function raised. It may have been left with no samples."""
+"""The row count of a share whose collate function raised, perhaps because it had filtered out every sample."""
 
 
 class Reader:
     """Loads and collates given samples of a data set.
 
     Args:
-        loader: Has the data set, as it is now.
+        loader: The loader whose current data set is read.
         collate: Wraps the loader's collate function.
-        held: The generators that those hold.
+        held: The generators that the data set and the collate function hold, from `HeldGenerators.find`.
     """
 
     def __init__(self, loader: DataLoader[Any], collate: CountingCollate, held: Sequence[tuple[Any, int]]) -> None:
@@ -50,13 +50,13 @@ class Reader:
         """Whether a batch is sure to have a row for each index."""
         plain = type(self.dataset).__getitem__ is TensorDataset.__getitem__ and self.keeps_rows
         self.gathers = plain and all(type(t) is Tensor and t.layout == torch.strided for t in self.dataset.tensors)
-        """Whether a batch is one gather from each of a few tensors."""
+        """Whether the data set is a plain TensorDataset, so that a batch takes one `index_select` for each tensor."""
 
     def read(self, draw: Draw, is_share: bool = False) -> Loaded:
-        """The batch of `draw`, with each sample seeded by its position. It may be FAILED if it `is_share`."""
+        """Load and collate `draw`, seeding each sample by its position. If it `is_share`, the count may be FAILED."""
         indices = self._in_whole(draw.indices)
         if self.gathers:
-            with suppress(IndexError, TypeError, RuntimeError):  # the data set says what other indices mean
+            with suppress(IndexError, TypeError, RuntimeError):  # other kinds of index are left to the data set
                 rows = torch.frombuffer(array("q", indices), dtype=torch.int64)
                 return [_rows_of(own, rows) for own in self.dataset.tensors], len(indices)
         samples = self._samples(indices, draw)
@@ -69,7 +69,7 @@ class Reader:
         return batch, len(indices) if count is None else count
 
     def copies(self, draw: Draw, order: Sequence[int]) -> Any:
-        """A batch of copies of the first and the last sample of `draw`, for the zeros and ones in `order`."""
+        """A batch that copies the first sample of `draw` for each 0 in `order`, and the last sample for each 1."""
         samples = self._samples(self._in_whole([draw.indices[0], draw.indices[-1]]), draw)
         return self.collate.collate([copy.deepcopy(samples[own]) for own in order])
 
@@ -113,7 +113,7 @@ class ByValue:
 
 
 class Readers:
-    """A data set for workers, whose index is a draw from each of `readers`. Those are whole batches, or `shares`."""
+    """The workers' data set. Its index is one draw for each of `readers`: a whole batch, or a share with `shares`."""
 
     def __init__(self, readers: list[Reader], shares: bool) -> None:
         self.readers = readers

@@ -20,7 +20,7 @@ _OBJECT_DEPTH = 3
 
 
 def fingerprint(batch: Any, checksum: int = 0, depth: int = _OBJECT_DEPTH) -> int:
-    """That of `batch`, going on from `checksum`. Objects such as graphs and images are opened to this `depth`."""
+    """The checksum of `batch`, continued from `checksum`. Objects such as graphs and images are opened to `depth`."""
     if isinstance(batch, Tensor):
         return _of_tensor(plain(batch), checksum)
     if isinstance(batch, np.ndarray) and not batch.dtype.hasobject:
@@ -43,7 +43,7 @@ def fingerprint(batch: Any, checksum: int = 0, depth: int = _OBJECT_DEPTH) -> in
 
 
 def _is_graph(value: Any) -> bool:
-    """PyG's data objects can be called, and are data all the same."""
+    """Whether `value` looks like a PyG data object. Those are callable, but must be checksummed as data."""
     return hasattr(type(value), "to_dict") and not isinstance(value, torch.nn.Module)
 
 

@@ -1,4 +1,4 @@
-"""What a data set and its transforms hold: generators of their own, and the values that tell it from another."""
+"""Inspects a data set and its transforms: the random generators that they hold, and a checksum of their values."""
 
 import re
 import zlib
@@ -25,7 +25,10 @@ _BUFFER = re.compile(r"buf(fer)?_?size|shuffle_?(buf|size)")
 
 
 def graph_of(dataset: Any, collate: Any, code: bool) -> ObjectGraph:
-    """What `dataset` and `collate` lead to, short of the run itself. With `code`, through their functions too."""
+    """The objects reachable from `dataset` and `collate`, stopping at the Trainer and the model.
+
+    With `code`, the objects that their functions refer to are included.
+    """
 
     def stop(value: Any) -> bool:
         if type(value) in (list, dict, tuple):
@@ -42,7 +45,7 @@ class HeldGenerators:
         self._found: dict[int, tuple[Any, Any]] = {}
 
     def find(self, dataset: Any, collate: Any) -> list[tuple[Any, int]]:
-        """Those that `dataset` and `collate` hold, each with a number to seed it by.
+        """The generators that `dataset` and `collate` hold, each with a number to seed it by.
 
         Generators that were in the same state get the same number: they transform an image and its mask alike.
         """
@@ -56,7 +59,7 @@ class HeldGenerators:
         return [(own, states.index(state)) for own, state in zip(held.values(), states, strict=True)]
 
     def restore(self) -> None:
-        """Leave each generator as the run found it, as the global ones are left."""
+        """Put each generator back in the state in which it was found, as is done for the global ones."""
         for generator, state in self._found.values():
             generators.set_state(generator, state)
 
@@ -83,7 +86,7 @@ def undo_point(stream: Any) -> Callable[[], None]:
 
 
 def has_buffer(stream: Any) -> bool:
-    """Whether some part of `stream` says that it holds samples back, as a shuffle does."""
+    """Whether `stream` seems to buffer samples, as a shuffle does, going by attribute names such as `buffer_size`."""
     values = (pair for own in graph_of(stream, None, code=False).objects for pair in attributes_of(own).items())
     return any(type(value) is int and value > 1 and _BUFFER.search(name) for name, value in values)
 

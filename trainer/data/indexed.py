@@ -25,11 +25,11 @@ from .order import Draw, Order, length_of
 from .share import Share, Sharing, bounds, cut
 
 _Planned = tuple[Share, list[Draw]]
-"""A share that holds, in place of a batch, the draws to load; and those of the whole global batch."""
+"""A share whose `batch` is still the draws to load, and the draws of the whole global batch."""
 
 
 def _in_whole(dataset: Any, indices: Any) -> Any:
-    """The `indices` of `dataset`, as those of the data set that it is a `Subset` of."""
+    """The `indices` of `dataset`, mapped through any `Subset`s to the underlying data set."""
     while type(dataset) is Subset:
         dataset, indices = dataset.dataset, [str(dataset.indices[index]) for index in indices]
     return indices
@@ -48,11 +48,11 @@ class IndexedSource:
     """The source for map-style DataLoaders. It knows each batch's indices in advance, and loads only its own.
 
     Args:
-        loaders: Read side by side.
+        loaders: The loaders to read side by side.
         join: Makes one batch of a batch from each loader.
         key: Seeds the order and the augmentation.
         sharing: How the batches are dealt out.
-        mode: Of `side_by_side`.
+        mode: What happens when one loader ends. See `side_by_side`.
     """
 
     _carried: Carried | None = None
@@ -108,7 +108,7 @@ class IndexedSource:
         return True
 
     def _look_at_loaders(self) -> None:
-        """A hook may have changed a data set, a transform or a collate function since the last pass."""
+        """Rebuild the readers, since a hook may have changed a data set, a transform or a collate function."""
         self.readers.readers = []
         for number, loader in enumerate(self.loaders):
             if self.collates[number].collate is not loader.collate_fn:
@@ -192,7 +192,7 @@ class IndexedSource:
         )
 
     def _filled(self, share: Share, draws: list[Draw], loaded: Sequence[Loaded]) -> Share:
-        """`share` with its `loaded` batches, and with the sizes that the collate functions gave it and the others."""
+        """Put the `loaded` batches into `share`, and correct its sizes if a collate function changed the rows."""
         readers = self.readers.readers
         if self.data_size > 1 and not all(reader.keeps_rows for reader in readers):
             loaded = self._agree_on_rows(share, draws, loaded)
@@ -209,7 +209,7 @@ class IndexedSource:
         return share
 
     def _agree_on_rows(self, share: Share, draws: list[Draw], loaded: Sequence[Loaded]) -> Sequence[Loaded]:
-        """A collective. A share that is left with no rows loads the whole batch, to have a dummy."""
+        """A collective: exchange row counts. A rank that is left with no rows loads the whole batch as its dummy."""
         rows = tuple([rows for _, rows in loaded])
         everyone = self.sharing.world.gather_shares(rows if share.size else (0,) * len(rows), "the next batch's size")
         sizes = [own[0] if min(own) > 0 else 0 for own in everyone]
@@ -227,7 +227,7 @@ class IndexedSource:
                 "no one weight is right for all the terms of the loss. Take each term's mean with `self.global_mean`.",
                 stacklevel=1,
             )
-        if any(sizes):  # otherwise every rank gets what one process would, such as None
+        if any(sizes):  # if no rank has rows, each keeps what one process would get, such as None
             share.sizes, share.size = sizes, sizes[self.data_rank]
         return loaded
 
@@ -247,10 +247,10 @@ class IndexedSource:
         return Share(own, rows, sizes, sizes[self.data_rank], index, last, own[0].indices[: sizes[self.data_rank]])
 
     def agree_on_length(self) -> None:
-        """Every rank has derived the same length."""
+        """Nothing to do: every rank has derived the same length."""
 
     def confirm(self) -> None:
-        """The ranks have compared their draws already."""
+        """Nothing to do: the ranks have compared their draws already."""
 
     def fingerprint(self) -> str:
         reader = self.readers.readers[0]

@@ -46,11 +46,11 @@ class Loaders:
     """Receives the user's own loaders, by stage."""
     settings: Settings
     progress: Progress | None
-    """That of a fit. Nothing else reloads its loaders."""
+    """The fit's progress. None for other calls, which never reload their loaders."""
     world: World
     seeder: Seeder
     replicas: int
-    """In this rank."""
+    """The number of model replicas in this rank."""
     epoch: int | None = None
     """The epoch that the loaders are for. Unlike `progress.epoch`, it stays when the last epoch has ended."""
     world_size_was_read: bool = False
@@ -58,13 +58,13 @@ class Loaders:
     place: Place = field(default_factory=Place)
     """Where the training data stands."""
     on_fetch: Callable[[str, Source], None] = field(default=lambda stage, source: None)
-    """Told of each new source."""
+    """Called with the stage and the source, for each new source."""
     _held: HeldGenerators = field(default_factory=HeldGenerators)
     _stages: dict[str, _Stage] = field(default_factory=dict)
     _in_hook: bool = False
 
     def open(self, stage: str) -> list[DistributedLoader]:
-        """A collective, when they are new: the loaders of `stage`, ready to be read. Training has at most one."""
+        """The loaders of `stage`, ready to be read. A collective when they are new. Training has at most one."""
         current = self._current(stage) or self._fetch(stage)
         if not current.opened:
             with self.world.heartbeat.during(Phase.STARTUP):
@@ -77,7 +77,7 @@ class Loaders:
         return current.loaders
 
     def lengths(self, stage: str) -> list[int | float]:
-        """The batches in each loader of `stage`. It never communicates, and leaves the random generators alone.
+        """The batch count of each loader of `stage`. It never communicates, and leaves the generators alone.
 
         Until `open`, a loader that each rank has for itself gives this rank's count, and not the longest.
         """
@@ -97,7 +97,7 @@ class Loaders:
             }
 
     def shown(self, stage: str) -> Any:
-        """The user's loaders of `stage`, as `trainer.train_dataloader` and its kin give them."""
+        """The user's loaders of `stage`, as properties such as `trainer.train_dataloader` return them."""
         if stage == "val" and "train" in self._stages and not self._in_hook:
             self.lengths(stage)  # as in Lightning, they are there before the first validation
         given, settings, mesh = self.originals.get(stage), self.settings, self.world.mesh
@@ -151,7 +151,7 @@ class Loaders:
 
     @contextmanager
     def _as_when_first_built(self, stage: str) -> Iterator[None]:
-        """After a resume, the hook of `stage` reads the epoch and the step at which it built these loaders before."""
+        """A context with the epoch and step at which the loaders of `stage` were first built, for a resumed hook."""
         progress, every = self.progress, self.settings.reload_dataloaders_every_n_epochs
         if progress is None:
             yield

@@ -15,7 +15,7 @@ from instep.strategies.errors import ConfigError
 from .batches import SCALARS, has_rows, parts_of
 
 _VALUE = -1
-"""In place of a dimension: the value itself grows with the samples, as a count does."""
+"""A marker used instead of a dimension: the value itself grows with the samples, as a count does."""
 
 
 class Merger:
@@ -42,8 +42,8 @@ class Merger:
 
         Args:
             outputs: One for each piece.
-            sizes: Their samples.
-            weights: Of their means. By default the sizes.
+            sizes: The number of samples in each piece.
+            weights: Each piece's weight in a mean. By default the sizes.
             trial: Gives the output for another number of samples, or None if it cannot. With no trial, as for
                 collated batches, a length that equals the size is taken for samples.
             path: Names the outputs in messages.
@@ -146,7 +146,7 @@ class Merger:
         return self._grows.get(path, guess)
 
     def _learn(self, usual: Any, other: Any, path: str) -> None:
-        """Compare a `usual` output with that for an `other` number of samples."""
+        """Record which parts grow, by comparing the `usual` output with an `other` one for a different batch size."""
         if isinstance(usual, Tensor | np.ndarray) and type(other) is type(usual) and usual.ndim == other.ndim:
             dims = [dim for dim in range(usual.ndim) if usual.shape[dim] != other.shape[dim]]
             self._grows.setdefault(path, dims[0] if dims else None if usual.tolist() == other.tolist() else _VALUE)

@@ -24,11 +24,11 @@ class Draw:
     indices: list[Any]
     key: Key
     position: int
-    """The place of its first sample in the epoch."""
+    """The position of its first sample in the epoch."""
     loader: int = 0
-    """Which of the loaders that are read side by side it is for."""
+    """The index of its loader, among those that are read side by side."""
     borders: list[int] | None = None
-    """Where each share starts. Only set if the loader's batches are one replica's each, which fixes them."""
+    """Where each rank's share starts. Set only when each replica takes a whole batch of the loader."""
 
 
 def length_of(value: Any) -> int | None:
@@ -70,7 +70,7 @@ def set_epoch(sampler: Any, epoch: int) -> None:
 class Order:
     """Runs a `loader`'s sampler. With `per_replica`, `ranks × replicas` of its batches make one global batch.
 
-    If it `spreads`, the replicas take the samples in turn. A custom batch sampler's batches stay whole.
+    With `spreads`, samples are dealt to the replicas round-robin. A custom batch sampler's batches stay whole.
     """
 
     def __init__(
@@ -84,18 +84,18 @@ class Order:
 
     @property
     def sampler(self) -> Any:
-        """The loader's batch sampler. One replica's view of a DistributedSampler has no padding."""
+        """The loader's batch sampler. A DistributedSampler in it is set to one replica, so that it does not pad."""
         return rebound(self.loader.batch_sampler, 0, 1) if self.distributed else self.loader.batch_sampler
 
     @property
     def length(self) -> int | None:
-        """The global batches of an epoch, if the sampler has a length."""
+        """The number of global batches in an epoch, if the sampler has a length."""
         own = length_of(self.sampler)
         return None if own is None else own // self.group if self.drop_last else -(-own // self.group)
 
     @property
     def batch_size(self) -> int | None:
-        """That of a full global batch, if the sampler has one."""
+        """The size of a full global batch, if the sampler has a batch size."""
         size = getattr(self.loader.batch_sampler, "batch_size", None)
         return size * self.group if isinstance(size, int) else None
 

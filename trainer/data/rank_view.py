@@ -15,7 +15,7 @@ from .order import Order, distributed_sampler
 
 
 def rank_views(given: Any, mesh: Mesh) -> Any:
-    """`given`, which holds loaders, with a view for this rank of `mesh` in the place of each that is dealt out."""
+    """`given`, with each map-style loader in it replaced by a view for this rank of `mesh`."""
     loaders, mode = lightning_compat.uncombined(given)
     views = tree.map_where(samplers.is_map_style, lambda own: _view(own, mesh), loaders)
     if mode is None:
@@ -26,7 +26,7 @@ def rank_views(given: Any, mesh: Mesh) -> Any:
 
 
 def _view(loader: Any, mesh: Mesh) -> Any:
-    """It shares the attributes of `loader`, so that an assignment such as to `collate_fn` reaches the run."""
+    """This rank's view of `loader`. The two share attributes, so that assigning `collate_fn` affects the run."""
     if distributed_sampler(loader.batch_sampler) or distributed_sampler(loader):
         return loader
     members: dict[str, Any] = {"__module__": type(loader).__module__, "__del__": lambda _: None}

@@ -27,13 +27,13 @@ _TORCH_DRAWS = re.compile(r"rand(?!om$)|normal_?$|uniform_$|bernoulli|multinomia
 
 
 class _Global(NamedTuple):
-    """A global generator: how to `seed` it, and how to draw a number as a `sign` of its state."""
+    """A global generator: `seed` seeds it, and `sign` draws a number that reveals its state."""
 
     seed: Callable[[int], object]
     sign: Callable[[], object]
 
     def sign_after(self, seed: int) -> object:
-        """The sign of the generator if nothing has been drawn since it got `seed`."""
+        """Seed the generator with `seed`, and return its first draw."""
         self.seed(seed)
         return self.sign()
 
@@ -60,10 +60,10 @@ class SampleSeeds:
         objects = graph_of(dataset, None, code=True).objects
         self._generators = list(filter(is_generator, objects))
         self._used = set(_PLACES) if any(map(_reads_state, {*map(type, objects)})) else _named_by(objects)
-        """The places of the generators that the data set is known to draw from."""
+        """The indices in `_GLOBALS` of the generators that the data set is known to draw from."""
         self._to_watch = _WATCHED_SAMPLES
         self._untouched: dict[int, object] = {}
-        """For the others, their signs after the seed 0."""
+        """For each other generator, its first draw after seeding with 0. A different draw shows that it was used."""
 
     def seed(self, key: Key, position: int) -> None:
         """Seed every generator for the sample at `position` under `key`."""
@@ -119,7 +119,7 @@ class SampleSeeds:
                 )
 
     def _seeding(self, get: Callable[[Any], Any], indices: Sequence[Any], key: Key, first: int) -> list[Any]:
-        """With seeds for the generators that are known to be used."""
+        """Load the samples, seeding only the generators that are known to be used."""
         samples: list[Any] = []
         used, held = [(_GLOBALS[place].seed, place) for place in self._used], self._held
         for index, seeds in zip(indices, position_seeds(key, first, len(indices)), strict=True):
@@ -131,7 +131,7 @@ class SampleSeeds:
         return samples
 
     def _watched(self, get: Callable[[Any], Any], indices: Sequence[Any], key: Key, first: int) -> list[Any]:
-        """With every seed, and noting which generators each sample uses."""
+        """Load the samples, seeding every generator, and note which ones each sample uses."""
         samples = []
         for position, index in enumerate(indices, first):
             self.seed(key, position)
@@ -149,7 +149,7 @@ def _reads_state(kind: type) -> bool:
 
 
 def _named_by(objects: Iterable[Any]) -> set[int]:
-    """The places of the generators that the user's functions among `objects` may use after construction."""
+    """The indices in `_GLOBALS` of the generators that the user's functions in `objects` name outside `__init__`."""
     places = set()
     for function in objects:
         if type(function) is FunctionType and is_own(function) and function.__name__ != "__init__":

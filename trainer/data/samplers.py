@@ -19,7 +19,7 @@ _HOST = [torch.device("cpu")]
 
 
 class Dealt:
-    """This rank's items of `drawn`, a sampler that all ranks of `mesh` run alike under `key`. Nothing is padded."""
+    """A sampler that gives this rank of `mesh` every n-th item of `drawn`, seeded by `key`. It never pads."""
 
     def __init__(self, drawn: Any, key: Key, mesh: Mesh) -> None:
         self._drawn, self._key = drawn, key
@@ -69,7 +69,7 @@ def for_rank(loader: Any, mesh: Mesh) -> Any:
 
 
 def dealt(loader: Any, key: Key, mesh: Mesh) -> Any:
-    """A copy of the map-style `loader` that gives each rank of `mesh` other batches, in an order from `key`."""
+    """A copy of the map-style `loader` that gives each rank of `mesh` different batches, ordered by `key`."""
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     return _with(loader, **{name: Dealt(getattr(loader, name), (*key, 0), mesh)})
 

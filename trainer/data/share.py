@@ -16,15 +16,15 @@ Rows = tuple[int, ...]
 
 
 def bounds(count: int, parts: int) -> list[int]:
-    """The borders of `parts` contiguous runs that differ by at most one, the longer ones first."""
+    """The borders that cut `count` items into `parts` slices. Lengths differ by at most one, longer ones first."""
     size, longer = divmod(count, parts)
     return [part * size + min(part, longer) for part in range(parts + 1)]
 
 
 def cut(rows: Rows, parts: int) -> list[list[int]]:
-    """The borders of `parts` runs within each loader's samples.
+    """For each loader, the borders that cut its `rows` into `parts` slices.
 
-    Every run takes the same fraction of each loader, so that one weight is right for all the terms of a
+    Every slice takes the same fraction of each loader, so that one weight is right for all the terms of a
     loss. Sizes with no common divisor therefore stay whole.
     """
     units = math.gcd(*rows)
@@ -48,11 +48,11 @@ class Share:
     """The global batch's number in its epoch."""
     last: bool
     samples: Sequence[Any] | None = None
-    """Their indices in the data set, if it has indices."""
+    """The samples' indices in the data set, if it has indices."""
     stream_state: Any = None
     on_device: bool = False
     bookmark: Callable[[], Bookmark] | None = None
-    """Gives that of the place after this share."""
+    """Builds the bookmark for the position after this share."""
     loaded: Any = None
     """Once it is `on_device`: the batch as it was loaded."""
     copies: Callable[[Sequence[int]], Any] | None = None
@@ -68,14 +68,14 @@ class Sharing:
     find_generators: Callable[[Any, Any], list[tuple[Any, int]]]
     """`HeldGenerators.find`."""
     replicas: int = 1
-    """In each rank."""
+    """The number of model replicas in each rank."""
     split: bool = True
     """`split_batches`: a loader's batch is the global batch, and not one replica's."""
     own_loaders: bool = False
     """`use_distributed_sampler=False`: each rank's loader is its own share already."""
     conventions: Conventions = INSTEPS
     unshuffled: bool = False
-    """For `overfit_batches`."""
+    """Whether shuffling is turned off, for `overfit_batches`."""
     whole: bool = False
     """For prediction: batches are dealt out whole."""
     pin: bool = False
@@ -94,7 +94,7 @@ class Source(Protocol):
 
     @property
     def batch_size(self) -> int | None:
-        """Of a full global batch, if known."""
+        """The size of a full global batch, if known."""
 
     def can_start_again(self) -> bool:
         """Whether a pass that is begun and abandoned leaves the next one as it would have been."""
@@ -124,7 +124,7 @@ class Source(Protocol):
         """A collective, after a pass of whole batches: check that all ranks read the same ones."""
 
     def fingerprint(self) -> str:
-        """A collective: a digest of part of the data, by which prediction folders of version 1 know it."""
+        """A collective: a digest of part of the data, which identifies it in prediction folders of version 1."""
 
     def close(self) -> None:
         """End the loader's workers."""

@@ -33,10 +33,10 @@ class Item:
 
 @dataclass(frozen=True)
 class Entry:
-    """A way into a pass. By default the stream is read from its start, and the earlier batches are dropped."""
+    """How to reach a batch in mid-pass. By default the stream is read from its start, dropping earlier batches."""
 
     state: Any = None
-    """To load first."""
+    """A `state_dict` to load into the stream before reading."""
     jumps: bool = False
     """Whether `state` leads to the wanted batch, and not to the start of the pass."""
     attributes: dict[str, Any] | None = None
@@ -48,7 +48,7 @@ def _number(value: Any) -> Any:
 
 
 class _Counted(CountingCollate):
-    """For a stream's loader. A batch that is left with no rows goes to the step as it is, on every rank."""
+    """The counting collate for a stream's loader. A batch with no rows left goes to the step as it is, on all ranks."""
 
     def __call__(self, samples: Any) -> tuple[Any, int]:
         batch, rows = super().__call__(samples)
@@ -64,7 +64,7 @@ class Stream:
     def __init__(self, loader: Any) -> None:
         self.loader, self.counted = loader, False
         self.leftovers: dict[str, tuple[Any, Any]] = {}
-        """The attributes that only `load_state_dict` sets, such as a starting offset: before it, and after."""
+        """The old and new values of the attributes that only `load_state_dict` sets, such as a starting offset."""
         self.stateful = loader if hasattr(loader, "load_state_dict") else None
         if type(loader).__iter__ is DataLoader.__iter__:
             self.loader = loader = copy.copy(loader)
@@ -80,7 +80,7 @@ class Stream:
                 vars(loader)["dataset"] = ByValue(loader.dataset)
 
     def items(self, key: Key, epoch: int, start: int, beat: Callable[[], object], entry: Entry) -> Iterator[Item]:
-        """The batches of `epoch` under `key`, from `start`, which it reaches by `entry`. Each skip calls `beat`."""
+        """Yield `epoch` under `key` from batch `start`, reached by `entry`. Each skipped batch calls `beat`."""
         loader = self.loader
         seed_host(key)
         seed_generators(loader, key)
@@ -123,7 +123,7 @@ class Stream:
             self.leftovers = {}
 
     def numbers(self) -> dict[str, Any]:
-        """The stream's attributes as a run that never loaded a state has them. Only numbers are spelt out."""
+        """The stream's attributes, without the effect of `leftovers`. Values that are not numbers become "other"."""
         values = attributes_of(self.stateful) | self._unchanged_leftovers()
         return {name: _number(value) for name, value in values.items() if value is not Removed}
 

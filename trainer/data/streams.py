@@ -30,12 +30,12 @@ class StreamSource:
     """The source for any other iterable. Its next batch is unknown, so the ranks swap a small message about each.
 
     Args:
-        loaders: Read side by side.
+        loaders: The loaders to read side by side.
         join: Makes one batch of a batch from each loader.
         key: Seeds the order and the augmentation.
         sharing: How the batches are dealt out.
         own: True if each rank reads a stream of its own. Otherwise all read the same batches and take their shares.
-        mode: Of `side_by_side`.
+        mode: What happens when one loader ends. See `side_by_side`.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class StreamSource:
         self.splits, self.splitter = not own, Splitter()
         self._peeked: Iterator[Item] | None = None
         self._first_state: Any = None
-        """The state in which the running pass found the stream, if an earlier pass left it so."""
+        """The stream's state at the start of this pass. None unless an earlier pass has left one."""
         self._latest_state: Any = None
         self._carried: Carried | None = None
         self._read = 0
@@ -106,7 +106,7 @@ class StreamSource:
     def _stateful(self) -> Any:
         return self.streams[0].stateful if len(self.streams) == 1 else None
 
-    # Going on from a place.
+    # Resuming.
 
     def _resumed(self, key: Key, epoch: int, start: int, place: Place) -> Iterator[Item]:
         """The pass from `start`, for a run that left off at `place`."""
@@ -139,14 +139,14 @@ class StreamSource:
         """The ways to the batch of `mark`, in the order in which to try them."""
         jump, from_first = (Entry(mark[name], name == "state", mark["attributes"]) for name in ("state", "first_state"))
         usable = [own for own in (jump, from_first) if own.state is not None and self._stateful() is not None]
-        doubtful = has_buffer(self.loaders[0])  # one batch may be right by chance, with the buffer lost all the same
+        doubtful = has_buffer(self.loaders[0])  # a jump may give the right batch and still lose the shuffle buffer
         return sorted([_FROM_THE_START, *usable], key=lambda own: own.jumps == doubtful)
 
     def _seek(self, key: Key, epoch: int, start: int, mark: Bookmark) -> Iterator[Item]:
-        """The pass from `start`, by the first way that leads to the batch of `mark`."""
+        """The pass from `start`. It tries each `Entry` until one gives the batch that `mark` recorded."""
         entries = self._entries(mark)
         undo = undo_point(self._stateful())
-        for number, entry in enumerate(entries + entries[:1] * (len(entries) > 1)):  # if none does, by the first
+        for number, entry in enumerate(entries + entries[:1] * (len(entries) > 1)):  # if none fits, use the first
             if number:
                 self.close()
                 undo()
@@ -290,7 +290,7 @@ class StreamSource:
 
 
 def _concatenate(items: list[Item]) -> Item:
-    """The batches of a process's replicas, as one."""
+    """Join the batches of a process's replicas into one."""
     rows = [item.rows or (1,) for item in items]
     batch = Merger().merge([item.batch for item in items], [own[0] for own in rows], path="batch")
     return replace(items[-1], batch=batch, rows=tuple(map(sum, zip(*rows, strict=True))))

@@ -75,7 +75,10 @@ class Transfer:
             share.batch, share.loaded, share.on_device = share.loaded, None, False
 
     def for_hooks(self, share: Share, loader_index: int) -> Any:
-        """As `batch_of`, but an empty share gives a batch of no rows. Hooks may hold collectives, so all run them."""
+        """The batch of `share` and `loader_index` for batch hooks: as `batch_of`, but of no rows if it is empty.
+
+        Every rank runs the hooks, since they may hold collectives.
+        """
         batch = self.batch_of(share, loader_index)
         return batch if share.size else self.splitter.emptied(batch, share.rows)
 

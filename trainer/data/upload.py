@@ -24,7 +24,7 @@ class Uploader:
         self.heartbeat = heartbeat
         self.stream = None if device.type == "mps" else torch.Stream(device)  # MPS shares its memory with the host
         self._steps: deque[torch.Event] = deque()
-        """For the latest uploads, the end of all work that was queued before each."""
+        """For each recent upload, an event that marks the end of the work queued before it."""
 
     def __call__(self, batch: Any) -> Any:
         if self.stream is not None:
@@ -43,7 +43,7 @@ class Uploader:
         self._steps[-1].record(computing)
 
     def _copy(self, value: Any, computing: torch.Stream) -> Any:
-        """All but plain tensors are left to their own `to`, which may keep parts on the host, or convert them."""
+        """Copy a plain CPU tensor. Anything else is left to its own `to`, which may skip or convert some parts."""
         if type(value) is not Tensor or not value.is_cpu or value.layout != torch.strided or not value.is_contiguous():
             return value
         copy = value.pin_memory().to(self.device, non_blocking=True)

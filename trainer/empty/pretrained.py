@@ -27,7 +27,7 @@ _USUAL = "model.safetensors"
 
 
 def load(module: nn.Module, path: str, source: Any, taken: Container[Tensor], world: World) -> None:
-    """A collective of `world`: load `source` into `module`, the submodule at `path`, but what is `taken` may lack."""
+    """A collective of `world`: load `source` into `module`, the submodule at `path`. It may lack `taken` tensors."""
     what = f"`initial_weights` gives {f'`{path}`' if path else 'the model'} {source}"
     stored = _tensors(_files(os.fspath(source), what, world), what)
     own = {name: t for name, t in module.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
@@ -55,7 +55,7 @@ def load(module: nn.Module, path: str, source: Any, taken: Container[Tensor], wo
 
 
 def _match(names: Iterable[str], stored: Mapping[str, str], prefix: str) -> dict[str, str]:
-    """The key for each of `names` that has one. `stored` has each key's present name, with or without `prefix`."""
+    """Map `names` to the file's keys. `stored` maps each key to its current name, and `prefix` is optional in both."""
 
     def plain(name: str) -> str:
         return _WRAPPERS.sub("", name)
@@ -69,7 +69,7 @@ def _match(names: Iterable[str], stored: Mapping[str, str], prefix: str) -> dict
 
 
 def _files(source: str, what: str, world: World) -> list[Path]:
-    """A collective. One rank of each machine downloads."""
+    """A collective: the safetensors files of `source`. For a Hub name, one rank of each machine downloads them."""
     path = Path(source).expanduser()
     if not path.exists():
         if (

@@ -27,17 +27,17 @@ class Call:
     drawn_from: Tensor | None = None
     """The state of the generator, if the draw has really been made."""
     is_kept: bool = False
-    """Whether a buffer holds what was drawn then, so that a new draw will not do."""
+    """Whether a real buffer holds this draw, so that playback must repeat it from `drawn_from`."""
 
 
 @dataclass(eq=False)
 class Step:
-    """A `call` that has made a storage, as its tensor number `output`, or else has written to it."""
+    """A `call` that created a storage, as its result number `output`, or that wrote to it if `output` is None."""
 
     call: Call
     output: int | None = None
     forgets: bool = False
-    """Whether nothing is left of the earlier values."""
+    """Whether the call overwrites all earlier values."""
 
 
 @dataclass(eq=False)
@@ -49,7 +49,7 @@ class History:
 
 
 class View:
-    """`tensor`, as it is now in the `history` of its storage."""
+    """The layout of `tensor`, and the point in its storage's `history` at which it was seen."""
 
     def __init__(self, tensor: Tensor, history: History) -> None:
         self.history, self.time = history, len(history.steps)
@@ -58,7 +58,7 @@ class View:
         self.covers = tensor.is_contiguous() and tensor.numel() * tensor.element_size() == history.size
 
     def steps(self) -> list[Step]:
-        """Those that its values depend on."""
+        """The steps that its values depend on: those since the last full overwrite."""
         steps = self.history.steps[: self.time]
         return steps[max((number for number, own in enumerate(steps) if own.forgets), default=0) :]
 
@@ -97,7 +97,7 @@ def random_calls(view: View, seen: set[int]) -> Iterator[Call]:
 
 
 def read(view: View, seed_of: Callable[[Call], int], region: Region) -> Tensor:
-    """The `region` of `view`, on the host. Of a copy of a stored tensor, nothing else is read.
+    """Compute `region` of `view` on the host. For a copy of a stored tensor, only that region is read.
 
     Each draw has the seed that `seed_of` gives it, so the values do not depend on what else is read, or where.
     """

@@ -39,7 +39,7 @@ _thread = _Thread()
 
 
 def view_of(tensor: Tensor) -> View:
-    """How `tensor`, which is on `meta`, has come about."""
+    """The `View` of the meta `tensor`, which has the recorded history of its values."""
     with tracing_compat.without_subclasses():
         storage = tensor.untyped_storage()
         return View(tensor, _on_meta.setdefault(storage, History(storage.nbytes())))
@@ -91,7 +91,7 @@ class _Recorder(tracing_compat.TorchDispatchMode):
             return result
 
     def call(self, name: str, args: Any, kwargs: Any, random: bool, followed: bool = True) -> Call:
-        """The call of `name`, with its arguments as they are now. Of one that is not `followed`, nothing is kept."""
+        """Record a call of `name`, which may be `random`, with `args` and `kwargs` as they are now if `followed`."""
 
         def as_it_is_now(_: object, value: Any) -> Any:
             if not isinstance(value, Tensor):
@@ -123,7 +123,7 @@ class _Recorder(tracing_compat.TorchDispatchMode):
 
 
 def _moved_to_meta(_: object, value: Any) -> Any:
-    """A move to a device waits, as the values do."""
+    """`value` on `meta`, if it is a tensor or a device. A move to a real device is deferred, as the values are."""
     if isinstance(value, torch.device):
         return torch.device("meta")
     moves = isinstance(value, Tensor) and not value.is_meta
@@ -148,7 +148,7 @@ class EmptyTensor(Tensor):
     """A tensor on `meta` whose operators are recorded, wherever they run. So are those of its views."""
 
     is_empty = True
-    """Tells `give_data` that the class goes when the values come."""
+    """Tells `give_data` to drop this subclass once the tensor gets values."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -194,7 +194,7 @@ class EmptyParameter(EmptyTensor, nn.Parameter):
 
 
 def _note_skipped(caller: FrameType) -> None:
-    """Some functions of `torch.nn.init` ask whether their tensor is on `meta`, and then do nothing."""
+    """Record the `torch.nn.init` function in `caller`, if it is one: some do nothing for a tensor on `meta`."""
     if caller.f_globals is vars(nn.init):
         name = caller.f_code.co_name
         args = [caller.f_locals[own] for own in inspect.signature(getattr(nn.init, name)).parameters]

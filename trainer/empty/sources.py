@@ -46,11 +46,11 @@ class InitialWeights:
     def __init__(self, model: Any, restored: Collection[str] | None, world: World) -> None:
         self.model, self.world = model, world
         self.restored = set(restored or ())
-        """The names of those that a checkpoint holds."""
+        """The names of the weights that a checkpoint holds."""
         self._loaded: set[str] = set()
 
     def load(self, final: bool) -> None:
-        """A collective. Until the `final` call, `setup` and `configure_model` may still add submodules."""
+        """A collective: load `initial_weights`. Before the `final` call, hooks may still add missing submodules."""
         model, empty = self.model, empty_tensors(self.model)
         for tensor in empty.values():  # those that were built under `torch.device("meta")`
             recording.follow(tensor)
@@ -88,7 +88,7 @@ def _warn_of_whole(what: str) -> None:
 def find(model: nn.Module, copies: Sequence[nn.Module], seed: int) -> dict[Tensor, Tensor]:
     """For each empty tensor of `model` and of its `copies`, a tensor that reads its values.
 
-    Those that are drawn follow `seed` and the tensor's name.
+    Random initial values depend only on `seed` and the tensor's name.
     """
     if empty := empty_tensors(model):
         vars(model)[_MARK] = True

@@ -1,4 +1,4 @@
-"""The private names of transformers with which its models say how their files differ from their modules."""
+"""Uses private names of transformers to learn how a model's saved keys differ from its modules' names."""
 
 import re
 from collections.abc import Iterable
@@ -23,6 +23,6 @@ def renamed(module: nn.Module, keys: Iterable[str]) -> dict[str, str]:
 
 
 def unexpected(names: Iterable[str], module: nn.Module, kind: str) -> list[str]:
-    """Those of `names` that `module` does not expect as differences of this `kind`: "missing" or "unexpected"."""
+    """`names`, without those that `module` declares as harmless for this `kind`: "missing" or "unexpected"."""
     usual = getattr(module, f"_keys_to_ignore_on_load_{kind}", None) or ()
     return [name for name in names if not any(re.search(pattern, name) for pattern in usual)]

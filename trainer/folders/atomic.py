@@ -12,7 +12,7 @@ FilePath = str | os.PathLike[str]
 
 
 def absolute(path: FilePath) -> str:
-    """`path` as a user means it: with `~` for their home, and from the working folder."""
+    """The absolute form of `path`, with `~` expanded."""
     return os.path.abspath(os.path.expanduser(path))
 
 
@@ -37,12 +37,12 @@ def writing(path: FilePath) -> Iterator[IO[bytes]]:
 
 
 def partial_path(path: FilePath, token: str | None = None) -> str:
-    """Where to prepare what will replace `path`. Others may write `path` too, so each has a `token` of its own."""
+    """The temporary path for a file that will replace `path`. `token`, random by default, keeps writers apart."""
     return str(Path(path).with_name(f".{Path(path).name[:100]}.{token or os.urandom(4).hex()}.partial"))
 
 
 def replace(new: FilePath, path: FilePath) -> None:
-    """Put the file or folder `new` in the place of `path`. It is one step, unless a checkpoint changes its kind."""
+    """Move the file or folder `new` to `path`. It is atomic, unless a folder replaces something or is replaced."""
     was_folder = str(path).endswith(".ckpt") and os.path.isdir(path) and not os.path.islink(path)
     aside = partial_path(path) if was_folder or (os.path.isdir(new) and os.path.lexists(path)) else None
     if aside is not None:
@@ -59,7 +59,7 @@ def replace(new: FilePath, path: FilePath) -> None:
 
 
 def remove(path: FilePath) -> None:
-    """Delete the file or folder `path`, if there is one. No kill leaves half of it under that name."""
+    """Delete the file or folder `path`, if any. A folder is renamed first, so a kill leaves no half of it at `path`."""
     if os.path.isdir(path) and not os.path.islink(path):
         os.replace(path, aside := partial_path(path))
         shutil.rmtree(aside, ignore_errors=True)
@@ -86,6 +86,6 @@ def write_json(path: FilePath, content: Any, indent: int | None = None) -> None:
 
 
 def remove_partial_files(folder: FilePath) -> None:
-    """Remove what killed writers have left in `folder`. Only the holder of its lock may."""
+    """Remove the partial files of killed writers from `folder`. The caller must hold the folder's lock."""
     for path in Path(folder).glob(".*.partial"):
         remove(path)

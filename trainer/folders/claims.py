@@ -1,4 +1,4 @@
-"""Taking a run folder for one run."""
+"""Locks a run folder, so that only one run writes in it."""
 
 import os
 from contextlib import ExitStack, suppress
@@ -35,7 +35,7 @@ def claim(root: str, resumes: bool, held: ExitStack) -> str:
 
 
 def _new_folder_beside(root: Path) -> str:
-    """Beside the working folder would be outside the user's project, so that one gets a folder inside it."""
+    """Make a numbered folder beside `root`, or inside it if beside would be unwritable or outside the project."""
     inside = Path.cwd().is_relative_to(root.resolve()) or locks.why_unwritable(root.parent)
     for number in count(2):
         folder = root / f"run-{number}" if inside else root.with_name(f"{root.name}-{number}")

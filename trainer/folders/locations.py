@@ -20,12 +20,12 @@ def is_remote(path: FilePath) -> bool:
 
 
 def full(path: FilePath) -> str:
-    """`path`, as it means the same from any working folder."""
+    """The absolute form of the local `path`, or the URL without a trailing slash."""
     return str(path).rstrip("/") if is_remote(path) else atomic.absolute(path)
 
 
 def _remote(url: FilePath) -> tuple[Any, str]:
-    """Its file system, with nothing cached: other processes write there too."""
+    """The fsspec file system of `url`, and the path in it. Its cache is cleared, since other processes write there."""
     import fsspec
 
     try:
@@ -60,7 +60,7 @@ def names_in(folder: FilePath) -> list[str]:
 
 
 def reading(path: FilePath) -> IO[bytes]:
-    """The file `path`, open. Nothing is read ahead."""
+    """Open the file `path` for reading. A remote one is not read ahead."""
     if not is_remote(path):
         return open(path, "rb")
     files, own = _remote(path)
@@ -84,7 +84,7 @@ def writing(path: FilePath) -> Iterator[IO[bytes]]:
 
 
 def local_copy(path: FilePath) -> str:
-    """A path on this machine with the contents of the file `path`. Of a remote one, it lasts until the next call."""
+    """A local path with the contents of the file `path`. A download lasts until another file is downloaded."""
     if not is_remote(path):
         return os.fspath(path)
     files, own = _remote(path)

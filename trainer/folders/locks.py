@@ -61,7 +61,7 @@ def is_locked(path: Path) -> bool:
 
 
 def _let_go() -> None:
-    """A forked child shares its parent's locks, and would keep them if it outlived the parent."""
+    """Close the inherited locks in a forked child, which would otherwise keep them after its parent has ended."""
     while _held:
         os.close(_held.pop())
 

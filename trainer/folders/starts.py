@@ -31,18 +31,18 @@ _PACKAGES = ("instep", "torch", "lightning", "pytorch_lightning", "torchmetrics"
 
 @dataclass
 class Origin:
-    """What the command line knows of a call, and a script does not."""
+    """What the command line tells the Trainer about a call. A script leaves the defaults."""
 
     config: dict[str, Any] | None = None
-    """Resolved, and as plain values."""
+    """The resolved config, as plain values."""
     links: dict[str, Any] = field(default_factory=dict)
-    """The interpolations that it had, by dotted key."""
+    """The config's interpolations, by dotted key."""
     working_folder: str | None = None
-    """Where its relative paths start."""
+    """The folder that the config's relative paths start from."""
     run: str | None = None
     """The id of the run that "last" and "best" must belong to."""
     overrides: list[str] | None = None
-    """The keys that follow RUN in `instep resume RUN` and its kin. None if the config is not from a run folder."""
+    """The keys overridden in a command such as `instep resume RUN`. None if the config is not from a run folder."""
     holds_lock: bool = False
     """Whether the caller has claimed the run folder already."""
 
@@ -56,7 +56,7 @@ class Start:
     time: str = ""
     time_ns: int = 0
     checkpoint: str | None = None
-    """The one that it went on from."""
+    """The checkpoint that it resumed from."""
     step: int = 0
     folder: str = ""
     """Where the run folder was then."""
@@ -66,7 +66,7 @@ class Start:
     git: dict[str, Any] | None = None
     versions: dict[str, str] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
-    """Those of the Trainer, the model, the data module, the constraints and the optimisers, by dotted names."""
+    """The settings of the Trainer, the model, the data module, the constraints and the optimisers, by dotted name."""
     bounds: dict[str, float] = field(default_factory=dict)
     links: dict[str, Any] = field(default_factory=dict)
     """The config's interpolations, by the dotted key of the value that each gave."""
@@ -104,7 +104,7 @@ def read(root: FilePath) -> list[Start]:
 
 
 def _unrecorded(root: Path) -> list[Start]:
-    """A file of that name may also be the user's own, in the folder where they run a script."""
+    """The one start of a folder that has only a `config.yaml`. Empty if that file is a user's own, and not a run's."""
     start = Start(home=root)
     with suppress(ConfigError, OSError, KeyError, TypeError):
         start.folder = str((start.config() or {})["trainer"]["default_root_dir"])
@@ -118,7 +118,7 @@ def has_run(root: FilePath) -> bool:
 
 
 def run_folders(folder: Path) -> list[Path]:
-    """`folder` if it is that of a run, and otherwise those that lie in it, as in a sweep's, in natural order."""
+    """`folder` itself if it holds a run, or else the run folders under it, as in a sweep, in natural order."""
     if has_run(folder) or _unrecorded(folder):
         return [folder]
     inner = [own for own in folder.glob("[!.]*/") if own.is_dir() and not own.is_symlink()]
@@ -132,7 +132,7 @@ def latest_run(root: FilePath) -> str | None:
 
 
 def begin(code: FilePath, working_folder: str) -> Start:
-    """A start with what the calling process knows. The commit is that of the folder `code`."""
+    """A new `Start` in `working_folder`, with this process's details and the git commit of the folder `code`."""
     versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _PACKAGES if name in sys.modules}
     return Start(
         working_folder=working_folder,
@@ -153,7 +153,7 @@ def _git(folder: FilePath) -> dict[str, Any] | None:
 
 
 def record(start: Start, config: Mapping[str, Any] | None) -> None:
-    """Add `start` to its folder, with its `config`, which becomes the folder's. Only the holder of the lock may."""
+    """Write `start` to its run folder, and make `config` the folder's config. The caller must hold the lock."""
     root, earlier = Path(start.folder), read(start.folder)
     if earlier and earlier[-1].home == root and config is not None:
         kept = earlier[-1].config()
@@ -191,7 +191,7 @@ def flattened(node: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def moved(value: Any, old: str, new: str) -> Any:
-    """`value`, unless it is a path in the folder `old`: then the same place in the folder `new`."""
+    """If `value` is a path under the folder `old`, the same path under `new`. Otherwise `value` itself."""
     inside = old and isinstance(value, str) and f"{value}/".startswith(f"{old}/")
     return new + value[len(old) :] if inside else value
 

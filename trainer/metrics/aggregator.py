@@ -112,7 +112,7 @@ def _differing_means(names: Iterable[str], exports: Sequence[dict[str, Any]]) ->
 
 
 def _equal_sums(names: Iterable[str], exports: Sequence[dict[str, Any]]) -> set[str]:
-    """Those `names` for which several shares have all logged the same sum, other than 0."""
+    """The `names` under which every share, of two or more, has logged the same non-zero sum."""
     found = {name: [export.get(name) for export in exports] for name in names if len(exports) > 1}
     sums = {name: {own[3] if own and own[0] == "sum" else 0 for own in found[name]} for name in found}
     return {name for name, values in sums.items() if len(values) == 1 and 0 not in values}
@@ -136,7 +136,7 @@ class Aggregator:
         """torchmetrics objects that are logged: name -> attribute path, and the route of any epoch value."""
         self.computed: dict[str, Reduced] = {}
         self.samples: int | None = None
-        """The size of the running batch's share, which weighs what hooks log. None between batches."""
+        """The size of this rank's share of the batch, which is the weight of what hooks log. None between batches."""
         self.loader: int | None = None
         self.stamp = 0
         self.reduced_stamp = 0
@@ -144,9 +144,9 @@ class Aggregator:
         self.unreduced: set[str] = set()
         """The names that have been logged between batches since the latest `reduce_epoch`."""
         self.by_share: dict[str, list[float | None]] = {}
-        """Of those that it then took a mean of: each share's own value, if they were not all the same."""
+        """For means logged between batches on which the shares disagreed: each share's own value."""
         self.summed_alike: set[str] = set()
-        """Of those that it then added up: the ones that were the same in all shares."""
+        """The names of the sums logged between batches that were the same in all shares."""
         self.loaders_of: dict[str, set[int | None]] = {}
         """The loaders in whose batches each name was logged. None stands for a hook outside them."""
         self._held: dict[int, dict[str, Tally]] = {}
@@ -285,7 +285,7 @@ class Aggregator:
             self._held[step], self.steps = self.steps, {}
 
     def reduce_held(self) -> dict[int, dict[str, Reduced]]:
-        """A collective: the values of each step at which any share has held some, in order."""
+        """A collective: reduce the values that any share has set aside with `hold_step`, in step order."""
         own, self._held = {step: self._read(tallies) for step, tallies in self._held.items()}, {}
         shares = self.world.gather_shares(own, "the logging of a step")
         steps = sorted({step for share in shares for step in share})

@@ -11,7 +11,7 @@ from instep.core import lightning_compat
 
 
 class AppendingWriter(ExperimentWriter):
-    """Lightning's writer deletes the `metrics.csv` that it finds. This one goes on with it."""
+    """A CSV writer that appends to an existing `metrics.csv`. Lightning's would delete it."""
 
     _counted = (0, 0)
     """The bytes and the lines that `count` has seen, so that a checkpoint reads only what is new."""
@@ -80,7 +80,7 @@ class AppendingWriter(ExperimentWriter):
 
 
 def open_csv(logger: Any) -> AppendingWriter:
-    """Give a CSVLogger a writer that appends, and that has all that its earlier one had been given."""
+    """Give the CSV `logger` an appending writer, which takes over its old writer's pending rows and hyperparameters."""
     earlier = writer_of(logger)
     logger._experiment = writer = AppendingWriter(logger.log_dir)
     if earlier is not None:

@@ -10,7 +10,7 @@ _MOST_ENTRIES = 10
 
 
 def without_long_vectors(names: Iterable[str], keep: int = 0) -> list[str]:
-    """`names`, but of a constraint with many entries only those of its first `keep`."""
+    """`names`, with each constraint that has many entries cut down to its first `keep` entries."""
     matches = {name: CONSTRAINT.match(name) for name in names}
     places = {name: (own[1].partition("/")[2], own[3]) for name, own in matches.items() if own and own[3]}
     entries: dict[str, dict[str, int]] = {}

@@ -49,7 +49,7 @@ def draw(runs: Mapping[str, Curves], names: Sequence[str], path: atomic.FilePath
     rows = _rows(sorted(panels))
     columns = max(map(len, rows))
     width, longest = max(4.4 * columns, 6), min(max(map(len, runs)), _LONGEST_LABEL)
-    abreast = max(int(width / (0.07 * longest + 0.7)), 1)  # labels of runs
+    abreast = max(int(width / (0.07 * longest + 0.7)), 1)  # run labels in one row of the legend
     legend_height = 0.22 * math.ceil(len(runs) / abreast) * (len(runs) > 1)
     figure = Shown(figsize=(width, 3.2 * len(rows) + legend_height), layout="constrained")
     for row, titles in enumerate(rows):
@@ -119,7 +119,7 @@ def _draw_panel(axes: Any, title: str, names: list[str], runs: Mapping[str, Curv
 
 
 def _unbroken(steps: Sequence[int], values: Sequence[float]) -> tuple[list[float], list[float]]:
-    """With a gap wherever the steps go back, as they do when a later evaluation logs at step 0."""
+    """The points, with a NaN gap wherever the steps go back, as when a later evaluation logs at step 0."""
     xs: list[float] = []
     ys: list[float] = []
     for step, value in zip(steps, values, strict=True):
@@ -130,7 +130,7 @@ def _unbroken(steps: Sequence[int], values: Sequence[float]) -> tuple[list[float
 
 
 def _legend(owner: Any, keys: Sequence[tuple[str, dict[str, Any]]], **place: Any) -> None:
-    """The labels are set afterwards, since matplotlib would leave out one that starts with an underscore."""
+    """Add a legend. The labels are set afterwards, since matplotlib drops one that starts with an underscore."""
     from matplotlib.lines import Line2D
 
     lines = [Line2D([], [], **style) for _, style in keys]
@@ -140,5 +140,5 @@ def _legend(owner: Any, keys: Sequence[tuple[str, dict[str, Any]]], **place: Any
 
 
 def _literal(text: str) -> str:
-    """matplotlib takes what stands between two dollar signs for a formula."""
+    """`text` with its dollar signs escaped, since matplotlib would read them as a formula."""
     return text.replace("$", r"\$")

@@ -28,7 +28,7 @@ class History(Mapping[str, Series]):
 
     def __init__(self) -> None:
         self._columns: dict[str, tuple[array[int], array[float]]] = {}
-        """Arrays, which take a quarter of the memory of lists."""
+        """Each name's steps and values, in arrays, which take a quarter of the memory of lists."""
         self.bounds: dict[str, float] = {}
         """Each constraint's bound, by the name under which its value is logged."""
 

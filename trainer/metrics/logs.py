@@ -104,7 +104,7 @@ class Logs:
             )
 
     def catch_up(self) -> None:
-        """In one process, where reducing needs no other rank: show in `results` all that has been logged."""
+        """Update `results` with all that has been logged. It does nothing on several ranks, as it would communicate."""
         current = self._current
         if self._world.size == 1:
             current.collect()

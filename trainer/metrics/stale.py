@@ -16,7 +16,7 @@ def _writing_through(name: str) -> Callable[..., Any]:
 
 
 class StaleMetrics(dict[str, Tensor]):
-    """A copy of `source` that warns when one of the names in `pending` is read. `named` are those that it has named."""
+    """A copy of `source` that warns when a name in `pending` is read. `named` records the warnings already given."""
 
     def __init__(self, source: dict[str, Tensor], pending: set[str], named: set[str]) -> None:
         super().__init__(source)

@@ -44,7 +44,7 @@ def load_state(metric: Metric, state: dict[str, Any]) -> None:
 
 
 def _has_samples(metric: Metric, state: dict[str, Any]) -> bool:
-    """The count alone cannot tell: in a collection, a wrapped metric is handed the state of another, uncounted."""
+    """Whether `state` has seen data. The update count is not enough: a collection shares states without counting."""
     return bool(state["updates"]) or any(
         len(own) if isinstance(own, list) else not torch.equal(own.cpu(), metric._defaults[name].to(_CPU, own.dtype))  # type: ignore[union-attr]
         for name, own in state["states"].items()
@@ -52,7 +52,7 @@ def _has_samples(metric: Metric, state: dict[str, Any]) -> bool:
 
 
 def merged(metric: Metric, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """As torchmetrics would merge the ranks' states, but leaving out those that saw no samples."""
+    """Merge the ranks' `states` of `metric` as torchmetrics would, leaving out those that saw no samples."""
     states = [state for state in states if _has_samples(metric, state)] or states[:1]
     if len(states) == 1:
         return states[0]
@@ -117,7 +117,7 @@ def synchronised_over(world: World, context: StepContext) -> Iterator[None]:
 
 
 def leave_to_first_share(metrics: Mapping[str, Metric], world: World) -> None:
-    """Every rank of `world` has got a copy of `metrics`. What they had counted before must count once."""
+    """Reset `metrics` on all but the first share of `world`. Each rank got a copy, and earlier data must count once."""
     for metric in metrics.values():
         metric._computed = None
         if world.mesh.data_rank and metric.sync_on_compute:

@@ -22,7 +22,7 @@ _FLUSH_SECONDS = 5.0
 
 
 def only_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Those of `metrics` that are one number. The user's code may have put anything into `callback_metrics`."""
+    """The single numbers in `metrics`, as floats. The user's code may have put anything into `callback_metrics`."""
     single = {name: own for name, own in metrics.items() if not isinstance(own, Tensor) or own.numel() == 1}
     return {name: float(own) for name, own in single.items() if isinstance(own, Tensor | Real)}
 
@@ -32,7 +32,7 @@ class Results:
 
     Args:
         as_lightning: See `Conventions.logs_as_lightning`.
-        dtype: Of the values. None for torch's default.
+        dtype: The dtype of the values. None for torch's default.
     """
 
     def __init__(self, as_lightning: bool = False, dtype: torch.dtype | None = torch.float64) -> None:
@@ -70,7 +70,7 @@ class Results:
 
 
 class Writer:
-    """Hands reduced values to the history in `results`, and to what `loggers` gives: nothing, except on rank 0."""
+    """Sends reduced values to the history in `results`, and to what `loggers` returns, which is empty off rank 0."""
 
     def __init__(self, results: Results, loggers: Loggers) -> None:
         self.results = results
@@ -78,11 +78,11 @@ class Writer:
         self._tables: dict[Any, AppendingWriter] = {}
         self.flushed = time.monotonic()
         self.written = 0
-        """The rows that the loggers have been given."""
+        """The number of rows that the loggers have been given."""
 
     @property
     def loggers(self) -> Sequence[Any]:
-        """They are asked for each time, since a hook may assign `trainer.logger`. A new CSVLogger gets our writer."""
+        """The current loggers, since a hook may assign `trainer.logger`. A new CSVLogger gets our writer."""
         loggers = self._loggers()
         for logger in loggers:
             if id(logger) not in self._tables and lightning_compat.is_logger(logger, "CSVLogger"):
@@ -91,7 +91,7 @@ class Writer:
 
     @property
     def tables(self) -> list[AppendingWriter]:
-        """Those of the CSV loggers."""
+        """The writers of the CSV loggers."""
         return [self._tables[id(logger)] for logger in self.loggers if id(logger) in self._tables]
 
     def open(self) -> None:
@@ -186,7 +186,10 @@ class Writer:
 
 
 def _mark_of(path: str, marks: Mapping[str, int]) -> int | None:
-    """If the folder has moved, that of the path which ends most like `path`. Lightning's checkpoints have none."""
+    """The row count in `marks` for `path`, matched by path ending in case the folder has moved.
+
+    None without marks, as for Lightning's checkpoints.
+    """
 
     def alike(other: str) -> list[bool]:
         return [one == two for one, two in zip(other.split("/")[::-1], path.split("/")[::-1], strict=False)]

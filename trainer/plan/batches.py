@@ -27,7 +27,7 @@ def _is_dense(value: object) -> bool:
 
 
 class Batches:
-    """Takes them from the loaders of `parts`, for `devices`, and adds to the trial's `notes` and `doubts`."""
+    """Takes a trial's batches from the loaders of `parts`, as fakes on `devices`. It adds to `notes` and `doubts`."""
 
     def __init__(self, parts: Parts, devices: FakeDevices, notes: list[str], doubts: list[str]) -> None:
         self.parts, self.devices, self.notes, self.doubts = parts, devices, notes, doubts

@@ -32,12 +32,12 @@ class Candidate:
         return getattr(strategies, CLASSES[self.name])(**self.options)  # type: ignore[no-any-return]
 
     def plus(self, **options: Any) -> "Candidate":
-        """The same with further `options`."""
+        """This candidate with further `options`."""
         return Candidate(self.name, self.options | options)
 
 
 def described(strategy: Strategy) -> Candidate:
-    """The user's own `strategy`, by those options that bear on memory."""
+    """The user's own `strategy` as a candidate, with only the options that affect memory."""
     options: dict[str, Any] = {}
     if isinstance(strategy, FSDP):
         options = {name: vars(strategy)[name] for name in ("blocks", "tensor_plan") if vars(strategy)[name] is not None}
@@ -53,16 +53,16 @@ def described(strategy: Strategy) -> Candidate:
 
 @dataclass(frozen=True)
 class Structure:
-    """What the model allows. Only a built one can say, since `setup` may add to it."""
+    """How a model can be checkpointed and split. It needs the model after `setup`, which may add layers."""
 
     layers: list[str]
     """Patterns for the repeated submodules, which are worth checkpointing."""
     tensor_parallel: list[int]
-    """Over how many ranks its layers can be split."""
+    """The tensor-parallel sizes that its layers allow."""
 
     @classmethod
     def of(cls, model: nn.Module, own: Candidate) -> "Structure":
-        """That of `model`, for which the user has set the strategy `own`."""
+        """The structure of `model`, for which the user has set the strategy `own`."""
         modules = dict(model.named_modules())
         members = {
             name: module
@@ -80,7 +80,7 @@ class Structure:
 
 
 def usual(own: Candidate, structure: Structure, devices: int, nodes: int) -> Iterator[Candidate]:
-    """For `nodes` machines of so many `devices`. They keep what the user's `own` strategy says about the model."""
+    """The usual candidates for `nodes` machines with `devices` each. They keep the model-specific options of `own`."""
     common = {name: own.options[name] for name in own.options.keys() & {"activation_checkpointing"}}
     if devices * nodes == 1:
         yield Candidate("single", common)
@@ -103,7 +103,7 @@ def usual(own: Candidate, structure: Structure, devices: int, nodes: int) -> Ite
 
 
 def last_resorts(tried: list[Candidate], structure: Structure, devices: int) -> Iterator[Candidate]:
-    """Those that trade time for memory, for when none of the `tried` ones fits on machines of so many `devices`."""
+    """Candidates that trade time for memory, for when none of `tried` fits on machines with `devices` each."""
     sharded = [own for own in tried if own.name == "fsdp" and "replicas" not in own.options] or [Candidate("fsdp")]
     sharded = [sharded[0], *sharded[1:][-1:]]
     recomputing = {"activation_checkpointing": structure.layers} if structure.layers else {}

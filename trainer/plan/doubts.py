@@ -25,7 +25,7 @@ def _hooks_that_mention(owners: Sequence[Any], starts: tuple[str, ...], *words: 
 
 
 def in_code(model: nn.Module, callbacks: Sequence[Any]) -> Iterator[str]:
-    """Those that `model` and `callbacks` give without running."""
+    """The doubts that can be found in the code of `model` and `callbacks`, without running it."""
     for own in callbacks:
         if any(lightning_compat.is_callback(own, kind) for kind in _HOLD_MEMORY):
             yield f"The callback {type(own).__name__} was left out. It will add copies of weights, or gradients."
@@ -40,7 +40,7 @@ def in_code(model: nn.Module, callbacks: Sequence[Any]) -> Iterator[str]:
 
 
 def of_idle_weights(names: Sequence[str]) -> str:
-    """For the trained weights of these `names`, which have had no update."""
+    """The doubt about the trainable weights with these `names`, which got no update in the trial."""
     return (
         f"{listed(names, most=3)} had no update in the first steps. Gradients and optimiser state are counted for "
         "them all the same, but not the activations of a later step that trains them."
@@ -48,7 +48,7 @@ def of_idle_weights(names: Sequence[str]) -> str:
 
 
 def of_growth(stage: str, amount: str, total: str | None) -> str:
-    """For a `stage` that keeps an `amount` with each batch, and a `total` in an epoch."""
+    """The doubt about a `stage` whose memory grows by `amount` with each batch, and by `total` in an epoch."""
     in_all = "" if total is None else f", or {total} in an epoch,"
     return (
         f"Each {stage} batch leaves {amount} more on the device{in_all} which the peak does not count. If that is a "

@@ -19,7 +19,7 @@ from torch.utils import _python_dispatch
 FakeTensor: Any = fake_tensor.FakeTensor
 without_modes = _python_dispatch._disable_current_modes
 MODE = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-"""One for the process, since a cache may keep a fake tensor from one plan to the next."""
+"""The process's one fake mode. A cache may keep a fake tensor from one plan to the next."""
 
 
 def is_fake(value: object) -> bool:
@@ -48,7 +48,7 @@ def view(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 def name_of(operator: Any) -> str:
-    """Such as "add_", for `operator`."""
+    """The bare name of `operator`, such as "add_"."""
     return str(operator._opname)
 
 
@@ -78,7 +78,7 @@ def returned_by_collective(operator: Any, args: Sequence[Any]) -> Any:
 
 
 def group_size(args: Sequence[Any]) -> int:
-    """That of the process group among a collective's `args`."""
+    """The size of the process group among a collective's `args`."""
     for own in args:
         if isinstance(own, torch.ScriptObject) and "ProcessGroup" in own._type().qualified_name():
             return int(dist.ProcessGroup.unbox(own).size())
@@ -104,7 +104,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def patched(read: Callable[[Tensor], Tensor], on_resize: Callable[[torch.UntypedStorage], None]) -> Iterator[None]:
-    """Catch what reaches no operator: a `read` of a fake tensor's values, and FSDP's resizing (`on_resize`)."""
+    """Patch the calls that bypass dispatch: value reads go to `read`, and FSDP's storage resizes to `on_resize`."""
     resize = torch.UntypedStorage.resize_
 
     def resized(storage: torch.UntypedStorage, size: int) -> Any:

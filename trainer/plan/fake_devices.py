@@ -32,7 +32,7 @@ _PURPOSES = {
     "instep.strategies.replicate": COMMUNICATION,
     "instep.strategies.sharding.": COMMUNICATION,
 }
-"""By the module whose code asks for the memory."""
+"""What an allocation counts as, by the module whose code makes it."""
 _PASSED_OVER = ("instep.plan.", "torch._", "torch.utils._", "torch.distributed.tensor.", "torch.distributed._func")
 _SENT_SHARES = {
     "allreduce_": (0, lambda ranks: 2 * (ranks - 1) / ranks),
@@ -49,7 +49,7 @@ _SENT_SHARES = {
     "all_to_all_single": (0, lambda ranks: (ranks - 1) / ranks),
     "broadcast_": (0, lambda ranks: (ranks - 1) / ranks),
 }
-"""For each collective: an argument, and how many times its bytes a rank sends in a ring of so many ranks."""
+"""For each collective: an argument's position, and how many times its bytes a rank sends in a ring of `ranks`."""
 
 
 def _tensors_in(*parts: Any) -> list[Tensor]:
@@ -69,7 +69,7 @@ def _outline(value: Any) -> Any:
 
 
 def _without_dropout(attend: Any, *args: Any, **kwargs: Any) -> Any:
-    """Dropout is the fifth argument of `attend`."""
+    """Call `attend` with its fifth argument, `dropout_p`, set to 0."""
     return attend(
         *args[:4], *[0.0] * (len(args) > 4), *args[5:], **{k: v for k, v in kwargs.items() if k != "dropout_p"}
     )
@@ -78,7 +78,7 @@ def _without_dropout(attend: Any, *args: Any, **kwargs: Any) -> Any:
 class FakeDevices(tracing_compat.TorchDispatchMode):
     """In its `running` context, tensors that go to a numbered CPU are fake, and `ledger` counts them.
 
-    If they stand `for_gpus`, attention is fused even with dropout, as it is there.
+    With `for_gpus`, attention is fused even with dropout, as it is on a GPU.
     """
 
     def __init__(self, for_gpus: bool) -> None:
@@ -86,7 +86,7 @@ class FakeDevices(tracing_compat.TorchDispatchMode):
         self._for_gpus = for_gpus
         self.ledger, self.reads = Ledger(), values.Reads()
         self.in_steps = False
-        """Until then, what is put on a device counts among the weights."""
+        """Whether the steps have begun. Until then, what is put on a device counts as weights."""
         self.has_plain_attention = False
         """Whether attention was computed without a fused kernel."""
         self._layouts: dict[Any, Any] = {}
@@ -166,7 +166,7 @@ class FakeDevices(tracing_compat.TorchDispatchMode):
         return result
 
     def _new(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], repeats: bool) -> Any:
-        """A model's layers repeat the same calls, and torch takes long to work out each one's results."""
+        """Run `func` in fake mode, caching its results' layouts: layers repeat the same calls, and each is slow."""
         key = func, torch.get_default_dtype(), _outline(args), tuple(kwargs), _outline(list(kwargs.values()))
         try:
             layouts = self._layouts.get(key)
@@ -187,7 +187,7 @@ class FakeDevices(tracing_compat.TorchDispatchMode):
         return result
 
     def _on_one_device(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        """Code that has only run on the CPU may mix the host's tensors with the device's."""
+        """The arguments with all tensors on one device. Code that has only run on the CPU may mix host and device."""
         home = next((own.device for own in inputs if own.device.index is not None), _HOST)
 
         def moved(_: object, own: Any) -> Any:
@@ -213,7 +213,7 @@ class FakeDevices(tracing_compat.TorchDispatchMode):
         return ACTIVATIONS
 
     def _shaped_by_values(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        """Only the arguments that decide the shape are read."""
+        """Run an operator whose output shape depends on values. Only the arguments that decide the shape are read."""
         name, device = fake_compat.name_of(func), next(own.device for own in inputs if is_fake(own))
         if name == "index":
             indices: list[Any] = []
@@ -246,7 +246,7 @@ class FakeDevices(tracing_compat.TorchDispatchMode):
         return tree.map_tensors(upload, result)
 
     def _collective(self, func: Any, args: Any, kwargs: Mapping[str, Any], inputs: list[Tensor]) -> Any:
-        """Every other rank is taken to hold the same values."""
+        """Simulate a collective and count its traffic. Every other rank is taken to hold the same values."""
         name, ranks = fake_compat.name_of(func), fake_compat.group_size(args)
         place, share = _SENT_SHARES.get(name, (0, lambda _: 0))
         if func.namespace == "c10d" or any(map(is_fake, inputs)):  # otherwise DTensor is only working out a shape

@@ -31,7 +31,7 @@ class Memory:
     optimizer: int = 0
     activations: int = 0
     buffers: int = 0
-    """For communication. FSDP's gathered weights are among them."""
+    """Communication buffers, including FSDP's gathered weights."""
 
     @property
     def total(self) -> int:
@@ -48,13 +48,13 @@ class Block:
     purpose: str
     size: int = 0
     values: torch.UntypedStorage | None = None
-    """See `values.py`, also for the next two."""
+    """The real values, if known. See `values.py`, also for `is_exact` and `guess`."""
     is_exact: bool = False
     guess: bool | None = None
 
 
 def block_of(tensor: Tensor) -> Block | None:
-    """That of the fake `tensor`, if a ledger has seen it."""
+    """The block of the fake `tensor`, if a ledger has seen it."""
     return vars(tensor.untyped_storage()).get(_MARK)
 
 
@@ -94,7 +94,7 @@ class Ledger:
         block.values = None
 
     def label(self, tensors: Iterable[object], purpose: str) -> None:
-        """Count those of `tensors` that are fake for `purpose`, for all of their lives."""
+        """Count the fake ones among `tensors` under `purpose`, from their allocation on."""
         for own in [regions.local(own) for own in tensors if isinstance(own, Tensor)]:
             if fake_compat.is_fake(own) and (block := block_of(own)) is not None:
                 block.purpose = purpose
@@ -108,7 +108,7 @@ class Ledger:
         self._changes = [(block, block.size) for block in list(self._live)]
 
     def peak(self, together: bool = False) -> Memory:
-        """That of the fullest device since `restart`. With `together`, that of all this rank's devices as one."""
+        """The peak of the fullest device since `restart`. With `together`, this rank's devices count as one."""
         changes = [(0 if together else own.device, own, size) for own, size in self._changes if own.device is not None]
         now, most, fullest, end = Counter[int | None](), 0, None, 0
         for number, (device, _, size) in enumerate(changes):

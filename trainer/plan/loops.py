@@ -49,7 +49,7 @@ def _gathering_all(part: float) -> AbstractContextManager[None]:
 
 
 class Given(EvaluationLoop):
-    """An evaluation without the hooks at its end."""
+    """An evaluation loop over the `given` shares, without the hooks at its end."""
 
     given: list[list[Share]]
     """The shares for each loader."""
@@ -64,4 +64,4 @@ class Given(EvaluationLoop):
 
 
 class GivenPredictions(Given, PredictionLoop):
-    """The same for a prediction."""
+    """A prediction loop over the `given` shares."""

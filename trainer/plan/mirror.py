@@ -9,7 +9,7 @@ from instep.strategies.distributed.world import World
 
 
 class MirrorWorld(World):
-    """This rank of torch's fake process group, with tensors on `device` and `link`. The others say what it says."""
+    """A world on torch's fake process group, with `device` and `link`. Other ranks echo this one's messages."""
 
     has_process_group = True
 

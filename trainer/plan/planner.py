@@ -54,7 +54,7 @@ class Planner:
     only: bool
     say: Callable[[str], object]
     typed: list[str] | None = None
-    """The words after `instep plan`, if that is the way here."""
+    """The arguments of `instep plan`. None if it was called from Python."""
 
     def __post_init__(self) -> None:
         if dist.is_initialized():
@@ -90,7 +90,7 @@ class Planner:
         self._said = 0
 
     def _on_gpus(self) -> bool:
-        """A cluster is taken to have them, unless the user says "cpu"."""
+        """Whether to plan for GPUs, which is assumed unless the accelerator is "cpu"."""
         name, known = (
             str(self.accelerator).lower(),
             ["auto", "gpu", "cuda", "cpu", self.trainer.rank_layout.ranks[0][0].type],
@@ -128,7 +128,7 @@ class Planner:
         return plan
 
     def _simplest(self, micro_batches: str) -> Estimate | None:
-        """The first that fits as it is, or in `micro_batches` of that kind. It must use all the devices."""
+        """The first estimate that uses all the devices and fits, as it is or in `micro_batches` of that kind."""
         several = self._plan.devices * self._plan.num_nodes > 1
         for own in self._plan.estimates:
             may_cut = own.largest_micro_batch and own.micro_batches == micro_batches
@@ -211,7 +211,7 @@ class Planner:
             ] = None
 
     def _described(self, strategy: Strategy, layout: Layout) -> Caller:
-        """A copy of the Trainer that has no past, and stands on the cluster that the user has described."""
+        """A copy of the Trainer with no run state, set up for the cluster that the user has described."""
         trainer = copy.copy(self.trainer)
         trainer.strategy, trainer.rank_layout = strategy, layout
         trainer.num_nodes = self._plan.num_nodes if layout.cluster else 1
@@ -259,7 +259,7 @@ class Planner:
 
 @contextmanager
 def _quietly() -> Iterator[str]:
-    """The context of a trial, which gives its run folder. What it prints and warns of is about a run that is fake."""
+    """Yield a temporary run folder, and silence prints and warnings, which would be about a fake run."""
     with (
         tempfile.TemporaryDirectory() as folder,
         warnings.catch_warnings(action="ignore"),

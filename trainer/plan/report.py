@@ -24,7 +24,7 @@ class Estimate:
 
     strategy: str
     options: dict[str, Any]
-    """Those of the strategy that make this candidate."""
+    """The strategy's options for this candidate."""
     is_configured: bool = False
     """Whether it is the strategy that the user has set."""
     problem: str | None = None
@@ -33,19 +33,19 @@ class Estimate:
     """On the fullest device at its peak. With a `problem`, it has no activations."""
     peak: int | None = None
     peak_of_rank: int | None = None
-    """That of all the devices of one rank together."""
+    """The peak of all the devices of one rank together."""
     sent: int | None = None
-    """By one rank in one update."""
+    """The bytes that one rank sends in one update."""
     checkpoint: int | None = None
     share: int | None = None
-    """The samples of one replica in a batch."""
+    """The number of samples that one replica gets from a batch."""
     micro_batch: int | None = None
-    """Those of one pass, as configured."""
+    """The number of samples in one pass, as configured."""
     largest_micro_batch: int | None = None
     least_peak: int | None = None
-    """With one sample in a pass, if not even that fits."""
+    """The peak with one sample in a pass. Set only if not even that fits."""
     fits: bool | None = None
-    """As configured."""
+    """Whether it fits as configured."""
     micro_batches: str = "exact"
     """Whether `micro_batch_size` would be "exact", "inexact" because of BatchNorm, or "refused"."""
 
@@ -81,7 +81,7 @@ class Plan:
     command: str
     """The call that was planned: "fit", or "predict" for a model that has no `training_step`."""
     devices: int
-    """On each machine."""
+    """The number of devices on each machine."""
     num_nodes: int
     device_memory: int | None
     on_gpus: bool = True
@@ -90,13 +90,13 @@ class Plan:
     guessed_at: list[str] = field(default_factory=list)
     """The lines at which the step reads values that depend on the weights. Its activations are then uncertain."""
     doubts: list[str] = field(default_factory=list)
-    """Those of the `notes` that say why a real run may take more."""
+    """The `notes` that say why a real run may take more memory."""
     best: Estimate | None = None
     """The simplest candidate that fits, if need be in micro-batches."""
     micro_batch_size: int | None = None
     """The setting that `best` needs, if any."""
     typed: list[str] | None = None
-    """The words after `instep plan`, if that was the way here."""
+    """The arguments of `instep plan`. None if it was called from Python."""
 
     @property
     def budget(self) -> int | None:
@@ -105,7 +105,7 @@ class Plan:
 
     @property
     def overrides(self) -> list[str] | None:
-        """What makes the run fit, for the command line. None if nothing is known to."""
+        """The command-line overrides that make the run fit. None if nothing is known to fit."""
         if (best := self.best) is None:
             return None
         words = [] if best.is_configured else [f"strategy={best.strategy}"]
@@ -126,7 +126,7 @@ class Plan:
         return f"instep plan: {self.command} on {cluster}\n\n{'':{_LABEL_WIDTH}}{_cells(list(_HEADS))}"
 
     def ending(self) -> str:
-        """The lines below them."""
+        """The lines below the table: the legend, the notes and the verdict."""
         legend = (
             "Memory is that of the fullest device at its peak. sent: by one rank in an update. samples: in one pass, "
             "as set. most: the largest micro-batch that fits."

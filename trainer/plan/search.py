@@ -24,7 +24,7 @@ def largest_fitting(peak_at: Callable[[int], Memory], first: int, budget: int) -
             guess = samples + int((budget - peak.total) // slope)
         elif too_many > MOST_SAMPLES:
             guess = 8 * samples
-        else:  # the peak lies where the samples do not count, as in the optimiser's step
+        else:  # bisect: the peak may not depend on the samples, as in the optimiser's step
             guess = (fits + too_many) // 2 if fits else 1
         samples = min(max(guess, fits + max(1, fits // 100)), too_many - 1)
     return fits

@@ -36,5 +36,5 @@ def show(size: float) -> str:
 
 
 def bytes_in(value: Any) -> int:
-    """Those of the tensors in `value`."""
+    """The total bytes of the tensors in `value`."""
     return sum(own.numel() * own.element_size() for own in tree.leaves(value) if isinstance(own, Tensor))

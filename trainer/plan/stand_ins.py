@@ -35,7 +35,7 @@ def _stand_in(tensor: Tensor, devices: FakeDevices) -> Tensor:
 
 
 def replace_weights(roots: Mapping[str, object], devices: FakeDevices) -> None:
-    """Give each real or empty weight that `roots` lead to a stand-in from `devices`, wherever it is held."""
+    """Replace each real or empty weight reachable from `roots` with a fake on `devices`, wherever it is held."""
     graph = ObjectGraph(roots, is_machinery, code=True, longest=_OPENED_ITEMS)
     fakes = {id(own): _stand_in(own, devices) for own in graph.objects if _needs_one(own)}
     changes.replace_in(filter(can_be_restored, graph.objects), fakes)
@@ -43,7 +43,7 @@ def replace_weights(roots: Mapping[str, object], devices: FakeDevices) -> None:
 
 @contextmanager
 def standing_in(roots: Mapping[str, object], data: Mapping[str, object], devices: FakeDevices) -> Iterator[None]:
-    """A context in which `roots`, and all modules that are built, have weights on `devices`. It restores `data` too."""
+    """Give `roots` and new modules fake weights on `devices`. At the end, restore `roots` and `data`."""
 
     def on_parameter(module: nn.Module, name: str, parameter: Any) -> Any:
         is_plain = type(parameter) is nn.Parameter and not nn.parameter.is_lazy(parameter)

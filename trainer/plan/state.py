@@ -25,7 +25,7 @@ def _weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _sparse_adam_step(optimizer: Optimizer, closure: Any = None) -> Any:
-    """For dense gradients. Its state is dense in a real run too."""
+    """A `SparseAdam.step` that accepts dense gradients, and only allocates the state, which is always dense."""
     for own in _weights_of(optimizer):
         if own.grad is not None and not optimizer.state[own]:
             optimizer.state[own] = {name: torch.zeros_like(own) for name in ("exp_avg", "exp_avg_sq")}
@@ -33,17 +33,17 @@ def _sparse_adam_step(optimizer: Optimizer, closure: Any = None) -> Any:
 
 
 def _drop_unused(_: object, parameters: Sequence[Tensor], used: Sequence[bool], averaged: Tensor) -> Tensor:
-    """The other ranks have used what this one has."""
+    """`drop_unused` without communication: the other ranks are taken to have used the same parameters."""
     return _DROP_UNUSED(World(), parameters, used, averaged)
 
 
 class TrainedState:
-    """That of `model` and its `optimizers`, as `ledger` counts it. What is only roughly so goes to `notes`."""
+    """Labels the gradients of `model` and the state of `optimizers` in `ledger`. Approximations go to `notes`."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], ledger: Ledger, notes: list[str]) -> None:
         self.model, self.optimizers, self.ledger, self.notes = model, optimizers, ledger, notes
         self.idle_bytes = 0
-        """Those of the gradients that the first update has not made."""
+        """The bytes of the gradients that the first update did not produce."""
         self._updated: set[int] = set()
 
     @contextmanager
@@ -97,7 +97,7 @@ class TrainedState:
         self.label()
 
     def checkpoint_bytes(self, strategy: Strategy, with_frozen: bool) -> int:
-        """Those of the weights and the optimisers' state under `strategy`, `with_frozen` weights or without."""
+        """The bytes of the weights and optimiser state that `strategy` saves, `with_frozen` weights or without."""
         with strategy.keeping_shards():
             weights = strategy.state_dict(self.model)
             states = [strategy.state_dict(own) for own in self.optimizers]

@@ -36,13 +36,13 @@ from .sizes import bytes_in
 from .state import TrainedState
 
 _NOTABLE_GROWTH = 0.01
-"""As a part of the peak, over an epoch."""
+"""The growth in memory over an epoch, as a fraction of the peak, above which the plan warns."""
 _USUAL_EPOCH = 1000
 
 
 @dataclass(frozen=True)
 class _Measured:
-    """One update."""
+    """The memory and traffic measured in one update or evaluation."""
 
     peak: Memory
     peak_of_rank: int
@@ -61,7 +61,7 @@ class Trial(Job):
         self.doubts: list[str] = []
         """Why a real run may take more."""
         self.kept_files: dict[str, None] = {}
-        """Those that the user's code would have written or removed."""
+        """The files that the user's code would have written or removed."""
         self.saves_frozen = True
         """Whether a checkpoint holds the frozen weights."""
         self._sent_at_steps: list[float] = []
@@ -141,7 +141,7 @@ class Trial(Job):
             estimate.least_peak = self._or_too_large(peak_at)(1).total
 
     def _or_too_large(self, peak_at: Callable[[int], Memory]) -> Callable[[int], Memory]:
-        """A step may work only for some sizes, as BatchNorm needs two samples."""
+        """Wrap `peak_at` so that a size at which the step fails counts as too large. BatchNorm needs two samples."""
         failures: list[int] = []
 
         def tried(samples: int) -> Memory:
@@ -178,7 +178,7 @@ class Trial(Job):
         return "inexact" if uses_batch else "exact"
 
     def _measure(self, samples: int, limits_evaluation: bool, watches_growth: bool = False) -> _Measured:
-        """An update in passes of so many `samples`, and a batch of validation, which they may also be the limit for."""
+        """Measure an update in passes of `samples`, and a validation batch, cut likewise if `limits_evaluation`."""
         run = self._watched if watches_growth else lambda _, measure: measure()
         if self.loop is None:
             self.parts.batcher.size = None if self.estimate.micro_batches == "refused" else samples
@@ -209,7 +209,7 @@ class Trial(Job):
         return measured
 
     def _update(self, samples: int, most_passes: int = 2) -> _Measured:
-        """Two passes show all that any number would: the first, and one that finds gradients there."""
+        """Measure one update. Two passes stand for any number: the first, and one that adds to existing gradients."""
         (share,), each = self.shares["train"], samples * self.replicas
         refused = self.estimate.micro_batches == "refused"
         self.parts.batcher.size, cuts = (None, 1) if refused else (samples, -(-share.rows[0] // each))

@@ -37,7 +37,7 @@ _HOST = torch.device("cpu")
 
 
 def _guess_for(tensor: Tensor) -> float:
-    """Chosen to pass the usual checks: finite, positive, a valid probability, a valid label."""
+    """A value for an unknown `tensor` that passes the usual checks: finite, positive, a valid probability or label."""
     block = block_of(tensor)
     if tensor.dtype == torch.bool and block is not None and block.guess is not None:
         return block.guess
@@ -84,7 +84,7 @@ def give(tensor: Tensor, real: Tensor | None, exact: bool) -> None:
 
 
 def on_host(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """`args` and `kwargs`, with the values of their fake tensors, or guesses, in the place of those."""
+    """`args` and `kwargs`, with each fake tensor replaced by its real values, or by a guess."""
 
     def convert(_: object, value: Any) -> Any:
         return _HOST if isinstance(value, torch.device) else _real(value) if isinstance(value, Tensor) else value
@@ -127,7 +127,7 @@ def _computed(operator: Any, args: Any, kwargs: Any, outputs: Sequence[Tensor], 
 
 
 def _guess_truth(operator: Any, args: Any, kwargs: Any, output: Tensor) -> None:
-    """For a large tensor, go by one element. So `isnan(x).any()` is False, and `isfinite(x).all()` True."""
+    """Guess a large boolean `output` from one element. So `isnan(x).any()` is False, and `isfinite(x).all()` True."""
     args, kwargs = tree.map_tensors(lambda own: own[(slice(1),) * own.ndim].clone(), on_host(args, kwargs))
     with suppress(Exception):
         if (block := block_of(output)) is not None:
@@ -139,12 +139,12 @@ class Reads:
 
     def __init__(self) -> None:
         self.of_data: dict[str, None] = {}
-        """Where the user's code has read what a real run would, for this batch."""
+        """The user's lines that read values computed from the batch alone, which are exact."""
         self.guessed: dict[str, None] = {}
-        """Where it got a guess."""
+        """The lines that read a guessed value."""
 
     def note(self, tensors: Sequence[Tensor]) -> None:
-        """The running line reads `tensors`."""
+        """Record that the current line of the user's code reads `tensors`."""
         frames = [own for own in traceback.walk_stack(sys._getframe()) if not _is_plumbing(own[0])]
         home = str(frames[0][0].f_globals.get("__name__")) if frames else ""
         is_example = home.startswith("instep.examples.")

@@ -15,7 +15,7 @@ _SHARES = "Join the shares with `self.all_gather` or `self.gather_objects`, or u
 
 
 def noise(model: nn.Module) -> str:
-    """What the step of `model` draws."""
+    """A name for the noise in the step of `model`, for a message: its first dropout layer, if it has one."""
     modules = model.named_modules()
     layers = [name for name, layer in modules if "Dropout" in type(layer).__name__ and vars(layer).get("p", 1)]
     return f"dropout (`{layers[0]}`)" if layers else "random noise"
@@ -30,7 +30,7 @@ def unrepeatable(first: Difference) -> str:
 
 
 def not_from_sharing(first: Difference, ours: Recorder, alone: Recorder, tolerance: float) -> str:
-    """The cause if the strategy differs from `ours` even with one replica, `alone`, and `first` in this place."""
+    """The cause if even the one-replica run `alone` differs from `ours` beyond `tolerance`, `first` in this place."""
     evidence = "the strategy differs even with one replica, so the loss is not at fault"
     if names := list(unlike(ours.at_start, alone.at_start, tolerance)):
         return (
@@ -51,12 +51,12 @@ def from_sharing(
     """The causes if the runs differ only where batches are shared out.
 
     Args:
-        first: Where they do.
-        model: The user's.
-        synchronised: Whether BatchNorm is.
+        first: The first difference.
+        model: The user's model.
+        synchronised: Whether `sync_batchnorm` is on.
         ours: The run on one device.
-        theirs: That under the strategy.
-        replicas: Of the latter.
+        theirs: The run under the strategy.
+        replicas: The number of replicas in that run.
     """
     if first.kind == METRIC and not (ours.untied or theirs.untied):
         return [

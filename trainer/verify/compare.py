@@ -1,4 +1,4 @@
-"""Runs the user's own objects on one device and under a strategy, and puts them back after each run."""
+"""Runs the user's own objects on one device and under a strategy, and restores their state after each run."""
 
 import tempfile
 from collections.abc import Callable, Mapping
@@ -71,7 +71,7 @@ class Comparison:
     callbacks: list[Any]
     precision: str = "64-true"
     exact_noise: bool = False
-    """Whether the runs have it, whatever the Trainer says."""
+    """Whether the runs use exact noise, whatever the Trainer's setting is."""
 
     def __post_init__(self) -> None:
         self._module = torch_compat.uncompiled(self.model) if isinstance(self.model, torch.nn.Module) else self.model
@@ -82,12 +82,12 @@ class Comparison:
         self._devices = [device for own in self.trainer.rank_layout.ranks for device in own]
 
     def verdict(self) -> Verdict:
-        """Make both runs, and if they differ, those that show why."""
+        """Make both runs and compare them. If they differ, make further runs to find the cause."""
         self.exact_noise = self.trainer.exact_noise
         return self._verdict()
 
     def _past_noise(self, noisy: Verdict) -> Verdict:
-        """Compare again with exact noise, after the verdict `noisy` on runs whose steps drew their own."""
+        """Compare again with exact noise, after `noisy`, the verdict on runs that differed and drew random numbers."""
         self.exact_noise, source = True, causes.noise(self._module)
         verdict = self._verdict()
         if not verdict:

@@ -22,7 +22,7 @@ class Difference(NamedTuple):
 
 
 def differences(ours: Recorder, theirs: Recorder, tolerance: float) -> Iterator[Difference]:
-    """That of each gradient and weight, and of whatever else is off by more than `tolerance`, in the run's order."""
+    """The difference of each gradient and weight, and of anything else beyond `tolerance`, in the run's order."""
     for (step, kind), expected in ours.tensors.items():
         found = theirs.tensors.get((step, kind), {})
         if kind in (GRADIENT, WEIGHT):

@@ -24,9 +24,9 @@ _OPENED_ITEMS = 10_000
 
 
 class Preserved:
-    """A copy of all that a fit may change in `roots`, at any depth. In `data`, large arrays are left out.
+    """A snapshot of all that a fit may change in `roots` and `data`, at any depth. Large arrays in `data` are skipped.
 
-    Without `with_weights`, so are the parameters.
+    Without `with_weights`, the parameters are skipped too.
     """
 
     def __init__(self, roots: Mapping[str, object], data: Mapping[str, object], with_weights: bool = True) -> None:

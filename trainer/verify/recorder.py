@@ -26,20 +26,20 @@ class Recorder(Callback):
     def __init__(self, steps: int) -> None:
         self.last_step = steps
         self.tensors: dict[tuple[int, str], dict[str, Tensor]] = {}
-        """By the step, and what kind they are. They are in the order of the run."""
+        """The recorded tensors, by step and kind, in the order of the run."""
         self.losses: dict[int, float] = {}
-        """That of each update's first batch, as the shares' weighted mean."""
+        """The loss of each update's first batch, as the shares' weighted mean."""
         self.at_start: dict[str, Tensor] = {}
         """The numbers in the model as the run found it, but for large tensors."""
         self.first_batch: list[Any] = []
-        """The tensors of each share."""
+        """The tensors of the first batch, as one list for each share."""
         self.updates = 0
         self.noisy = False
-        """Whether a step has drawn. Under exact noise it always seems so."""
+        """Whether a step has drawn random numbers. Under exact noise it always seems to have."""
         self.own_generator = False
-        """Whether a generator that the model holds has moved on."""
+        """Whether a step has drawn from a generator that the model holds."""
         self.untied: list[str] = []
-        """What exact noise has said of draws that it cannot tie to samples."""
+        """The messages from exact noise about draws that it cannot tie to samples."""
         self.splits = True
         self._gradients: dict[str, Tensor] = {}
         self._generators: list[Any] = []
