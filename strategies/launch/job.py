@@ -80,7 +80,7 @@ class RankContext:
     in_caller: bool
     """Whether this is the process that called the Trainer, and so works on the user's own objects."""
     send_changes: Callable[[Mapping[int, object]], set[str]] = field(default=lambda _: set())
-    """A collective that ends the job: `Sender.finish`, given its `stand_ins`. It does nothing in the caller."""
+    """A collective that ends the job: `Sender.finish`, given its `substitutes`. It does nothing in the caller."""
 
 
 Job = Callable[[RankContext], T]

@@ -127,11 +127,11 @@ class Tracker:
         self._values = {id(own): _Values(own, self.source) for _, own in followed if _has_values(own)}
         self._trainable = {id(own): own.requires_grad for _, own in followed if isinstance(own, Tensor)}
 
-    def changes(self, stand_ins: Mapping[int, object]) -> Iterator[tuple[Change, bool]]:
+    def changes(self, originals: Mapping[int, object]) -> Iterator[tuple[Change, bool]]:
         """Each changed object's change, and whether that is complete: its `__getstate__` may leave parts out.
 
         Args:
-            stand_ins: The caller's objects that a strategy has replaced, by the `id` of each replacement.
+            originals: The caller's objects that a strategy has replaced, by the `id` of each replacement.
         """
         stale = {
             id(own.target)
@@ -141,7 +141,7 @@ class Tracker:
         replaced = stale - self.places.keys()  # these cannot be updated in place, so their holders get new ones
 
         def same(old: Any, new: Any) -> bool:
-            return old is stand_ins.get(id(new), new) and id(new) not in replaced
+            return old is originals.get(id(new), new) and id(new) not in replaced
 
         compared: dict[tuple[int, int], bool] = {}
         for before in self._contents:

@@ -45,15 +45,15 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     Args:
         bulk: A file descriptor. With None, only checksums of the bulk data are kept.
         shared: Objects that exist on both sides already. They travel as their indices in this list.
-        stand_ins: Substitutes to send, by the `id` of the object that each stands for.
+        substitutes: Substitutes to send, by the `id` of the object that each stands for.
     """
 
     def __init__(
-        self, bulk: int | None, shared: Sequence[object] = (), stand_ins: Mapping[int, object] | None = None
+        self, bulk: int | None, shared: Sequence[object] = (), substitutes: Mapping[int, object] | None = None
     ) -> None:
         self.stream, self.bulk, self.end = io.BytesIO(), bulk, 0 if bulk is None else os.fstat(bulk).st_size
         self.shared = {id(value): index for index, value in enumerate(shared)}
-        self.stand_ins = stand_ins or {}
+        self.substitutes = substitutes or {}
         self.watched: Container[int] = ()
         self.packed: set[int] = set()
         """The `id`s in `watched` whose objects have been pickled."""
@@ -103,7 +103,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: object) -> object:
         if type(value) in ATOMS:
             return None
-        if (key := id(self.stand_ins.get(id(value), value))) in self.shared:
+        if (key := id(self.substitutes.get(id(value), value))) in self.shared:
             return "shared", self.shared[key]
         if key in self.watched:
             self.packed.add(key)
@@ -121,8 +121,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return "storage", self.storages[place][1], dtype, storage.is_shared()
 
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self.stand_ins:
-            return _same, (self.stand_ins[id(value)],)
+        if id(value) in self.substitutes:
+            return _same, (self.substitutes[id(value)],)
         if issubclass(type(value), type):
             self.classes.append(value)
         reduced = reducers.reducer(value)

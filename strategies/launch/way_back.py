@@ -55,8 +55,10 @@ class _Piece:
 class _Measurer(Packer):
     """Finds the checksum and the size of a value, and the sharded tensors in it."""
 
-    def __init__(self, places: dict[int, int], stand_ins: Mapping[int, object], sharded: set[int], most: float) -> None:
-        super().__init__(None, stand_ins=stand_ins)
+    def __init__(
+        self, places: dict[int, int], substitutes: Mapping[int, object], sharded: set[int], most: float
+    ) -> None:
+        super().__init__(None, substitutes=substitutes)
         self.shared, self.most, self.size = places, most, 0
         self.shards: list[DTensor] = []
         self.sharded = sharded
@@ -68,7 +70,7 @@ class _Measurer(Packer):
         return super().store(data)
 
     def reducer_override(self, value: Any) -> Any:
-        if issubclass(type(value), DTensor) and id(value) not in self.stand_ins:
+        if issubclass(type(value), DTensor) and id(value) not in self.substitutes:
             self.shards.append(value)
             return tuple, (tuple(value.shape),)
         if id(value) in self.sharded:
@@ -101,19 +103,19 @@ class Sender:
         self.places = self.tracker.places | {id(own): i for i, (own, root) in enumerate(pairs) if root is None}
         self.payload: Payload | None = None
 
-    def finish(self, world: World, bulk: int, stand_ins: Mapping[int, object]) -> set[str]:
+    def finish(self, world: World, bulk: int, substitutes: Mapping[int, object]) -> set[str]:
         """A collective: pack rank 0's changes into `payload`. Returns the roots that do not come back in full.
 
         Args:
             world: The ranks, whose changes are compared.
             bulk: The file for large data.
-            stand_ins: The caller's objects that a strategy has replaced, by the `id` of each replacement.
+            substitutes: The caller's objects that a strategy has replaced, by the `id` of each replacement.
         """
         _flush_files(world)
-        self._sharded = set(map(id, stand_ins.values()))  # only rank 0 has these parameters whole
+        self._sharded = set(map(id, substitutes.values()))  # only rank 0 has these parameters whole
         pieces, incomplete = [], set()
-        for change, complete in self.tracker.changes(stand_ins):
-            pieces += [self._measured(piece, stand_ins) for piece in self._pieces(change)]
+        for change, complete in self.tracker.changes(substitutes):
+            pieces += [self._measured(piece, substitutes) for piece in self._pieces(change)]
             incomplete |= set() if complete else {(self.places[id(change.target)], None)}
         compared = {own.place: own.checksum for own in pieces if id(own.change.target) not in self._sharded}
         everyone = world.gather_shares(compared, _TAG)
@@ -123,7 +125,7 @@ class Sender:
         failed = {*stuck, *(place for place in (*differing, *incomplete) if self.roots[place[0]] in self.data)}
         staying = self._staying(failed)
         if world.rank == 0:
-            packer = Packer(bulk, stand_ins={**stand_ins, **wholes})
+            packer = Packer(bulk, substitutes={**substitutes, **wholes})
             packer.shared = self.places
             changes = [own.change for own in pieces if own.place not in failed and own.place[0] not in staying]
             packer.dump([change for change in changes if isinstance(change.target, nn.Parameter)])
@@ -142,7 +144,7 @@ class Sender:
             if name not in rest and name != "_device":  # Lightning's and torchmetrics' note of the rank's device
                 yield _Piece(Change(change.target, {name: parts[name]}), (index, name))
 
-    def _measured(self, piece: _Piece, stand_ins: Mapping[int, object]) -> _Piece:
+    def _measured(self, piece: _Piece, substitutes: Mapping[int, object]) -> _Piece:
         if isinstance(piece.change.target, nn.Parameter) and VALUES in piece.change.parts:
             values = piece.change.parts[VALUES].reshape(-1)  # all of them would take long, and a fit has compared them
             piece.checksum = checksum_of(values[:: 1 + len(values) // _SAMPLED_WEIGHTS].tolist())
@@ -151,7 +153,7 @@ class Sender:
             piece.checksum = 0  # a time of day, which is as good from any rank
             return piece
         is_data = self.roots[piece.place[0]] in self.data
-        measurer = _Measurer(self.places, stand_ins, self._sharded, MOST_DATA_BYTES if is_data else float("inf"))
+        measurer = _Measurer(self.places, substitutes, self._sharded, MOST_DATA_BYTES if is_data else float("inf"))
         try:
             piece.checksum, piece.shards = measurer.checksum(piece.change.parts), measurer.shards
         except Exception as error:

@@ -68,7 +68,7 @@ class Watcher:
         """Watch until `pause` returns False."""
         while self.pause(_TICK):
             if (order := self.relay.hear_parent()) is None:
-                self._judge()
+                self._check_progress()
             else:
                 self._follow(order)
 
@@ -101,7 +101,7 @@ class Watcher:
         seen = self._pass_on(Order(self.clock.phase, self.probe.step, examine=examine))
         return sorted([*seen, *self.relay.lost_parent()], key=lambda own: own.rank)
 
-    def _judge(self) -> None:
+    def _check_progress(self) -> None:
         seen = self._everyone()
         self.clock.tick(seen)
         if self.clock.notice_due():

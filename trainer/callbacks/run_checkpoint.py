@@ -59,7 +59,7 @@ class RunCheckpoint(Checkpoint):
 
     branches = False
     """Set for a fit that goes on from a named checkpoint. The files before that one still belong to the earlier run."""
-    refuge: str | None = None
+    fallback_folder: str | None = None
     """Where it saves if the run folder cannot be written to: beside the files of the user's own callback."""
     current_score: float | None = None
     save_top_k = 1
@@ -119,7 +119,7 @@ class RunCheckpoint(Checkpoint):
         return os.path.join(self.dirpath, name) if self._own else ""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.dirpath = self.refuge or self.folder or os.path.join(trainer.default_root_dir, "checkpoints")
+        self.dirpath = self.fallback_folder or self.folder or os.path.join(trainer.default_root_dir, "checkpoints")
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.branches:

@@ -74,7 +74,7 @@ class LateCount:
     was_read: bool = False
     """Whether user code has read the step or the optimisers since the last update. If so, the next is not put off."""
 
-    def settle(self) -> None:
+    def count_pending(self) -> None:
         """Count the update that is `pending`."""
         if self.pending is not None:
             count, self.pending = self.pending, None
@@ -83,7 +83,7 @@ class LateCount:
     def before_read(self) -> None:
         """Count any pending update now, because the user's code is about to read the step or the optimisers."""
         self.was_read = True
-        self.settle()
+        self.count_pending()
 
 
 @dataclass

@@ -173,10 +173,10 @@ class Facade(Settings):
     @property
     def global_step(self) -> int:
         """Updates so far, or under Lightning's conventions the optimisers' steps."""
-        self._settle()
+        self._count_pending()
         return self.run_progress.global_step
 
-    def _settle(self) -> None:
+    def _count_pending(self) -> None:
         if self.active_run is not None and self.active_run.late_count is not None:
             self.active_run.late_count.before_read()
 
@@ -392,7 +392,7 @@ class Facade(Settings):
         self.optimizers, self.lr_scheduler_configs = parse(model.configure_optimizers(), model.automatic_optimization)
 
     def _optimizers(self) -> Optimizers | None:
-        self._settle()
+        self._count_pending()
         return None if self.active_run is None else self.active_run.optimizers
 
     @property
@@ -458,7 +458,7 @@ class Facade(Settings):
         checkpoint = self.run_checkpoint
         return None if checkpoint is None else lambda _: checkpoint.save(self)
 
-    def way_on(self, path: str) -> str:
+    def resume_hint(self, path: str) -> str:
         """The argument of `fit` that goes on from the checkpoint `path`, which `stop_saver` has written."""
         return "ckpt_path='last'"
 

@@ -113,7 +113,7 @@ class DropIn(Trainer):
     def stop_saver(self) -> Callable[[int], str] | None:
         return super().stop_saver() or resuming.stop_saver(self)
 
-    def way_on(self, path: str) -> str:
+    def resume_hint(self, path: str) -> str:
         return f"ckpt_path={os.fspath(path)!r}"
 
 

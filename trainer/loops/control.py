@@ -60,7 +60,7 @@ class Control:
     wait_for_save: Callable[[], None]
     """A collective: wait for a checkpoint that is being written in the background."""
     save_every_minutes: float | None
-    way_on: Callable[[str], str]
+    resume_hint: Callable[[str], str]
     """Gives the command or argument that resumes this run from a path, for a message."""
 
     def __post_init__(self) -> None:
@@ -134,7 +134,7 @@ class Control:
         path = None if self.save is None else self.save(self.signal)
         if self.signal:
             self.wait_for_save()
-            saved = "Checkpointing is off." if path is None else f"Saved {path}; go on with {self.way_on(path)}."
+            saved = "Checkpointing is off." if path is None else f"Saved {path}; go on with {self.resume_hint(path)}."
             self.reporter.say(f"Stopped by {signal.Signals(self.signal).name} at step {self.progress.step}. {saved}")
             raise Stopped(self.signal)
 

@@ -44,8 +44,10 @@ class CounterCheck:
     def before(self, shares: Sequence[Share]) -> None:
         """Read the counters, before the hooks of the first `shares`. Skip this call once the check is `done`."""
         self._shares = shares
-        self._pieces = sum(min(own.size, self._batcher.count(own.size) * len(self._batcher.devices)) for own in shares)
-        self.done = len(shares[0].sizes) == 1 and self._pieces == len(shares)
+        self._micro_batches = sum(
+            min(own.size, self._batcher.count(own.size) * len(self._batcher.devices)) for own in shares
+        )
+        self.done = len(shares[0].sizes) == 1 and self._micro_batches == len(shares)
         if not self.done:
             self._gathers, self._before = self._context.gathers, self._read()
 
@@ -58,13 +60,13 @@ class CounterCheck:
         for path, (value, on_module) in now.items():
             old = before.get(path, (0,))[0]
             if not isinstance(value, int | float) or not isinstance(old, int | float):
-                repeated += [path] * (path in before and value != old and self._pieces > len(shares))
+                repeated += [path] * (path in before and value != old and self._micro_batches > len(shares))
                 continue
             growth, seen = value - old, first_replica if on_module else own  # each replica has the modules to itself
             is_whole = growth == everyone or (growth % everyone == 0 and self._context.gathers > self._gathers)
             if growth > 0 and len(shares) < seen < everyone and growth % seen == 0 and not is_whole:
                 counting.append(path)
-            elif len(shares) < self._pieces == growth < own:
+            elif len(shares) < self._micro_batches == growth < own:
                 repeated.append(path)
         self._warn(counting, repeated)
         self._shares, self._before = (), {}

@@ -27,7 +27,7 @@ def copies_in(callbacks: Iterable[Any]) -> list[nn.Module]:
     return [own for own in copies if own is not None]
 
 
-def past_refusal(callback: Any, call: Callable[[], Any]) -> Any:
+def with_fsdp_hidden(callback: Any, call: Callable[[], Any]) -> Any:
     """`call` the `setup` of `callback` with `FSDPStrategy` hidden, since StochasticWeightAveraging refuses FSDP."""
     home = vars(
         sys.modules[next(own for own in type(callback).__mro__ if lightning_compat.is_lightnings(own)).__module__]

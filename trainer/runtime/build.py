@@ -214,7 +214,7 @@ def build(
         )
         averages = any(lightning_compat.is_callback(own, "StochasticWeightAveraging") for own in trainer.callbacks)
         active.optimizers.schedulers_come_later = averages
-        settings = changed_settings.settle(trainer, request, active.optimizers, resume.state, checkpoint, restored)
+        settings = changed_settings.reconcile(trainer, request, active.optimizers, resume.state, checkpoint, restored)
         state.add_optimizers(registry, active.optimizers)
         state.add_training(
             registry,

@@ -103,7 +103,7 @@ class RunSettings:
         return "\n".join(lines)
 
 
-def settle(
+def reconcile(
     trainer: Facade,
     request: Request,
     optimizers: Optimizers,
@@ -123,7 +123,7 @@ def settle(
     """
     groups = options.of_groups(optimizers)
     built = options.named(optimizers, groups) | options.of_schedulers(optimizers, optimizers.scheduler_states())
-    values = setting_values.of_objects(trainer) | setting_values.only_plain(built)
+    values = setting_values.of_objects(trainer) | setting_values.only_json(built)
     now = RunSettings(values, groups, restored.tensors, copy.deepcopy(request.origin.config))
     if "optimizers" not in saved:
         return now
@@ -149,14 +149,16 @@ def settle(
     rebuilt = [name for name, own in record.get("tensors", {}).items() if now.tensors.get(name, own) != own]
     kept = [] if adopts else [*of_groups, *of_schedules]
     for changes in (of_objects, of_config or []):
-        _judge(changes, restored, kept, rebuilt if request.ckpt_path else [], adopts)
+        _mark_overruled(changes, restored, kept, rebuilt if request.ckpt_path else [], adopts)
     now.take_in(of_objects, of_config)
     now.tensors = record.get("tensors", now.tensors) if any(own.overruled for own in now.changes) else now.tensors
     now.unchanged = "settings" in saved and not now.changes
     return now
 
 
-def _judge(changes: list[Change], restored: Restored, kept: list[Change], rebuilt: list[str], adopted: bool) -> None:
+def _mark_overruled(
+    changes: list[Change], restored: Restored, kept: list[Change], rebuilt: list[str], adopted: bool
+) -> None:
     """Mark each of `changes` that the checkpoint overrules, wholly or in part.
 
     Args:
@@ -243,7 +245,7 @@ def _guess_record(
     schedules = options.of_schedulers(optimizers, saved.get("schedulers", ()))
     asked = {own.name for own in changes} | {"T_max", "total_steps"}
     old |= {key: own for key, own in schedules.items() if key.rpartition(".")[2] in asked}
-    return {"values": old | setting_values.only_plain(options.named(optimizers, groups)), "groups": groups}
+    return {"values": old | setting_values.only_json(options.named(optimizers, groups)), "groups": groups}
 
 
 def _refuse_other_classes(changes: list[Change], saved: State, groups: options.Groups, adopts: bool) -> None:

@@ -44,7 +44,7 @@ def fit_loop(trainer: Facade, request: Request, parts: Parts, kind: type[FitLoop
         save=None if trainer.fast_dev_run or kind is TrialLoop else trainer.stop_saver(),
         wait_for_save=parts.saver.wait,
         save_every_minutes=None if checkpoint is None else checkpoint.every_minutes,
-        way_on=partial(_way_on, trainer, request),
+        resume_hint=partial(_resume_hint, trainer, request),
     )
     automatic = parts.model.module.automatic_optimization
     window = Window(
@@ -100,11 +100,11 @@ def evaluation_loop(trainer: Facade, parts: Parts, stage: str, in_fit: bool = Fa
     return EvaluationLoop(stage=stage, in_fit=in_fit, **evaluation_parts(trainer, parts))
 
 
-def _way_on(trainer: Facade, request: Request, path: str) -> str:
+def _resume_hint(trainer: Facade, request: Request, path: str) -> str:
     folder = trainer.default_root_dir
     if request.origin.config is not None:
         return f"`instep resume {shlex.quote(folder)}`"
-    return trainer.way_on(path) + f" and default_root_dir={folder!r}" * request.displaced
+    return trainer.resume_hint(path) + f" and default_root_dir={folder!r}" * request.displaced
 
 
 def run_trial(trainer: Facade, request: Request, parts: Parts, stage: str) -> Any:

@@ -41,19 +41,19 @@ def for_fit(trainer: Facade, request: Request) -> Iterator[None]:
 
 def _writes_in_run_folder(trainer: Facade, request: Request) -> bool:
     """Whether the fit writes in the run folder. It also checks that callbacks and CSV loggers can write in theirs."""
-    root, keeper = trainer.default_root_dir, trainer.run_checkpoint
+    root, callback = trainer.default_root_dir, trainer.run_checkpoint
     default, *named = selection.folders(trainer)
     tables = [own for own in trainer.loggers if lightning_compat.is_logger(own, "CSVLogger")]
     for folder in (*named, *(own.save_dir for own in tables)):
         claims.require_writable(str(folder))
     needed = request.origin.config is not None or any(logs_into(own, root) for own in tables)
-    if keeper is None:
+    if callback is None:
         return needed and not locations.is_remote(root)
-    only_guards = not keeper.every_epoch and len(named) == len(trainer.checkpoint_callbacks) - 1 > 0
-    keeper.refuge = named[0] if only_guards and locks.why_unwritable(default) else None
-    if keeper.refuge is None:
+    only_guards = not callback.every_epoch and len(named) == len(trainer.checkpoint_callbacks) - 1 > 0
+    callback.fallback_folder = named[0] if only_guards and locks.why_unwritable(default) else None
+    if callback.fallback_folder is None:
         claims.require_writable(default)
-    return (needed or keeper.refuge is None) and not locations.is_remote(root)
+    return (needed or callback.fallback_folder is None) and not locations.is_remote(root)
 
 
 def _resumes_folders_run(trainer: Facade, request: Request) -> bool:

@@ -21,21 +21,21 @@ from instep.folders import starts
 _LONGEST_LIST = 16
 
 
-def _plain(value: Any, inside: bool = False) -> Any:
+def _to_json(value: Any, inside: bool = False) -> Any:
     """`value` as JSON can hold it, or Ellipsis."""
     if type(value) in (type(None), bool, int, float, str):
         return value
     if isinstance(value, PurePath | Enum | timedelta):
         return str(value)
     if isinstance(value, list | tuple | ListConfig) and len(value) <= _LONGEST_LIST and not inside:
-        items = [_plain(item, inside=True) for item in value]
+        items = [_to_json(item, inside=True) for item in value]
         return ... if any(item is ... for item in items) else items
     return ...
 
 
-def only_plain(values: Mapping[str, Any]) -> dict[str, Any]:
+def only_json(values: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of `values` that JSON can hold."""
-    return {key: plain for key, value in values.items() if (plain := _plain(value)) is not ...}
+    return {key: plain for key, value in values.items() if (plain := _to_json(value)) is not ...}
 
 
 def hyperparameters(given: Any, prefix: str) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def hyperparameters(given: Any, prefix: str) -> dict[str, Any]:
             return OmegaConf.to_container(node)
         return {key: unpacked(part) for key, part in node.items()} if isinstance(node, Mapping) else node
 
-    return only_plain(starts.flattened(unpacked(given or {}), prefix))
+    return only_json(starts.flattened(unpacked(given or {}), prefix))
 
 
 def of_objects(trainer: Facade) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def of_objects(trainer: Facade) -> dict[str, Any]:
         values |= {f"constraint.{name}.{key}": getattr(own, key) for key in ("op", "lr", "damping", "max_multiplier")}
     for name, owner in (("model", trainer.lightning_module), ("data", trainer.datamodule)):
         values |= hyperparameters(getattr(owner, "hparams", None), name)
-    return only_plain(values)
+    return only_json(values)
 
 
 def equal(one: Any, other: Any) -> bool:
@@ -106,7 +106,7 @@ def _held_values(trainer: Facade) -> dict[tuple[int, str], Any]:
     """The numbers, strings and short lists that the objects of `trainer` hold now, by owner's id and name."""
     modules = list(trainer.lightning_module.modules())
     owners = [*modules, *trainer.callbacks, *filter(None, [trainer.datamodule])]
-    held = {(id(own), name): value for own in owners for name, value in only_plain(vars(own)).items()}
+    held = {(id(own), name): value for own in owners for name, value in only_json(vars(own)).items()}
     for module in modules:
         for name, own in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if _is_plain(own) and own.numel() <= _LONGEST_LIST:

@@ -10,7 +10,7 @@ from instep.core.hooks import Around
 from instep.core.rng import generators_kept, seed_all
 from instep.facade.facade import Facade
 
-from .averaged_weights import averages_weights, past_refusal
+from .averaged_weights import averages_weights, with_fsdp_hidden
 from .profiling import Profiling
 
 
@@ -43,7 +43,7 @@ class SpecialHooks:
         if averages_weights(owner) and self._trainer.strategy.shards_weights:
             if name.startswith(("on_train_", "on_validation_")):
                 return self._with_local_weights
-            return partial(past_refusal, owner) if name == "setup" else None
+            return partial(with_fsdp_hidden, owner) if name == "setup" else None
         if name == "on_exception" and saves_on_exception(owner) and self._trainer.strategy.world.size > 1:
             return lambda call: None  # a save needs all ranks, and the others have not stopped here
         return None

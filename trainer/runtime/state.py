@@ -112,7 +112,7 @@ def add_training(
     )
     load_logs = partial(logs.training.load_states, common=multipliers.epoch_names())
     add("running_logs", training, logs.training.state, load_logs, per_share=True)
-    add("settings", training, settings.state, lambda _: None)  # `settle` has read them, and the new ones count
+    add("settings", training, settings.state, lambda _: None)  # `reconcile` has read them, and the new ones count
     place = loaders.place
     add(
         "stream",

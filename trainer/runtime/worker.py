@@ -107,7 +107,7 @@ class Job:
         if not rank.in_caller:
             torchmetrics_compat.merge_states(sync_back.metrics_of(trainer), rank.world)
             trainer.note_added_attributes()
-            outcome.for_caller = sync_back.save(trainer, callbacks, rank.send_changes(wrapping.stand_ins))
+            outcome.for_caller = sync_back.save(trainer, callbacks, rank.send_changes(wrapping.originals))
         if not rank.in_caller and rank.world.rank:  # other ranks return only their predictions
             return Outcome(outcome.value if request.command == "predict" else None)
         return outcome

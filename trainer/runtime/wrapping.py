@@ -45,7 +45,7 @@ class Wrapping:
         self.strategy = strategy
         self.replacements: dict[Tensor, Tensor] = {}
         """For each of the user's parameters that the strategy has replaced, the tensor that replaced it."""
-        self.stand_ins: dict[int, object] = {}
+        self.originals: dict[int, object] = {}
         """The user's original parameters, by the `id` of their replacements."""
         self._before: list[Contents] = []
         self._homes: list[tuple[nn.Module, str, Tensor]] = []
@@ -99,7 +99,7 @@ class Wrapping:
             if new is None or new is original or original in self.replacements:
                 continue
             self.replacements[original], self._kinds[original] = new, type(original)
-            self.stand_ins[id(new)] = original
+            self.originals[id(new)] = original
             vars(new).update(vars(original))
             for table, hooks in torch_compat.users_hooks(original).items():
                 setattr(new, table, hooks)
@@ -127,7 +127,7 @@ class Wrapping:
         self._shards = [*self.replacements.values()]  # kept, so that their `id` stays theirs
         for alias, shard in self.strategy.unwrap():
             self._shards.append(alias)
-            self.stand_ins[id(alias)] = self.stand_ins[id(shard)]
+            self.originals[id(alias)] = self.originals[id(shard)]
         for original, kind in self._kinds.items():
             original.__class__ = kind
             del vars(original)[_HOME]
@@ -138,7 +138,7 @@ class Wrapping:
         for change in self._reverse:
             change.apply()
         for module, name, original in self._homes:
-            if self.stand_ins.get(id(torch_compat.own_parameters(module).get(name))) is original:
+            if self.originals.get(id(torch_compat.own_parameters(module).get(name))) is original:
                 setattr(module, name, original)
         self._homes, self._reverse, self.replacements, self._kinds = [], [], {}, {}
 
@@ -155,12 +155,12 @@ class Wrapping:
 
     def make_whole(self, roots: Mapping[str, object]) -> None:
         """A collective, after `undo` in a rank that is the caller: replace the shards that `roots` have kept."""
-        if not self.stand_ins:
+        if not self.originals:
             return
         graph = ObjectGraph(roots, is_machinery, code=True, longest=_OPENED_ITEMS)
-        shards = [own for own in graph.objects if isinstance(own, DTensor) and id(own) not in self.stand_ins]
+        shards = [own for own in graph.objects if isinstance(own, DTensor) and id(own) not in self.originals]
         layouts = self.strategy.world.gather([own.shape for own in shards], "the end of the run")
-        wholes = dict(self.stand_ins)
+        wholes = dict(self.originals)
         for shard in shards if all(own == layouts[0] for own in layouts) else ():
             whole = regions.whole_of(shard).cpu()
             wholes[id(shard)] = nn.Parameter(whole, shard.requires_grad) if isinstance(shard, nn.Parameter) else whole

@@ -102,8 +102,8 @@ class GradientAccumulator:
     def backward(self, result: Pass) -> None:
         """Add the gradient of the pass `result`. In the update's last pass, the average overlaps the backward."""
         window, micro_batch, collectives = self.window, result.micro_batch, self.window.collectives
-        if result.stands_in:
-            return self._backward_of_stand_in(result)
+        if result.is_surrogate:
+            return self._backward_of_surrogate(result)
         unsafe_if_nan = collectives.differentiable and not micro_batch.dummy
         takes_part = window.schedule.agree_on_backward(result.loss, bool(result.weight), unsafe_if_nan)
         self._zero_once()
@@ -192,7 +192,7 @@ class GradientAccumulator:
             self.model.strategy.run_backward(self.model.wrapped, loss, self._run_backward, counts=bool(result.weight))
         self.model.keep_gradients()
 
-    def _backward_of_stand_in(self, result: Pass) -> None:
+    def _backward_of_surrogate(self, result: Pass) -> None:
         loss, result.loss, model = result.loss, None, self.model
         if loss is not None:
             self.world.heartbeat.enter(Phase.BACKWARD)

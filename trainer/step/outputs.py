@@ -27,7 +27,7 @@ class Pass:
     """The sum of `weights`."""
     loss: Tensor | None = None
     """The weighted mean of the replicas' losses."""
-    stands_in: bool = False
+    is_surrogate: bool = False
     """Whether `loss` only carries a gradient that is weighted already, as in the third pass of `GatherCache`."""
 
     def read_loss(self, device: torch.device, weighted: bool) -> None:

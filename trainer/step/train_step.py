@@ -53,7 +53,7 @@ class TrainStep(Step):
         window.world.heartbeat.enter(Phase.OPTIMIZER)
 
         # Check: all ranks drop an update that has no weight, or that is not finite.
-        self.late_count.settle()
+        self.late_count.count_pending()
         factor = check.read(control)
         if factor is None or not check.check_finite(accumulator.rescale(factor), control):
             return Update(False, done, outputs, check.flags)
@@ -70,7 +70,7 @@ class TrainStep(Step):
         return self.check.was_applied()
 
     def catch_up(self) -> None:
-        self.late_count.settle()
+        self.late_count.count_pending()
         self.check.catch_up()
 
     def __post_init__(self) -> None:

@@ -185,7 +185,7 @@ class Window:
             self._switch_to_two_passes(snapshot, micro_batch.number)
             return self.forward(micro_batch)
         if statistics.in_third_pass:
-            result = Pass(micro_batch, result.sizes, [], loss=statistics.stand_in_loss(), stands_in=True)
+            result = Pass(micro_batch, result.sizes, [], loss=statistics.surrogate_loss(), is_surrogate=True)
         elif not statistics.in_first_pass:
             self._keep(result)
         if self.noise is not None and noisy is not None:

@@ -41,18 +41,18 @@ class Iterators:
     @contextmanager
     def kept(self, graph: ObjectGraph) -> Iterator[None]:
         """The context of a probe of the model whose objects are in `graph`."""
-        stand_ins = {id(own.iterator): own for *_, own in self._placed}
+        proxies = {id(own.iterator): own for *_, own in self._placed}
         for holder in filter(can_be_restored, graph.objects):
             for step, value in _parts(holder).items():
                 if hasattr(type(value), "__next__") and not isinstance(value, io.IOBase | Ahead):
-                    self._placed.append((holder, step, stand_ins.setdefault(id(value), Ahead(value))))
-                    Change(holder, {step: stand_ins[id(value)]}).apply()
-        for own in stand_ins.values():
+                    self._placed.append((holder, step, proxies.setdefault(id(value), Ahead(value))))
+                    Change(holder, {step: proxies[id(value)]}).apply()
+        for own in proxies.values():
             own.seen = 0
         try:
             yield
         finally:
-            for own in stand_ins.values():
+            for own in proxies.values():
                 own.seen = None
             self.put_back()
 

@@ -124,11 +124,11 @@ class BatchStatistics:
         for label, total in zip(two_pass.labels, two_pass.totals, strict=True):
             self._record(label, total)
 
-    def stand_in_loss(self) -> Tensor | None:
-        """The surrogate loss of the third pass that has just ended. See `GatherCache.stand_in_loss`."""
+    def surrogate_loss(self) -> Tensor | None:
+        """The surrogate loss of the third pass that has just ended. See `GatherCache.surrogate_loss`."""
         assert self.two_pass is not None
         calls, self._calls = self._calls, PassCalls()
-        return self.two_pass.cache.stand_in_loss(self._key, calls, self._dummy)
+        return self.two_pass.cache.surrogate_loss(self._key, calls, self._dummy)
 
     def check_backward_without_weight(self) -> None:
         """Refuse to run the last pass's backward now, if it has no weight and must wait for the other passes'."""

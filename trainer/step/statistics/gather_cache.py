@@ -119,7 +119,7 @@ class GatherCache:
                 gather.missing = None if bool((total.abs() <= tolerance).all()) else total
         return any(gather.missing is not None for gather in gathers)
 
-    def stand_in_loss(self, key: PassKey, calls: PassCalls, dummy: bool) -> Tensor | None:
+    def surrogate_loss(self, key: PassKey, calls: PassCalls, dummy: bool) -> Tensor | None:
         """For the third pass `key`: a number whose gradient in the rows of its `calls` is what they still lack."""
         terms = [
             (rows * (0 if dummy else gather.missing[gather.spans[key[1]]].to(rows.device))).sum().to(gather.missing)
