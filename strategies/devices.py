@@ -54,7 +54,7 @@ def parse_devices(spec: DeviceSpec) -> int | list[int] | None:
             return parsed
     except (TypeError, ValueError):
         pass
-    raise ConfigError(f"devices={spec!r} is not valid. Give a count from 1, a list such as [1, 5], or 'auto'.")
+    raise ConfigError(f"devices={spec!r} is not valid. Give a count of at least 1, a list such as [1, 5], or 'auto'.")
 
 
 def resolve_devices(kind: str, spec: DeviceSpec, cpu_default: int) -> list[torch.device]:

@@ -77,7 +77,7 @@ class FSDP(Strategy):
         super().__init__(compile=compile, activation_checkpointing=activation_checkpointing)
         for option, count in {"replicas": replicas, "tensor_parallel": tensor_parallel}.items():
             if type(count) is not int or count < 1:
-                raise ConfigError(f"FSDP({option}={count!r}) must be a count from 1.")
+                raise ConfigError(f"FSDP({option}={count!r}) must be a count of at least 1.")
         if not isinstance(cpu_offload, bool):
             raise ConfigError(f"FSDP(cpu_offload={cpu_offload!r}) must be True or False.")
         self.blocks = None if blocks == "auto" else submodules.as_names(blocks, "blocks")
@@ -193,11 +193,11 @@ class FSDP(Strategy):
                 f"The optimiser cannot step on shards ({text}). One that works element by element can, such as AdamW "
                 "or SGD. Otherwise use strategy=ddp."
             )
-        split = ", and those that tensor parallelism splits never" * (self.tensor_parallel > 1)
+        split = " Weights that tensor parallelism splits are never whole." * (self.tensor_parallel > 1)
         return (
             f"Your code used a parameter where each rank holds only a shard of it{at_own_line(reversed(frames))} "
-            f"({text}). Under FSDP, weights are whole in the steps and in the hooks of an evaluation, a block's only "
-            f"in its own forward{split}. Elsewhere, use `with trainer.whole_model():` or call "
+            f"({text}). Under FSDP, weights are whole only in the steps and in an evaluation's hooks, and a block's "
+            f"weights only during its own forward.{split} Elsewhere, use `with trainer.whole_model():` or call "
             "`parameter.full_tensor()` on every rank, make copies of the weights in `on_fit_start` so that they are "
             "shards too, or use strategy=ddp."
         )

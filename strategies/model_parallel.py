@@ -35,7 +35,7 @@ class ModelParallelDDP(DDP):
     def __init__(self, devices_per_replica: int = 2, device_map: str | Mapping[str, int] = "auto", **ddp: Any) -> None:
         super().__init__(**ddp)
         if not isinstance(devices_per_replica, int) or devices_per_replica < 1:
-            raise ConfigError(f"devices_per_replica={devices_per_replica!r} must be a count from 1.")
+            raise ConfigError(f"devices_per_replica={devices_per_replica!r} must be a count of at least 1.")
         if device_map != "auto" and not isinstance(device_map, Mapping):
             raise ConfigError(f"device_map={device_map!r} must be 'auto' or a mapping such as {{'encoder': 1}}.")
         self.devices_per_replica = devices_per_replica

@@ -33,7 +33,7 @@ def named(model: nn.Module, wanted: Sequence[str], option: str) -> dict[str, nn.
         names = {name for name, module in modules.items() if matches(name, own) or type(module).__name__ == own}
         if not names:
             known = [*modules, *{type(module).__name__ for module in modules.values()}]
-            raise ConfigError(f"{option} name `{own}`, no submodule or class.{suggest(own, known)}")
+            raise ConfigError(f"{option}: `{own}` matches no submodule's name or class.{suggest(own, known)}")
         found |= names
     for name in modules:
         parent = name.rpartition(".")[0]

@@ -139,6 +139,11 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def assert_all(condition: Tensor, message: str) -> None:
+    """Fail with `message` unless all of `condition` is true. Like torch's own checks, it does not wait for a GPU."""
+    torch._assert_async(condition.all(), message)
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's own table of parameters, which also takes plain tensors."""
     return module._parameters

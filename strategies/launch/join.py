@@ -152,7 +152,7 @@ def _arrange_watchers(world: World) -> relay.Meeting:
     except OSError as error:
         warnings.warn(
             f"The watchdog of rank {world.rank} cannot reach that of rank {parent}, at {host}, port {port} ({error}). "
-            "It goes by what it sees itself, and a rank that only waits falls under phase_timeout. Allow TCP "
+            "So it cannot tell whether the others progress, and limits a wait for them by phase_timeout. Allow TCP "
             "connections between the job's machines.",
             stacklevel=1,
         )

@@ -248,7 +248,7 @@ def receive(payload: Payload, bulk: int, objects: Sequence[Any], graph: ObjectGr
             with suppress(OSError):
                 file.seek(0, io.SEEK_END)  # past what the ranks wrote
     if first or stays:
-        outcomes = [f"{listed(first)} came back as rank 0 has it, which may cover only its share."] * bool(first)
+        outcomes = [f"{listed(first)} now has rank 0's value, which may cover only that rank's data."] * bool(first)
         outcomes += [f"{listed(stays)} stayed as it was."] * bool(stays)
         warnings.warn(f"The ranks ended with different values. {' '.join(outcomes)} {_EXACT_WAY}", stacklevel=2)
     if problems:

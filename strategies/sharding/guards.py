@@ -81,7 +81,7 @@ class Guards:
             copy, version, line = self._copies.pop()
             if torch_compat.version_of(copy) != version:
                 warnings.warn(
-                    f"Your code writes to some rows of a shard{line}. Indexing one gives a copy, so that is lost. "
+                    f"Your code writes to some rows of a shard{line}. Indexing gives a copy, so the write is lost. "
                     f"Multiply by a mask instead, or write inside {_WHOLE}.",
                     stacklevel=1,
                 )

@@ -114,7 +114,7 @@ def test_what_does_not_divide_or_cannot_be_split_is_refused():
     with pytest.raises(instep.ConfigError, match=r"6 / \(2 × 2\) = 1.5 shards"):
         trainer(FSDP(replicas=2, tensor_parallel=2), 6)
     for bad, message in [
-        ({"replicas": 0}, "count from 1"),
+        ({"replicas": 0}, "count of at least 1"),
         ({"tensor_plan": {"a": "colwize"}}, "Did you mean `colwise`"),
     ]:
         with pytest.raises(instep.ConfigError, match=message):

@@ -401,7 +401,7 @@ def test_mistakes_are_named(main):
     for given in ("80", "1,5GB", "0GB", "-1GB", "much", True):
         with pytest.raises(instep.ConfigError, match="Give an amount with its unit"):
             sizes.parse(given)
-    assert "`big` is no key=value" in main("plan", "big", status=2).err
+    assert "`big` is not key=value" in main("plan", "big", status=2).err
     assert "num_nodes=0 is not valid" in main("plan", "trainer.num_nodes=0", status=2).err
     for devices in (1, 2):
         with pytest.raises(instep.ConfigError, match="has no data"):

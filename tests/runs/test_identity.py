@@ -126,7 +126,7 @@ def test_a_resume_keeps_the_id_and_a_new_run_or_a_branch_gets_its_own():
 def test_last_of_another_run_than_the_trainers_is_named():
     (own := saving()).fit(model := Regression(), loader())
     saving().fit(Regression(), loader())
-    with pytest.warns(UserWarning, match=f"This Trainer's run is another, {own.run_id}"):
+    with pytest.warns(UserWarning, match=f"This Trainer's run is {own.run_id}"):
         own.test(model, loader(), ckpt_path="last")
 
 

@@ -39,7 +39,7 @@ def test_other_code_is_found_by_one_recomputed_batch_and_a_time_is_not_taken_for
     data = DataLoader(range(40), 2)
     trainer().predict(Scaled(), data, output_dir="out")
     os.remove("predicted.notes")
-    with pytest.warns(UserWarning, match="`output.time` comes out otherwise in every try"):
+    with pytest.warns(UserWarning, match="`output.time` differs each time it is predicted"):
         trainer().predict(Scaled(), data, output_dir="out")
     assert set(notes("predicted")) == {0}
     with pytest.raises(instep.ConfigError, match=r"other code or settings: `output.value`.*overwrite=True"):
@@ -58,7 +58,7 @@ def test_under_other_hyperparameters_every_batch_is_checked():
 
     for model in (Above(30), Above(30, unused=1)):
         trainer().predict(model, DataLoader(range(40), 2), output_dir="out")
-    with pytest.raises(instep.ConfigError, match="batch 14 now comes out otherwise"):
+    with pytest.raises(instep.ConfigError, match="batch 14 differs from the saved one"):
         trainer().predict(Above(28), DataLoader(range(40), 2), output_dir="out")
 
 

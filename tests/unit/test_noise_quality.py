@@ -108,3 +108,11 @@ def test_written_out_attention_and_recurrent_layers_are_torchs_but_for_the_mask(
         return [*found, *torch.utils._pytree.tree_leaves(rnn(q[:n, 0]))]
 
     torch.testing.assert_close(drawn(lambda ones: outputs(len(ones), 1e-9))[0], outputs(SAMPLES, 0.0))
+
+
+@pytest.mark.parametrize("factor", [0, -1, float("nan")])
+def test_invalid_probabilities_are_refused_as_torch_refuses_them(factor):
+    with pytest.raises(RuntimeError, match="`multinomial` needs finite weights"):
+        drawn(lambda x: torch.multinomial(x * factor, 1))
+    with pytest.raises(RuntimeError, match="`bernoulli` needs probabilities"):
+        drawn(lambda x: torch.bernoulli(x * (factor or 2)))

@@ -26,7 +26,9 @@ def saves_sharded(trainer: Any) -> bool:
     default = "file" if trainer.conventions.saves_objects else "auto"  # Lightning's own readers know only files
     asked = default if trainer.run_checkpoint is None else trainer.run_checkpoint.format
     if asked == "sharded" and trainer.storage.plugin is not None:
-        raise ConfigError("A CheckpointIO plugin writes one file. Drop it, or RunCheckpoint(format='sharded').")
+        raise ConfigError(
+            "A CheckpointIO plugin writes one file, so format='sharded' cannot work. Remove one of the two."
+        )
     in_shards = trainer.active_run is not None and trainer.strategy.shards_weights and trainer.storage.plugin is None
     return in_shards and sources.was_built_empty(trainer.lightning_module) if asked == "auto" else asked == "sharded"
 
@@ -78,7 +80,7 @@ class RunCheckpoint(Checkpoint):
         dirpath: FilePath | None = None,
     ) -> None:
         if format not in _FORMATS:
-            raise ConfigError(f"RunCheckpoint(format={format!r}) is no format.{suggest(format, _FORMATS)}")
+            raise ConfigError(f"RunCheckpoint(format={format!r}) is unknown.{suggest(format, _FORMATS)}")
         if not isinstance(asynchronous, bool) and asynchronous != "auto":
             raise ConfigError(f"RunCheckpoint(asynchronous={asynchronous!r}) must be True, False or 'auto'.")
         if not isinstance(trainable_only, bool):
@@ -86,7 +88,7 @@ class RunCheckpoint(Checkpoint):
         if mode not in ("min", "max"):
             raise ConfigError(f"RunCheckpoint(mode={mode!r}) must be 'min' or 'max'.")
         if not isinstance(keep, int) or keep < 1:
-            raise ConfigError(f"RunCheckpoint(keep={keep!r}) must be a count from 1.")
+            raise ConfigError(f"RunCheckpoint(keep={keep!r}) must be a count of at least 1.")
         self.monitor, self.mode, self.keep = monitor, mode, keep
         self.every_minutes, self.every_epoch = every_minutes, every_epoch
         self.format, self.asynchronous, self.trainable_only = format, asynchronous, trainable_only

@@ -107,7 +107,7 @@ def resolve(
     others = {"The run that began last in that folder": latest, "This Trainer's run": trainer.run_id}
     for who in [who for who, own in others.items() if writer and own not in (None, writer) and run is None][:1]:
         warnings.warn(
-            f"ckpt_path={given!r} takes {found}, of the run {writer}. {who} is another, {others[who]}. Give each run "
+            f"ckpt_path={given!r} leads to {found}, which run {writer} wrote. {who} is {others[who]}. Give each run "
             "its own default_root_dir, or name the file.",
             stacklevel=4,
         )

@@ -29,7 +29,9 @@ def main(command: str, arguments: list[str]) -> bool:
         arguments = _run_first(arguments)
         names_run = bool(arguments) and saved_runs.is_run_argument(arguments[0])
         if names_run and command == "fit":
-            raise ConfigError(f"`{arguments[0]}` is no key=value. To go on with a run folder, use `instep resume RUN`.")
+            raise ConfigError(
+                f"`{arguments[0]}` is not key=value. To go on with a run folder, use `instep resume RUN`."
+            )
         if names_run:
             saved = saved_runs.open_run(command, arguments)
             ConfigStore.instance().store(primary := _SAVED, saved.config)

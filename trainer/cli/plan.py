@@ -1,6 +1,5 @@
 """`instep plan`: what a config would need on a cluster that it describes."""
 
-import argparse
 import json
 import sys
 from contextlib import nullcontext, redirect_stdout
@@ -9,10 +8,11 @@ from typing import Any
 from instep.strategies.errors import ConfigError
 
 from . import config, hydra_compat, instantiate, overrides, resolve, stray_keys
+from .errors import Parser
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         "instep plan",
         description="Memory and traffic under each strategy, for the cluster that trainer.devices and "
         "trainer.num_nodes describe. It needs no accelerator. The exit status is 1 if nothing fits.",
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> bool:
     given = _parser().parse_intermixed_args(arguments)
     for word in given.overrides:
         if "=" not in word and not word.startswith("~"):
-            raise ConfigError(f"`{word}` is no key=value. `instep plan` takes the overrides of `instep fit`.")
+            raise ConfigError(f"`{word}` is not key=value. `instep plan` takes the overrides of `instep fit`.")
     composed = config.compose(given.overrides, given.config_dir)
     with hydra_compat.recalling(composed), redirect_stdout(sys.stderr) if given.json else nullcontext():
         stray_keys.check(

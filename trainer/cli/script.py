@@ -1,6 +1,5 @@
 """`instep run`: a Lightning script, unchanged, on the drop-in."""
 
-import argparse
 import os
 import runpy
 import sys
@@ -10,9 +9,11 @@ import yaml
 from instep.strategies.errors import ConfigError
 from instep.strategies.launch.fork_server import server, warm_up
 
+from .errors import Parser
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+
+def _parser() -> Parser:
+    parser = Parser(
         "instep run", description="Run a Lightning script with instep's loop behind its Trainer.", allow_abbrev=False
     )
     parser.add_argument("--nproc", type=int, metavar="N", help="start the script N times, through torchrun")

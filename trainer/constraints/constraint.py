@@ -69,7 +69,7 @@ class Constraint(nn.Module):
             self._require(rule.lower() in BY_NAME, f"unknown rule {rule!r}.{suggest(rule, BY_NAME)}")
             rule = BY_NAME[rule.lower()]()
         self._require(isinstance(rule, Rule), "`rule` must be a name or an instance of `instep.constraints.Rule`.")
-        self._require(isinstance(size, int) and size >= 1, f"size={size!r} must be a count from 1.")
+        self._require(isinstance(size, int) and size >= 1, f"size={size!r} must be a count of at least 1.")
         if names is not None:
             self._require(isinstance(names, Iterable) and not isinstance(names, str), "`names` must be a list.")
             self.names = tuple(map(str, names))
@@ -78,7 +78,9 @@ class Constraint(nn.Module):
             self._require(len(set(self.names)) == size, "two entries have the same name.")
         numbers = {"lr": lr, "damping": damping, "max_multiplier": max_multiplier or 0, "tolerance": tolerance or 0}
         for option, value in numbers.items():
-            self._require(isinstance(value, int | float) and value >= 0, f"{option}={value!r} must be a number from 0.")
+            self._require(
+                isinstance(value, int | float) and value >= 0, f"{option}={value!r} must be a number of at least 0."
+            )
         self.op, self.lr, self.damping, self.max_multiplier, self.size = op, lr, damping, max_multiplier, size
         self.rule, self.tolerance = copy.deepcopy(rule), tolerance
         start = self._vector("init", rule.default_init if init is None else init)

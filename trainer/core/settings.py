@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from numbers import Integral, Real
@@ -129,7 +130,9 @@ class Settings:
         if _is_number(value) and value % 1 == 0:  # such as numpy's integers, or 1e5
             setattr(self, name, value := int(value))
         whole = isinstance(value, int) and (bools or not isinstance(value, bool))
-        self._require(name, value is None or (whole and value >= least), f"a whole number from {least}{otherwise}")
+        self._require(
+            name, value is None or (whole and value >= least), f"a whole number of at least {least}{otherwise}"
+        )
 
     def _batches(self, name: str, otherwise: str = "") -> None:
         value = getattr(self, name)
@@ -151,15 +154,9 @@ class Settings:
         given = getattr(self, name)
         if isinstance(given, str) and (parts := re.fullmatch(r"(\d+):(\d+):(\d+):(\d+)", given.strip())):
             given = dict(zip(("days", "hours", "minutes", "seconds"), map(int, parts.groups()), strict=True))
-        if isinstance(given, Mapping) and set(given) <= {
-            "weeks",
-            "days",
-            "hours",
-            "minutes",
-            "seconds",
-            "milliseconds",
-        }:
-            given = timedelta(**given)
+        if isinstance(given, Mapping):
+            with suppress(TypeError):
+                given = timedelta(**given)
         self._require(name, isinstance(given, timedelta), "'DD:HH:MM:SS', a timedelta or {'hours': 2}")
         return float(given.total_seconds())
 

@@ -54,7 +54,7 @@ def check_same_data(
             first, second = (digest([readers[number].read(draw, True) for draw in draws]) for _ in range(2))
             samples, repeatable = zip(*world.gather((first, first == second), _TAG), strict=True)
             if all(repeatable) and len(set(samples)) > 1:
-                raise _other_data(loaders[number], "the same indices give other samples")
+                raise _other_data(loaders[number], "the same indices give different samples")
 
 
 def _other_data(loader: DataLoader[Any], evidence: str) -> ConfigError:

@@ -75,8 +75,8 @@ class CountingCollate:
                     name = getattr(self.collate, "__name__", type(self.collate).__name__)
                     warnings.warn(
                         f"The collate function `{name}` mixes samples, and each rank collates only its own share, so "
-                        "the number of ranks changes the result. For that of one device, mix in the step after "
-                        "`self.all_gather`.",
+                        "the number of ranks changes the result. To get the result of one device, mix in the step, "
+                        "after `self.all_gather`.",
                         stacklevel=1,
                     )
                     return

@@ -54,7 +54,7 @@ class DistributedLoader:
             )
         if length and not self.limit:
             raise ConfigError(
-                f"limit_{stage}_batches={fraction} of {length} batches is none. Use at least {1 / length:.3g}."
+                f"limit_{stage}_batches={fraction} of {length} batches rounds to 0. Use at least {1 / length:.3g}."
             )
 
 

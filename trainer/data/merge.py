@@ -1,4 +1,4 @@
-"""Joins the outputs of a batch's pieces: samples are concatenated, means weighted, counts added, constants kept."""
+"""Joins the outputs of a batch's parts: samples are concatenated, means weighted, counts added, constants kept."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -83,7 +83,7 @@ class Merger:
         elif all(isinstance(output, int | float | np.floating) and not isinstance(output, bool) for output in outputs):
             return _mean(outputs, weights)
         raise ConfigError(
-            f"`{path}` ({type(first).__name__}) differs between the pieces of a batch in a way that cannot be merged. "
+            f"`{path}` ({type(first).__name__}) differs between the parts of a batch in a way that cannot be merged. "
             "Return tensors or lists with an entry for each sample, numbers, or values that are the same for every "
             "piece."
         )
@@ -138,7 +138,7 @@ class Merger:
                 )
                 if doubtful:
                     warnings.warn(
-                        f"The pieces of a batch do not show what the step's `{path}` is, and the step could not be "
+                        f"The parts of a batch do not show what the step's `{path}` is, and the step could not be "
                         f"tried on another size. It is taken to be {taken}. If that is wrong, log it with `self.log` "
                         "instead.",
                         stacklevel=1,

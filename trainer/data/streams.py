@@ -225,7 +225,7 @@ class StreamSource:
                 return
             item = following
 
-    def _whole(self, item: Item, index: int, last: bool) -> Share | None:
+    def _whole(self, item: Item, index: int, last: bool) -> Share:
         rows = item.rows or (1,)
         return Share(item.batch, rows, rows[:1], rows[0], index, last, stream_state=item.state)
 
@@ -239,7 +239,7 @@ class StreamSource:
         if len({tuple(n / own[0] for n in own) for own in rows if own}) > 1:
             raise ConfigError(
                 f"The ranks' training streams gave batches in different proportions ({[r for r in rows if r]}), "
-                "so no one weight is right for all the terms of the loss. Use split_batches=True, or drop_last=True."
+                "so one weight per rank cannot suit every loss term. Use split_batches=True, or drop_last=True."
             )
         if any(lacking):
             lender = next(share for share, samples in enumerate(sizes) if samples)

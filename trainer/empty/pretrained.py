@@ -28,7 +28,7 @@ _USUAL = "model.safetensors"
 
 def load(module: nn.Module, path: str, source: Any, taken: Container[Tensor], world: World) -> None:
     """A collective of `world`: load `source` into `module`, the submodule at `path`. It may lack `taken` tensors."""
-    what = f"`initial_weights` gives {f'`{path}`' if path else 'the model'} {source}"
+    what = f"`initial_weights` loads {f'`{path}`' if path else 'the model'} from {source}"
     stored = _tensors(_files(os.fspath(source), what, world), what)
     own = {name: t for name, t in module.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
     keys = _match(own, transformers_compat.renamed(module, stored), getattr(module, "base_model_prefix", ""))

@@ -80,7 +80,7 @@ class CounterCheck:
             )
         if repeated:
             warnings.warn(
-                f"The step moves {listed(repeated)} on, and it runs once for each replica of `dp` and each "
+                f"The step advances {listed(repeated)}, but runs once for each replica of `dp` and each "
                 "micro-batch. If that should happen once for a batch, do it in a hook such as `on_train_batch_start`.",
                 stacklevel=1,
             )

@@ -108,7 +108,7 @@ class PredictionLoop(EvaluationLoop):
                 saved = load(int(writer.done.homes[position]))[share.index][0]
                 if (place := self._first_difference(share, saved, loader_index)) is not None:
                     self.folder.refuse(
-                        f"other code or settings: `{place}` of batch {share.index} now comes out otherwise"
+                        f"other code or settings: `{place}` of batch {share.index} differs from the saved one"
                     )
             writer.reused += 1
             self.reporter.advance(0, share.index + 1, {})
@@ -124,7 +124,7 @@ class PredictionLoop(EvaluationLoop):
             if noisy:
                 names = listed([serialization.describe(("output", *at)) for at in noisy])
                 warnings.warn(
-                    f"{names} comes out otherwise in every try, so the saved predictions cannot be checked there. If "
+                    f"{names} differs each time it is predicted, so the saved predictions cannot be checked there. If "
                     "your code has changed, pass overwrite=True.",
                     stacklevel=1,
                 )

@@ -63,7 +63,7 @@ class Planner:
             )
         trainer, nodes = self.trainer, self.trainer.num_nodes if self.num_nodes is None else self.num_nodes
         if type(nodes) is not int or nodes < 1:
-            raise ConfigError(f"num_nodes={nodes!r} is not valid. It must be a whole number from 1.")
+            raise ConfigError(f"num_nodes={nodes!r} is not valid. It must be a whole number of at least 1.")
         count = None if self.devices is None else parse_devices(self.devices)
         self._counts_own_devices = self.devices is not None and not count
         count = len(count) if isinstance(count, list) else count or trainer.num_devices

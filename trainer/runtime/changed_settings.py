@@ -260,7 +260,7 @@ def _refuse_other_classes(changes: list[Change], saved: State, groups: options.G
         else:
             continue
         raise ConfigError(
-            f"The run has {change.old}, and {change.new} cannot go on from its state. Keep {change.old}, or {way}."
+            f"The run used {change.old}, and {change.new} cannot go on from its state. Keep {change.old}, or {way}."
         )
 
 

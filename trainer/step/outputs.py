@@ -68,7 +68,7 @@ def _declared(weight: Any) -> float:
     number = float(weight.detach() if isinstance(weight, Tensor) else weight) if single else math.nan
     if not 0 <= number < math.inf:
         raise ConfigError(
-            f"`training_step` returned the weight {weight!r}. It must be one finite number from 0: "
+            f"`training_step` returned the weight {weight!r}. It must be one finite number of at least 0: "
             "what the loss is a mean over, such as the count of tokens."
         )
     return number

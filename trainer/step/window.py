@@ -280,7 +280,9 @@ class Window:
 
     def _switch_to_two_passes(self, snapshot: Snapshot | None, number: int) -> None:
         if self.weight or self.statistics.two_pass is not None:
-            raise ConfigError(f"A pass took a mean or gathered, and the update's earlier passes did not. {SAME_CALLS}")
+            raise ConfigError(
+                f"This micro-batch took a global mean or gathered, and earlier ones did not. {SAME_CALLS}"
+            )
         if snapshot is not None:
             snapshot.restore()
         else:
@@ -297,7 +299,7 @@ class Window:
     def _first_pass(self, start: int) -> None:
         """Run the window from its batch `start` without gradients, to collect the sums of its means. See `TwoPass`."""
         if self.weight:
-            raise ConfigError(f"Another rank took a mean that this update's earlier passes did not. {SAME_CALLS}")
+            raise ConfigError(f"Another rank took a global mean, and earlier micro-batches here did not. {SAME_CALLS}")
         with self.statistics.first_pass(), self.muted(), without_gradients():
             for number in range(start, len(self.shares)):
                 self.collectives.begin(expected=True)

@@ -64,7 +64,7 @@ def from_sharing(
             f"mean over samples, or say with `batch_size` or `reduce_fx` what it is. {_SHARES}"
         ]
     if first.kind == RETURNED:
-        return [f"the weights agree, so `{first.name}` holds what one replica made of its own share. {_SHARES}"]
+        return [f"the weights agree, so `{first.name}` was computed from only one replica's share. {_SHARES}"]
     causes = [*dict.fromkeys([*ours.untied, *theirs.untied])]
     if ours.own_generator:
         causes.append(
@@ -96,7 +96,7 @@ def _loss_problem(first: Difference, ours: Recorder, theirs: Recorder, replicas:
             "none found. Look for code that changes gradients, for values that a step keeps for the next, and for "
             "noise in a batch's hooks."
         )
-    kept = " That, or something that a step keeps for the next." * bool(first.step)
+    kept = " State that one step keeps for the next can also cause this." * bool(first.step)
     return (
         f"the loss is not a mean over samples: it is {whole:.6g} for the batch, and {of_shares:.6g} over its "
         f"shares.{kept} If it is a mean over something else, such as tokens, return {{'loss': ..., 'weight': count}}. "

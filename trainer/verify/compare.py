@@ -28,7 +28,7 @@ _TOLERANCES = {"64-true": 1e-8, "32-true": 1e-3}
 def verify(trainer: Any, make_trainer: Callable[..., Any], model: Any, data: Mapping[str, Any], steps: int) -> Verdict:
     """`Trainer.verify` for `trainer`, with `data` as arguments of `fit`. `make_trainer` makes one for each run."""
     if not isinstance(steps, int) or steps < 1:
-        raise ConfigError(f"steps={steps!r} is not valid. It must be a whole number from 1.")
+        raise ConfigError(f"steps={steps!r} is not valid. It must be a whole number of at least 1.")
     comparison = Comparison(trainer, make_trainer, model, data, steps, list(filter(takes_part, trainer.callbacks)))
     while True:
         try:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional, init
 
-from instep.strategies import tracing_compat
+from instep.strategies import torch_compat, tracing_compat
 
 from . import bits
 from .draws import ACROSS_LAST_AXIS
@@ -56,6 +56,8 @@ def _integers(like: Tensor, values: Tensor | None, low: int, high: int) -> Tenso
 def _bernoulli(like: Tensor, values: Tensor | None, p: Any = 0.5) -> Tensor:
     if not isinstance(p, Tensor) and not 0 <= p <= 1:
         raise RuntimeError(f"`bernoulli` needs a probability from 0 to 1, and got {p}.")
+    if isinstance(p, Tensor):
+        torch_compat.assert_all((p >= 0) & (p <= 1), "`bernoulli` needs probabilities from 0 to 1.")
     values = p if isinstance(p, Tensor) and p.ndim == like.ndim else values
     return _unit("`bernoulli`", like, values) < p  # type: ignore[no-any-return]
 
@@ -156,6 +158,8 @@ def _multinomial(own: Function, input: Tensor, num_samples: int, replacement: bo
     if input.ndim not in (1, 2) or not 0 < num_samples <= (math.inf if replacement else input.shape[-1]):
         return own(input, num_samples, replacement)
     weights = input.detach().to(torch.promote_types(input.dtype, torch.float32))
+    valid = (weights.isfinite() & (weights >= 0)).all(-1) & (weights.sum(-1) > 0)
+    torch_compat.assert_all(valid, "`multinomial` needs finite weights of at least 0, and one above 0 in each row.")
     if replacement and num_samples > 1:
         limits = weights.cumsum(-1)
         places = _unit(_MULTINOMIAL, weights.new_empty(*weights.shape[:-1], num_samples), weights) * limits[..., -1:]

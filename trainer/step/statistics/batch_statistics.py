@@ -259,7 +259,7 @@ class BatchStatistics:
     def _batch_call(self, tag: str, label: str, tensor: Tensor) -> Tensor:
         if self._in_micro_batches:
             raise ConfigError(
-                f"`{label}` needs a whole batch at once, and micro_batch_size cuts it into pieces. "
+                f"`{label}` needs a whole batch at once, and micro_batch_size cuts it into micro-batches. "
                 "Remove micro_batch_size, and use more devices or a smaller batch."
             )
         return self.collectives.call(tag, label, tensor)

@@ -75,7 +75,7 @@ class GatherCache:
         """For gather number `call` of the pass `key`: the whole batch's rows, and its own `rows` in the first pass."""
         gathers = self.gathers.get(key[0], [])
         if call >= len(gathers) or not (dummy or key[1] in gathers[call].spans):
-            raise ConfigError(f"A step made other calls when it was run again. {SAME_CALLS}")
+            raise ConfigError(f"The step ran twice on one batch, and its calls differed. {SAME_CALLS}")
         gather = gathers[call]
         gather.rows = gather.rows.to(rows)
         return gather.rows, rows.detach() if dummy else gather.rows[gather.spans[key[1]]]

@@ -98,7 +98,7 @@ class TwoPass:
         """
         number, earlier = len(calls.labels), self.first.get(key, PassCalls())
         if self.labels[number : number + 1] != [label] or not (dummy or number < len(earlier.vectors)):
-            raise ConfigError(f"A step made other calls when it was run again. {SAME_CALLS}")
+            raise ConfigError(f"The step ran twice on one batch, and its calls differed. {SAME_CALLS}")
         total = self.totals[number].to(vector)
         calls.labels.append(label)
         if dummy:
