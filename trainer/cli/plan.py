@@ -1,5 +1,6 @@
 """`instep plan`: what a config would need on a cluster that it describes."""
 
+import argparse
 import json
 import sys
 from contextlib import nullcontext, redirect_stdout

@@ -3,6 +3,7 @@
 planner.py        tries the candidates, and chooses the simplest that fits
 candidates.py     which strategies and meshes are worth trying
 trial.py          one candidate: the real `build`, and a few updates
+meter.py          measures one update or evaluation
 loops.py          the real loops, on given batches
 batches.py        those batches
 state.py          weights, gradients and optimiser state

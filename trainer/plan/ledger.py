@@ -67,7 +67,7 @@ class Ledger:
         self._live: set[Block] = set()
         self._changes: list[tuple[Block, int]] = []
 
-    def add(self, tensor: Tensor, purpose: str) -> Block:
+    def add(self, tensor: Tensor, purpose: str) -> None:
         """Count the fake `tensor` for `purpose`, if it is new, and follow its size."""
         storage = tensor.untyped_storage()
         if (block := vars(storage).get(_MARK)) is None:
@@ -75,7 +75,6 @@ class Ledger:
             self._live.add(block)
             weakref.finalize(storage, self._free, block).atexit = False
         self._resize(block, storage.nbytes())
-        return block
 
     def follow(self, storage: torch.UntypedStorage) -> None:
         """Note that `storage` has been resized."""

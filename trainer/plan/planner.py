@@ -33,6 +33,7 @@ from instep.verify.compare import takes_part
 from . import candidates, doubts, fake_compat, sizes, stand_ins
 from .candidates import Candidate, Structure
 from .fake_devices import FakeDevices
+from .meter import in_a_line
 from .mirror import MirrorWorld
 from .report import Estimate, Plan
 from .trial import Trial
@@ -153,8 +154,7 @@ class Planner:
         except Exception as error:
             if configured is not None:
                 raise
-            first_line = str(error).partition("\n")[0]
-            estimate = Estimate(candidate.name, candidate.options, problem=f"{type(error).__name__}: {first_line}")
+            estimate = Estimate(candidate.name, candidate.options, problem=in_a_line(error))
         gc.collect()
         if estimate.memory is not None and estimate.problem is not None:
             failure = "The step fails on fake tensors, so its activations are unknown. It may fail in a real run too."
