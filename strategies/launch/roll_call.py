@@ -45,13 +45,17 @@ class RollCall:
             waited = 0.0 if store.add(_UNWATCHED, 0) else waited + passed
             if is_first and waited - passed < EARLIEST_NOTICE <= waited:
                 print(f"instep: waiting for {self._missing(names)} to begin the next call.", file=sys.stderr)
-            if waited >= (limits.phase or float("inf")) or longest >= limits.collective_timeout(True).total_seconds():
-                raise HangError(
-                    f"No progress for {waited or longest:.0f} s (phase_timeout={limits.phase}).\nAt fault: "
-                    f"{self._missing(names)} did not begin this call.\nIf it has failed, its own output says why. "
-                    "Every rank must make the same calls of the Trainer. If it has long work of its own between two, "
-                    "wrap that in `with trainer.unwatched():`."
-                )
+            if limits.phase is not None and waited >= limits.phase:
+                raise self._error(names, f"{waited:.0f} s (phase_timeout={limits.phase})")
+            if longest >= limits.collective_timeout(on_a_cluster=True).total_seconds():
+                raise self._error(names, f"{longest:.0f} s (the timeout of a collective)")
+
+    def _error(self, names: str, duration: str) -> HangError:
+        return HangError(
+            f"No progress for {duration}.\nAt fault: {self._missing(names)} did not begin this call.\nIf it has "
+            "failed, its own output says why. Every rank must make the same calls of the Trainer. If it has long work "
+            "of its own between two, wrap that in `with trainer.unwatched():`."
+        )
 
     def _missing(self, names: str) -> str:
         present = set(self._store.get(names).decode().split())

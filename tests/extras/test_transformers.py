@@ -157,3 +157,21 @@ def test_files_as_people_save_them_and_what_is_learnt_of_each_kind_of_line(small
         Path(name).write_text("abc")
     assert len(Texts("small", "folder", val_fraction=0).train) == 1
     assert len(Texts("small", "a.txt", max_length=2).val) == 1
+
+
+class Widened(Causal):
+    def __init__(self):
+        super().__init__("llama")
+        self.net.resize_token_embeddings(16, mean_resizing=False)
+
+
+def test_embeddings_that_were_resized_without_weights_are_planned_and_train_alike_under_fsdp():
+    torch.manual_seed(0)
+    whole = Widened()
+    plan = trainer().plan(empty(Widened), texts(), strategy="ddp", devices=2, only=True)
+    assert plan.estimates[0].memory.weights >= sum(own.nbytes for own in whole.parameters())
+    trainer("fsdp").fit(model := empty(Widened), texts())
+    assert model.net.lm_head.weight.shape == (16, 16)
+    assert model.net.lm_head.weight is model.net.model.embed_tokens.weight
+    trainer().fit(expected := empty(Widened), texts())
+    assert_same(model, expected)

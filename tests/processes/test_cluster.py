@@ -13,6 +13,13 @@ from kit import assert_same, free_port, note, notes, run, started, wait_for, wri
 from resumable import Resumable, fit
 
 
+def assert_as_if_uninterrupted():
+    fit(expected := Resumable(), "ddp", "whole")
+    for rank in range(2):
+        assert_same(torch.load(f"rank{rank}.pt"), expected, tolerance=0)
+    assert Path("run/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
+
+
 def test_two_nodes_lose_one_and_torchruns_restart_ends_at_the_uninterrupted_weights():
     script = """
         import os, signal, torch, instep
@@ -44,10 +51,7 @@ def test_two_nodes_lose_one_and_torchruns_restart_ends_at_the_uninterrupted_weig
             _, err = agent.communicate(timeout=200)
             assert agent.returncode == 0, err[-5000:]
     assert sorted(notes("starts")) == [[0, 0, 2], [0, 1, 2], [8, 0, 2], [8, 1, 2]]
-    fit(expected := Resumable(), "ddp", "whole")
-    for rank in range(2):
-        assert_same(torch.load(f"rank{rank}.pt"), expected, tolerance=0)
-    assert Path("run/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
+    assert_as_if_uninterrupted()
 
 
 def test_under_torchrun_every_strategy_joins_the_cli_has_one_folder_and_a_hang_is_explained():
@@ -146,10 +150,7 @@ def test_both_ends_of_a_cut_wire_say_so_and_a_restart_resumes_exactly():
         assert f"At fault: rank {other} (on node0{other + 1}) cannot be reached" in err
         assert "the network between here and there" in err
     assert {"hang.txt", "hang-rank1.txt"} <= set(os.listdir("run"))
-    fit(expected := Resumable(), "ddp", "whole")
-    for rank in range(2):
-        assert_same(torch.load(f"rank{rank}.pt"), expected, tolerance=0)
-    assert Path("run/metrics.csv").read_text() == Path("whole/metrics.csv").read_text()
+    assert_as_if_uninterrupted()
 
 
 def test_slurms_tasks_are_joined_with_few_sockets_and_one_that_fails_does_not_wait():
@@ -229,3 +230,14 @@ def test_a_rank_that_is_busy_or_gone_between_two_calls():
     assert gone[0] == "HangError"
     assert "At fault: rank 1 did not begin this call" in gone[1]
     assert "has lost its connection to another rank" in first_gone[2]
+
+
+def test_a_rank_whose_peers_never_start_says_so_and_blames_no_one():
+    script = """
+        where = {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": free_port()}
+        (status,) = in_ranks([where], lambda: trainer("ddp", phase_timeout=3).fit(Regression(), loader()))
+        assert status
+    """
+    _, err = run(sys.executable, write("script.py", textwrap.dedent(FORKED) + textwrap.dedent(script)))
+    assert "The ranks have not all connected" in err
+    assert "At fault" not in err

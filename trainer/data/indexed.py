@@ -224,7 +224,7 @@ class IndexedSource:
         if lost or len({tuple(n / own[0] for n in own) for own in everyone if min(own) > 0}) > 1:
             warnings.warn(
                 "The collate functions of the training loaders left the ranks with rows in different proportions, so "
-                "one weight per rank cannot suit every term of the loss. Take each term's mean with `self.global_mean`.",
+                "one weight per rank cannot suit every loss term. Take each term's mean with `self.global_mean`.",
                 stacklevel=1,
             )
         if any(sizes):  # if no rank has rows, each keeps what one process would get, such as None
