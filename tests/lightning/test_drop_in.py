@@ -315,12 +315,15 @@ def test_reading_past_hyperparameters_runs_no_code_and_other_objects_are_refused
     assert not notes("ran")
 
 
-@pytest.mark.parametrize(("base", "named"), [(object, ARGUMENTS), (instep.Module, ["activation", "table"])])
+@pytest.mark.parametrize(("base", "named"), [(object, ARGUMENTS), (instep.Module, ["activation"])])
 def test_our_own_trainer_names_at_the_first_save_what_will_not_come_back(base, named):
     kind = Configured if base is object else type("Ours", (instep.Module, Configured), {})
     with pytest.warns(UserWarning) as told:
         trainer(enable_checkpointing=True, max_epochs=3).fit(kind(**ARGUMENTS), loader())
     assert [str(own.message).split("`")[1] for own in told] == [f"hyper_parameters.{name}" for name in named]
+    if base is instep.Module:
+        table = kind.load_from_checkpoint("checkpoints/last.ckpt", activation=ARGUMENTS["activation"]).hparams.table
+        assert (table, table.default_factory) == (ARGUMENTS["table"], ARGUMENTS["table"].default_factory)
 
 
 class Stopping(Plain):

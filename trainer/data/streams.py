@@ -225,7 +225,7 @@ class StreamSource:
                 return
             item = following
 
-    def _whole(self, item: Item, index: int, last: bool) -> Share:
+    def _whole(self, item: Item, index: int, last: bool) -> Share | None:
         rows = item.rows or (1,)
         return Share(item.batch, rows, rows[:1], rows[0], index, last, stream_state=item.state)
 
