@@ -121,8 +121,11 @@ class LightningCalls:
                 tensor.data.copy_(result)
         return result
 
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """A collective: every rank's `tensor`, stacked. `group` and `sync_grads` are as in the module's method."""
+    def all_gather(self, *args: Any, **kwargs: Any) -> Tensor:  # a released signature
+        """A collective: every rank's tensor, stacked. `args` and `kwargs` are those of the module's `all_gather`."""
+        return self._stack(*args, **kwargs)
+
+    def _stack(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if not is_everyone(group):
             raise ConfigError("`all_gather` works over all ranks, and takes no other `group`.")
         if self._between_runs:

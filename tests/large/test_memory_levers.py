@@ -50,7 +50,7 @@ def test_checkpointing_a_compiled_step_and_a_name_that_is_wrong():
     expected = plain(model := BySGD(), loader(14))
     trainer(CompiledDDP(backend="aot_eager", fullgraph=True, activation_checkpointing="net"), 1).fit(model, loader(14))
     assert_same(model, expected)
-    with pytest.raises(instep.ConfigError, match=r"activation_checkpointing name `Linaer`.*Did you mean `Linear`"):
+    with pytest.raises(instep.ConfigError, match=r"activation_checkpointing: `Linaer`.*Did you mean `Linear`"):
         trainer(Strategy(activation_checkpointing=["Linaer"]), 1).fit(model, loader())
 
 
