@@ -6,7 +6,7 @@ import threading
 import lightning
 import pytest
 import torch
-from kit import Regression, assert_same, loader, note, notes, pairs, run, trainer, write
+from kit import Regression, assert_same, loader, note, notes, pairs, trainer
 from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric, PearsonCorrCoef
 
@@ -153,29 +153,6 @@ def test_a_change_within_many_records_comes_back():
     trainer(2).fit(model, loader())
     assert (records[1500]["tags"], model.by_name["7"]["seen"], len(records)) == (["hard"], True, 2000)
     assert untouched[0] is first
-
-
-def test_under_torchrun_no_shard_outlives_the_run():
-    write(
-        "script.py",
-        """
-        import copy, torch
-        from kit import Regression, assert_same, loader, plain, trainer
-
-        class Keeping(Regression):
-            def on_train_end(self):
-                self.best = copy.deepcopy(self.state_dict())
-                self.kept = (self.net[0].weight,)
-
-        torch.manual_seed(0)
-        expected = plain(model := Keeping(), loader())
-        trainer("fsdp").fit(model, loader())
-        model.load_state_dict(model.best)
-        assert_same(model, expected)
-        assert model.kept[0] is model.net[0].weight
-        """,
-    )
-    run("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "script.py")
 
 
 def test_what_getstate_leaves_out_does_not_keep_the_rest_behind():

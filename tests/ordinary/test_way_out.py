@@ -12,7 +12,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from kit import Regression, assert_matches_plain, loader, note, notes, pairs, run, trainer, write
+from kit import Regression, assert_matches_plain, loader, note, notes, pairs, trainer, write
 from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset
@@ -122,31 +122,6 @@ def test_the_settings_of_the_process_and_resolvers(monkeypatch):
         os.umask(mask), resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         torch.multiprocessing.set_sharing_strategy("file_descriptor")
         OmegaConf.clear_resolver("halve")
-
-
-def test_hydras_runtime_config():
-    write(
-        "app.py",
-        """
-        import hydra
-        from hydra.core.hydra_config import HydraConfig
-        from kit import Regression, loader, trainer
-
-        class Asking(Regression):
-            def predict_step(self, batch):
-                return HydraConfig.get().job.name, self.config.where
-
-        @hydra.main(version_base="1.3", config_path=None)
-        def main(config):
-            model = Asking()
-            model.config = config
-            print(trainer(2).predict(model, loader(2, 1)))
-
-        main()
-        """,
-    )
-    out, _ = run(sys.executable, "app.py", "+where=${hydra:job.name}-folder")
-    assert str([("app", "app-folder")] * 2) in out
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

@@ -177,3 +177,28 @@ def test_the_exit_status_of_verify_is_its_verdict(main):
         "random noise"
         in main("verify", "experiment=constrained_vae", "strategy=ddp", "trainer.accelerator=cpu", status=1).out
     )
+
+
+def test_hydras_runtime_config():
+    write(
+        "app.py",
+        """
+        import hydra
+        from hydra.core.hydra_config import HydraConfig
+        from kit import Regression, loader, trainer
+
+        class Asking(Regression):
+            def predict_step(self, batch):
+                return HydraConfig.get().job.name, self.config.where
+
+        @hydra.main(version_base="1.3", config_path=None)
+        def main(config):
+            model = Asking()
+            model.config = config
+            print(trainer(2).predict(model, loader(2, 1)))
+
+        main()
+        """,
+    )
+    out, _ = run(sys.executable, "app.py", "+where=${hydra:job.name}-folder")
+    assert str([("app", "app-folder")] * 2) in out

@@ -241,3 +241,26 @@ def test_a_rank_whose_peers_never_start_says_so_and_blames_no_one():
     _, err = run(sys.executable, write("script.py", textwrap.dedent(FORKED) + textwrap.dedent(script)))
     assert "The ranks have not all connected" in err
     assert "At fault" not in err
+
+
+def test_under_torchrun_no_shard_outlives_the_run():
+    write(
+        "script.py",
+        """
+        import copy, torch
+        from kit import Regression, assert_same, loader, plain, trainer
+
+        class Keeping(Regression):
+            def on_train_end(self):
+                self.best = copy.deepcopy(self.state_dict())
+                self.kept = (self.net[0].weight,)
+
+        torch.manual_seed(0)
+        expected = plain(model := Keeping(), loader())
+        trainer("fsdp").fit(model, loader())
+        model.load_state_dict(model.best)
+        assert_same(model, expected)
+        assert model.kept[0] is model.net[0].weight
+        """,
+    )
+    run("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "script.py")

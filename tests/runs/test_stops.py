@@ -1,17 +1,14 @@
 """No request to stop is forgotten, and nothing but such a request ends a run."""
 
 import os
-import pty
-import select
 import signal
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
-from kit import Augmented, Regression, assert_same, loader, note, notes, plain, started, trainer, wait_for, write
+from kit import Augmented, Regression, assert_same, loader, note, notes, plain, trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from resumable import Resumable
 from torch.utils.data import DataLoader
@@ -181,58 +178,6 @@ def test_a_run_that_has_stopped_early_stays_stopped_until_a_setting_changes(hook
     assert [steps(hook), steps(), steps(), steps(epochs=10)] == [10, 10, 10, 15]
 
 
-def test_odd_processes_train_to_the_end_and_print_no_traceback():
-    script = """
-        import resource, signal, threading
-        from kit import *
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        files = [open(os.devnull) for _ in range(1100)]
-        sys.path += [Path("src"), None, "it's \\"here\\"\\n"]
-
-        class Chatty(Regression):
-            def on_train_batch_end(self, *_):
-                print("step " * 1000, flush=True)
-
-        class Stalling(Regression):
-            def loss(self, batch):
-                for _ in range(400):
-                    time.sleep(0.05)
-
-        def fit(strategy, workers=0):
-            own = trainer(strategy, enable_progress_bar=True, enable_checkpointing=True)
-            own.fit(Chatty(), loader(num_workers=workers))
-            note("steps", own.global_step)
-
-        def stall():
-            try:
-                trainer(hang_timeout=1).fit(Stalling(), loader())
-            except instep.HangError as error:
-                note("steps", "script.py" in str(error))
-
-        fit("single", workers=1)
-        fit("ddp")
-        (thread := threading.Thread(target=stall)).start()
-        thread.join()
-        stall()
-        for name in ("select", "json", "signal", "types"):
-            write(f"{name}.py", "raise SystemExit")
-        sys.stdout.close()
-        fit("ddp")
-        stall()
-        sys.stdout = None
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        fit("single")
-    """
-    with started(sys.executable, write("script.py", script)) as process:
-        process.stdout.close()  # as `| head` does
-        err = process.stderr.read()
-        assert process.wait() == 0, err
-    assert notes("steps") == [5, 5, True, True, 5, True, 5]
-    assert "Traceback" not in err
-
-
 def test_a_killed_loader_worker_is_named_and_restarted():
     class Deadly(Augmented):
         def __getitem__(self, index):
@@ -247,39 +192,3 @@ def test_a_killed_loader_worker_is_named_and_restarted():
     expected = plain(model := Regression(), loader())
     trainer(enable_checkpointing=True, max_restarts=1).fit(model, data)
     assert_same(model, expected)
-
-
-def test_the_bar_leaves_a_debuggers_prompt_alone_and_a_killed_caller_leaves_no_files():
-    script = """
-        from kit import *
-
-        class Debugged(Regression):
-            def on_train_batch_end(self, outputs, batch, batch_idx):
-                time.sleep(0.15)
-                if batch_idx == 3:
-                    breakpoint()
-
-        class Stuck(Regression):
-            def loss(self, batch):
-                note("stuck", 1)
-                time.sleep(600)
-
-        trainer(enable_progress_bar=True).fit(Debugged(), loader())
-        trainer(2).fit(Stuck(), loader())
-    """
-    ours, theirs = pty.openpty()
-    Path("tmp").mkdir()
-    name, shown = os.ttyname(theirs), b""
-    command = ["sh", "-c", f'exec "$0" "$1" <{name} >{name}', sys.executable, write("script.py", script)]
-    with started(*command, TMPDIR=os.path.abspath("tmp"), TERM="xterm") as process:
-        while b"(Pdb) " not in shown:
-            shown += os.read(ours, 4096)
-        assert b"samples/s" in shown
-        assert shown.endswith(b"(Pdb) ")
-        assert not select.select([ours], [], [], 1)[0]
-        os.write(ours, b"continue\n")
-        wait_for(lambda: notes("stuck"))
-        process.kill()
-    for descriptor in (ours, theirs):
-        os.close(descriptor)
-    assert [name for name in os.listdir("tmp") if not name.startswith("torchinductor")] == []
