@@ -31,6 +31,8 @@ server.preload += ("torch.distributed.tensor.experimental", "torch._dynamo.backe
 server.preload += ("hydra", "lightning_fabric", "torch.utils.serialization")
 if os.environ.get("INSTEP_TEST_ACCELERATOR") != "sim" and not shutil.which("nvidia-smi"):
     server.preload += ("compile_once",)  # with an accelerator, its backward would start threads that no fork keeps
+    server.preload += ("torch.profiler._cupti_monitor", "sympy.physics.units", "safetensors.torch", "hypothesis")
+    server.preload += ("torch.utils.tensorboard", "pytorch_lightning")
 TIERS = [
     "slurm",
     "libraries",

@@ -100,7 +100,7 @@ def test_code_that_takes_a_shard_for_the_whole_is_named():
     own = trainer("fsdp", enable_checkpointing=True, callbacks=instep.RunCheckpoint(format="sharded"))
     with pytest.warns(UserWarning) as said:
         own.fit(model := Careless(), loader(14))
-    for words in ("only this rank's part", "Indexing one gives a copy", "`torch.save`, at", "`net.0.bias` differently"):
+    for words in ("only this rank's part", "Indexing gives a copy", "`torch.save`, at", "`net.0.bias` differently"):
         assert sum(words in str(own.message) for own in said) == 1, words
     assert model.net[0].bias.tolist() == [1] * 6
     saved = torch.load("checkpoints/last.ckpt/index")["squares"]

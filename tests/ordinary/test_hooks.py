@@ -260,5 +260,5 @@ def test_a_step_counter_is_named_under_micro_batches():
             self.steps += 1
             return super().loss(batch)
 
-    with pytest.warns(UserWarning, match=r"moves `model.steps` on.*each micro-batch"):
+    with pytest.warns(UserWarning, match=r"advances `model.steps`.*each micro-batch"):
         trainer(micro_batch_size=4).fit(Stepping(), loader())
