@@ -2,27 +2,22 @@
 
 import copy
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from lightning.pytorch.plugins import TorchCheckpointIO
-from torch import Tensor
 
-from instep.core import lightning_compat
 from instep.folders import locations
 from instep.folders.atomic import FilePath
-from instep.strategies import gathering, tree
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError
 
-from . import files, objects, schema, seals, serialization, sharded
+from . import files, seals, sharded
 from .background import Saving
-from .schema import KEY, VERSION
-
-_READ_BY_THE_TRAINER = {own.path[0] for own in schema.ENTRIES.values()} - {"state_dict"}
+from .encoder import Encoder
+from .schema import VERSION
 
 
 class Storage:
@@ -43,8 +38,7 @@ class Storage:
         self._indexes: dict[str, bytes] = {}
         """The index bytes of each sharded save since the latest `saving`, by path."""
         self.plugin = plugin
-        self._saves_objects = saves_objects
-        self._named: set[str] = set()
+        self._encoder = Encoder(saves_objects)
 
     def any_plugin(self) -> Any:
         """The user's CheckpointIO plugin, or else Lightning's default."""
@@ -110,7 +104,7 @@ class Storage:
             raise ConfigError(
                 "`storage_options` are for a CheckpointIO plugin, and this Trainer's `plugins` hold none."
             )
-        encoded = self._encoded(checkpoint, *owners, {"version": VERSION}) if first else {}
+        encoded = self._encoder.encode(checkpoint, *owners, {"version": VERSION}) if first else {}
         if self.in_background:
             work = partial(seals.save_sealed, copy.deepcopy(encoded), path)
             self._saving = Saving(str(path), work if first else lambda: None)
@@ -123,7 +117,7 @@ class Storage:
         """A collective of `world`: write `checkpoint` to the folder `path`. `owners` are as in `write`."""
         save = sharded.Save(checkpoint, locations.full(path), world, copies=self.in_background)
         ours = {"version": sharded.VERSION, sharded.SHARDS: save.shards}
-        index = seals.dumps(self._encoded(save.rest, *owners, ours)) if world.rank == 0 else b""
+        index = seals.dumps(self._encoder.encode(save.rest, *owners, ours)) if world.rank == 0 else b""
         self._indexes[save.path] = index
         self._saving = saving = Saving(save.path, save.write_part, save.is_committed)
         if world.rank == 0:
@@ -161,71 +155,3 @@ class Storage:
             saving.wait_alone()
         if self.plugin is not None:
             self.plugin.teardown()
-
-    def _encoded(self, checkpoint: dict[str, Any], model: Any, datamodule: Any, ours: dict[str, Any]) -> dict[str, Any]:
-        notes: list[serialization.Note] = []
-        checkpoint = _on_host(checkpoint)
-        if self._saves_objects:
-            encoded = self._as_it_is(checkpoint) | {KEY: serialization.encode(checkpoint.get(KEY, {}), notes, (KEY,))}
-        else:
-            encoded = serialization.encode(checkpoint, notes)
-        self._name_losses(notes, model, datamodule)
-        encoded[KEY] = {**encoded.get(KEY, {}), **ours, "types": serialization.for_file(notes)}
-        return encoded
-
-    def _as_it_is(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """`checkpoint` with its objects kept, except for the hyperparameters that cannot be pickled."""
-        kept = dict(checkpoint)
-        for key in [key for key in objects.HYPERPARAMETERS if isinstance(kept.get(key), dict)]:
-            lost = [name for name, value in kept[key].items() if not objects.can_be_saved(value)]
-            kept[key] = {name: value for name, value in kept[key].items() if name not in lost}
-            for name in lost:
-                self._name(f"{key}.{name}", f"cannot be pickled, so it is left out of checkpoints. {_pass_again(name)}")
-        return kept
-
-    def _name_losses(self, notes: list[serialization.Note], model: Any, datamodule: Any) -> None:
-        for at, kind, detail in notes:
-            what, is_argument = detail.rpartition(":")[2] or kind, at[0] in objects.HYPERPARAMETERS
-            what = kind if kind in ("deque", "set", "defaultdict") else what
-            fix = _pass_again(at[1]) if is_argument and len(at) > 1 else "Save it as tensors, numbers, lists and dicts."
-            if kind == serialization.DROPPED:
-                problem = f"({what}) is left out of checkpoints, because loading it would run code. {fix}"
-            elif kind == serialization.PLAINED and at[0] in _READ_BY_THE_TRAINER:
-                problem = f"({what}) is saved as plain values, and a resume gives it back as those. {fix}"
-            elif _loses_type(at, kind, model, datamodule):
-                problem = f"({what}) is saved as plain values, and `load_from_checkpoint` gives it back as those. {fix}"
-            else:
-                continue
-            self._name(serialization.describe(at), problem + " instep.lightning.Trainer saves objects as they are.")
-
-    def _name(self, place: str, problem: str) -> None:
-        if place not in self._named:
-            self._named.add(place)
-            warnings.warn(f"`{place}` {problem}", stacklevel=1)
-
-
-def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """`checkpoint` with its weights and optimiser state moved to the host. A tied weight stays one tensor."""
-    moved: dict[object, Tensor] = {}
-
-    def move(at: tree.Place, value: Any) -> Any:
-        if at[0] not in schema.LARGE or not isinstance(value, Tensor):
-            return value
-        if value.device.type not in ("cpu", "meta") and gathering.identity(value) not in moved:
-            moved[gathering.identity(value)] = value.cpu()
-        return moved.get(gathering.identity(value), value) if moved else value
-
-    return tree.replaced(checkpoint, move)
-
-
-def _pass_again(name: object) -> str:
-    return f"Pass it again: `load_from_checkpoint(path, {name}=...)`."
-
-
-def _loses_type(at: serialization.Location, kind: str, model: Any, datamodule: Any) -> bool:
-    """Whether the value `at` this path stays plain under Lightning's `load_from_checkpoint`, which ignores notes."""
-    if at[0] in _READ_BY_THE_TRAINER:
-        return False
-    if at[0] == "hyper_parameters" and kind != serialization.PLAINED:
-        return lightning_compat.override(model, "load_from_checkpoint") is None
-    return at[0] != type(datamodule).__qualname__ or kind == serialization.PLAINED

@@ -12,6 +12,7 @@ from instep.checkpoints import base_model
 from instep.checkpoints.registry import Resume, StateRegistry
 from instep.constraints.multipliers import Multipliers
 from instep.core import lightning_compat
+from instep.core.context import StepContext
 from instep.core.hooks import Hooks
 from instep.core.precision import Precision
 from instep.core.rng import warn_of_rnn_dropout
@@ -165,38 +166,12 @@ def build(
     of_weights = wrapping.digest() if request.output_dir else None
 
     # 4. Parallelise it: place, bundle, compile, wrap.
-    if trainer.sync_batchnorm:
-        cleanup.enter_context(sync_batchnorm.synchronised(module, logs.context))
-    elif fitting and trainer.micro_batch_size is None and world.mesh.data_size * len(strategy.replica_devices) > 1:
-        sync_batchnorm.warn_of_shares(module)
-    if fitting and rank.devices[0].type == "cuda" and not trainer.exact_noise:
-        warn_of_rnn_dropout(module)
-    if strategy.activation_checkpointing:
-        wrapping.checkpoint_activations(logs.context.repeating)
-    wrapping.begin()
-    cleanup.callback(wrapping.undo, with_weights=False)
-    placement = _place(trainer, precision)
-    bundle = Bundle(module, precision.autocast)
-    bundle.skips_none = trainer.conventions.skips_empty
-    if strategy.compile is not None:
-        bundle.compiled = CompiledSteps(module, strategy.compile)
-    if world.has_process_group:
-        cleanup.enter_context(around_bucket_split(compile_in_pieces))
-    graphs = None
-    if len(strategy.replica_devices) == 1 and has_graphs(module, strategy.compile):
-        graphs = GraphMemory(module, trainer.callbacks, logs.context.lists)
-        bundle.in_graphs = graphs.run
-        cleanup.enter_context(submodule_outputs_copied(module))
-    with ParameterHooks(module):  # DDP tries a backward
-        wrapped = strategy.wrap(bundle, training=fitting and module.automatic_optimization)
-    wrapping.done()
+    model, bundle, placement = _parallelise(trainer, fitting, precision, logs.context, wrapping, cleanup)
+    active.model = model
     if checkpoint is not None and (base := base_model.left_out(checkpoint)):
         base_model.check(module, base, world, str(request.ckpt_path))
     if trainer.run_checkpoint is not None and trainer.run_checkpoint.trainable_only:
         saver.base = base_model.as_built(module, initial.restored, world)
-    model = active.model = PlacedModel(module, wrapped, strategy, precision, logs.context)
-    if graphs is not None:
-        model.keep_gradients = graphs.copy_gradients
     multipliers = Multipliers(module)
     reseed = partial(_seed_transfer, trainer, seeder)
     transfer = Transfer(datamodule, module, model.device, precision, reseed, world.heartbeat)
@@ -247,6 +222,42 @@ def build(
         placement=placement,
         weights_fingerprint=of_weights,
     )
+
+
+def _parallelise(
+    trainer: Facade, fitting: bool, precision: Precision, context: StepContext, wrapping: Wrapping, cleanup: ExitStack
+) -> tuple[PlacedModel, Bundle, str | None]:
+    """Place, bundle, compile and wrap the model. Returns it, its bundle, and the strategy's plan for the user."""
+    module, strategy, world = trainer.lightning_module, trainer.strategy, trainer.strategy.world
+    if trainer.sync_batchnorm:
+        cleanup.enter_context(sync_batchnorm.synchronised(module, context))
+    elif fitting and trainer.micro_batch_size is None and world.mesh.data_size * len(strategy.replica_devices) > 1:
+        sync_batchnorm.warn_of_shares(module)
+    if fitting and strategy.devices[0].type == "cuda" and not trainer.exact_noise:
+        warn_of_rnn_dropout(module)
+    if strategy.activation_checkpointing:
+        wrapping.checkpoint_activations(context.repeating)
+    wrapping.begin()
+    cleanup.callback(wrapping.undo, with_weights=False)
+    placement = _place(trainer, precision)
+    bundle = Bundle(module, precision.autocast)
+    bundle.skips_none = trainer.conventions.skips_empty
+    if strategy.compile is not None:
+        bundle.compiled = CompiledSteps(module, strategy.compile)
+    if world.has_process_group:
+        cleanup.enter_context(around_bucket_split(compile_in_pieces))
+    graphs = None
+    if len(strategy.replica_devices) == 1 and has_graphs(module, strategy.compile):
+        graphs = GraphMemory(module, trainer.callbacks, context.lists)
+        bundle.in_graphs = graphs.run
+        cleanup.enter_context(submodule_outputs_copied(module))
+    with ParameterHooks(module):  # DDP tries a backward
+        wrapped = strategy.wrap(bundle, training=fitting and module.automatic_optimization)
+    wrapping.done()
+    model = PlacedModel(module, wrapped, strategy, precision, context)
+    if graphs is not None:
+        model.keep_gradients = graphs.copy_gradients
+    return model, bundle, placement
 
 
 def _place(trainer: Facade, precision: Precision) -> str | None:
