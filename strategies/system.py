@@ -89,6 +89,13 @@ def lock(descriptor: int, shared: bool = False) -> None:
     fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
+def always_append(descriptor: int) -> None:
+    """Have each write to `descriptor` go to the file's end, so that it overwrites nothing of another process."""
+    import fcntl
+
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_APPEND)
+
+
 def resource_limits() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
     """For each limit, such as "RLIMIT_NOFILE", the functions that read and set its soft and hard value."""
     if not IS_POSIX:

@@ -1,12 +1,15 @@
 """A rank's warnings and log records, shown in the caller's process, where the user's filters and handlers are."""
 
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from instep.strategies import system
 
 _Destination = tuple[str, str, str | None]
 """The name of a logger, the class of one of its handlers, and that handler's file."""
@@ -71,6 +74,29 @@ class RankRecord(NamedTuple):
             logger.handle(self.record)
         for handler in done:
             handler.removeFilter(is_another)
+
+
+def share_log_files() -> set[str]:
+    """In the caller: the paths of its open log files. From now on it appends to them, as the ranks will."""
+    loggers = [logging.getLogger(), *logging.root.manager.loggerDict.values()]
+    handlers = [handler for own in loggers for handler in getattr(own, "handlers", ())]
+    paths = set()
+    for handler in handlers:
+        if isinstance(handler, logging.FileHandler) and handler.stream and not handler.stream.closed:
+            system.always_append(handler.stream.fileno())
+            paths.add(handler.baseFilename)
+    return paths
+
+
+def append_to_log_files(paths: set[str]) -> None:
+    """In a rank: a module that is imported again must not empty the caller's log files at `paths`, by mode "w"."""
+    create = logging.FileHandler.__init__
+
+    def appending(self: Any, filename: Any, mode: str = "a", *args: Any, **kwargs: Any) -> None:
+        create(self, filename, "a" if os.path.abspath(filename) in paths else mode, *args, **kwargs)
+
+    if paths:
+        logging.FileHandler.__init__ = appending  # type: ignore[method-assign]
 
 
 def _handlers_of(logger: logging.Logger | None) -> Iterator[tuple[_Destination, logging.Handler]]:

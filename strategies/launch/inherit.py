@@ -26,6 +26,7 @@ from torch.utils.hooks import RemovableHandle
 from instep.strategies import system, torch_compat
 from instep.strategies.own_code import codes_in
 
+from . import forwarding
 from .fork_server import import_path
 from .transport import checksum_of
 
@@ -175,6 +176,7 @@ class ProcessSettings:
     def __init__(self, ranks: int, device_type: str) -> None:
         self.environment, self.folder = dict(os.environ), os.getcwd()
         self.path, self.argv = import_path(), list(sys.argv)
+        self.log_files = forwarding.share_log_files()
         self.threads = max(1, torch.get_num_threads() // ranks)
         self.values = cloudpickle.dumps(([setting.read() for setting in _settings()], _configs()))
         self.first_calls = cloudpickle.dumps(list(FIRST_CALLS.values()))
@@ -189,6 +191,7 @@ class ProcessSettings:
         os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.argv
         importlib.invalidate_caches()
+        forwarding.append_to_log_files(self.log_files)
         importlib.import_module(self.device_module)
         torch.set_num_threads(self.threads)
         values, configs = pickle.loads(self.values)

@@ -34,7 +34,7 @@ def library(tmp_path, monkeypatch):
         import logging, warnings
 
         log = logging.getLogger("chatty")
-        log.addHandler(logging.FileHandler("own.log"))
+        log.addHandler(logging.FileHandler("own.log", mode="w"))
         log.addHandler(logging.StreamHandler())
 
         def speak():
@@ -66,8 +66,10 @@ def test_a_warning_keeps_its_class_and_its_module(library):
 
 def test_each_handler_gets_a_record_once(capsys, library, caplog):
     library.log.addHandler(logging.FileHandler("added.log"))
+    library.log.warning("before")
     run_in_ranks(library.speak)
-    assert Path("own.log").read_text() == Path("added.log").read_text() == "said once\n"
+    library.log.warning("after")
+    assert Path("own.log").read_text() == Path("added.log").read_text() == "before\nsaid once\nafter\n"
     assert capsys.readouterr().err.count("said once") == caplog.text.count("said once") == 1
 
 

@@ -207,6 +207,11 @@ class Functional(nn.BatchNorm1d):
         return trained + nn.functional.batch_norm(x, torch.zeros_like(x[0]), torch.ones_like(x[0])).sin()
 
 
+class WithoutBuffers(nn.Module):
+    def forward(self, x):
+        return nn.functional.batch_norm(x, None, None, training=True)
+
+
 def squared(self, x):
     return nn.BatchNorm1d.forward(self, x).square()
 
@@ -216,24 +221,33 @@ class OwnNorms(BySGD):
         super().__init__()
         self.first = WithActivation(4, momentum=None).double()
         self.net = nn.Sequential(nn.Linear(4, 6), Functional(6), nn.BatchNorm1d(6), nn.Linear(6, 1)).double()
+        self.net.insert(3, WithoutBuffers())
         self.net[2].forward = partial(squared, self.net[2])
 
     def forward(self, x):
         return self.net(self.first(x, scale=2.0))
 
 
+@pytest.mark.filterwarnings("error:.*sync_batchnorm")
 @pytest.mark.parametrize("strategy", ["dp", "ddp", "compiled_ddp"])
 def test_synchronised_batch_norm_keeps_a_layers_own_forward(strategy):
     assert_matches_plain(model := OwnNorms(), trainer(strategy, sync_batchnorm=True), loader(21, 7))
     assert model.net[2].forward.func is squared
 
 
-def test_batch_norm_that_takes_its_statistics_by_hand_is_named():
-    class ByHand(nn.BatchNorm1d):
-        def forward(self, x):
-            return (x - x.mean(0)) * self.weight + self.bias
+class ByHand(nn.BatchNorm1d):
+    def forward(self, x):
+        return (x - x.mean(0)) * self.weight + self.bias
 
+
+class Ghost(nn.BatchNorm1d):
+    def forward(self, x):
+        return torch.cat([nn.BatchNorm1d.forward(self, own) for own in x.split(2)])
+
+
+@pytest.mark.parametrize(("kind", "said"), [(ByHand, "cannot reach `ByHand`"), (Ghost, "`Ghost` normalises parts")])
+def test_batch_norm_that_cannot_be_synchronised_exactly_is_named(kind, said):
     model = Normed()
-    model.net[1] = ByHand(6)
-    with pytest.warns(UserWarning, match="sync_batchnorm cannot reach `ByHand`"):
+    model.net[1] = kind(6)
+    with pytest.warns(UserWarning, match=said):
         trainer("dp", sync_batchnorm=True).fit(model, loader(8, 8))

@@ -90,6 +90,8 @@ def test_the_parts_and_the_traffic_follow_from_the_models_size():
     assert estimate(Stack(), "ddp", 8, accumulate_grad_batches=5).sent == near(whole.sent)
     assert estimate(Stack(), FSDP(["layers.*"], replicas=4), 8).memory.weights == WEIGHTS / 2
     assert estimate(Stack(), FSDP(["layers.*"], cpu_offload=True), 2).memory.optimizer == 0
+    on_cpus = trainer().plan(Stack(), data(), strategy=FSDP(cpu_offload=True), devices=2, device_memory="1kB")
+    assert all(own.memory.optimizer >= WEIGHTS // 2 for own in on_cpus.estimates)
     split = estimate(Stack(), ModelParallelDDP(device_map={"layers.3": 1}), 2)
     assert (split.memory.weights, split.sent) == (3 * LAYER, near(4 * 8 * WIDTH * 4))  # there and back, both ways
     assert estimate(Stack(), precision="bf16-true").memory.weights == WEIGHTS / 2
@@ -380,7 +382,9 @@ def test_the_command_ends_with_overrides_that_run_or_says_by_how_much_nothing_fi
     assert verdict == "The simplest way that fits:"
     assert shlex.split(command) == ["instep", "fit", *words, "strategy=fsdp"]
     assert "strategy fsdp on 2" in main(*shlex.split(command)[1:]).out
-    printed = main("plan", *words, "trainer.num_nodes=4", "--device-memory=1MiB", "--json", status=1).out
+    printed = main(
+        "plan", *words, "trainer.num_nodes=4", "trainer.accelerator=gpu", "--device-memory=1MiB", "--json", status=1
+    ).out
     found = json.loads(printed)
     nearest = min(own["least_peak"] for own in found["estimates"])
     assert found["overrides"] is None

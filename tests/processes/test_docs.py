@@ -17,6 +17,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_code_runs_and_its_links_lead_somewhere(page, main):
     namespace = {"__name__": "__main__"}
@@ -41,8 +46,10 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, main):
             if config.strategy.get("compile"):
                 config.strategy.compile = {"backend": "eager"}
             assert instep.run(config, command).folder.is_dir()
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
 def test_every_trainer_argument_is_in_the_docs_and_the_config():

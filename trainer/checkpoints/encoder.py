@@ -88,7 +88,7 @@ def _pass_again(name: object) -> str:
 
 def _loses_type(at: serialization.Location, kind: str, model: Any, datamodule: Any) -> bool:
     """Whether the value `at` this path stays plain under Lightning's `load_from_checkpoint`, which ignores notes."""
-    if at[0] in _READ_BY_THE_TRAINER:
+    if at[0] in _READ_BY_THE_TRAINER or kind == serialization.NARROW:
         return False
     if at[0] == "hyper_parameters" and kind != serialization.PLAINED:
         return lightning_compat.override(model, "load_from_checkpoint") is None

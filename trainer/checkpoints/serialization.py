@@ -29,6 +29,9 @@ Note = tuple[Location, str, str]
 DROPPED = "dropped"
 PLAINED = "plained"
 """The value is saved as a plain type, and cannot be turned back. Such a note leads to a warning, and is not saved."""
+NARROW = "narrow scalar"
+"""A numpy number that computes with fewer digits than Python's own."""
+_NARROW = ("float16", "float32", "complex64")
 _ENUM_KEY = "enum key"
 _AS_IS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict, Counter)}
@@ -68,7 +71,9 @@ def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         array = np.array(value, order="C")
         if array.dtype.kind in "biufc" and array.dtype.isnative and array.itemsize <= 16:
-            return noted("array", torch.from_numpy(array)) if isinstance(value, np.ndarray) else value.item()
+            if isinstance(value, np.ndarray):
+                return noted("array", torch.from_numpy(array))
+            return noted(NARROW, value.item(), array.dtype.name) if array.dtype.name in _NARROW else value.item()
         if array.dtype.kind in "US":
             return noted("array", array.tolist()) if isinstance(value, np.ndarray) else value.item()
     elif isinstance(value, PurePath):
@@ -144,6 +149,8 @@ def _revive(plain: Any, kind: str, detail: str) -> Any:
         return OmegaConf.create(plain, flags={"allow_objects": True})
     if kind == "array":
         return plain.numpy() if isinstance(plain, Tensor) else np.array(plain)
+    if kind == NARROW:
+        return np.dtype(detail).type(plain) if detail in _NARROW else plain
     if kind == "defaultdict":
         return defaultdict(_FACTORIES[detail], plain)
     if kind == "deque":

@@ -19,7 +19,7 @@ def configure(module: LightningModule, optimizer: Callable[..., Optimizer] | Non
         module: Whose parameters to optimise.
         optimizer: Makes an optimiser from parameters. By default Adam.
         scheduler: Makes a scheduler from an optimiser, or is Lightning's scheduler dict with such a maker under
-            "scheduler". A `total_steps` or `T_max` that it leaves open becomes the length of the run.
+            "scheduler". A `total_steps` or `T_max` that it leaves open becomes the run's updates, or its epochs.
     """
     built = (optimizer or torch.optim.Adam)(module.parameters())
     if scheduler is None:

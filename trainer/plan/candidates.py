@@ -102,8 +102,11 @@ def usual(own: Candidate, structure: Structure, devices: int, nodes: int) -> Ite
         yield Candidate("single", common)
 
 
-def last_resorts(tried: list[Candidate], structure: Structure, devices: int) -> Iterator[Candidate]:
-    """Candidates that trade time for memory, for when none of `tried` fits on machines with `devices` each."""
+def last_resorts(tried: list[Candidate], structure: Structure, devices: int, on_gpus: bool) -> Iterator[Candidate]:
+    """Candidates that trade time for memory, for when none of `tried` fits on machines with `devices` each.
+
+    Offloading saves something only `on_gpus`.
+    """
     sharded = [own for own in tried if own.name == "fsdp" and "replicas" not in own.options] or [Candidate("fsdp")]
     sharded = [sharded[0], *sharded[1:][-1:]]
     recomputing = {"activation_checkpointing": structure.layers} if structure.layers else {}
@@ -114,4 +117,5 @@ def last_resorts(tried: list[Candidate], structure: Structure, devices: int) -> 
     yield from map(lean, [tried[0], *sharded])
     if devices > 2:
         yield lean(Candidate("model_parallel_ddp", {"devices_per_replica": devices}))
-    yield lean(sharded[-1]).plus(cpu_offload=True)
+    if on_gpus:
+        yield lean(sharded[-1]).plus(cpu_offload=True)

@@ -25,6 +25,7 @@ from instep.strategies import registry, torch_compat
 from instep.strategies.base import Strategy
 from instep.strategies.devices import DeviceSpec, parse_devices
 from instep.strategies.errors import ConfigError, listed, suggest
+from instep.strategies.fsdp import FSDP
 from instep.strategies.launch.cluster import Cluster
 from instep.strategies.launch.job import Layout, RankContext
 from instep.strategies.launch.signals import StopRequest
@@ -113,7 +114,8 @@ class Planner:
         structure = self._structure or Structure.of(self._module, self._own)
         for candidate in () if self.only else candidates.usual(self._own, structure, plan.devices, plan.num_nodes):
             self._try(candidate)
-        for candidate in () if self.only else candidates.last_resorts(list(self._tried), structure, plan.devices):
+        last_resorts = candidates.last_resorts(list(self._tried), structure, plan.devices, plan.on_gpus)
+        for candidate in () if self.only else last_resorts:
             if plan.budget is None or self._simplest("exact") or all(own.peak is None for own in plan.estimates):
                 break
             self._try(candidate)
@@ -144,6 +146,8 @@ class Planner:
         estimate = Estimate(candidate.name, candidate.options, is_configured=configured is not None)
         strategy = candidate.build() if configured is None else copy.copy(configured)
         strategy.compile = None
+        if isinstance(strategy, FSDP) and not self._plan.on_gpus:
+            strategy.cpu_offload = False  # the host is the device, so its memory counts
         try:
             self._run_trial(strategy, estimate)
         except ConfigError as error:

@@ -161,7 +161,7 @@ def test_hyperparameters_are_plain_in_the_file_and_typed_when_loaded():
 class Decaying(Regression):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
-        return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, np.arange(1, 3), gamma=0.5)]
+        return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, np.arange(1, 3), gamma=np.float32(0.3))]
 
 
 class Counting(Callback):
@@ -185,7 +185,8 @@ def test_numpys_numbers_in_keys_and_the_usual_mappings_come_back():
     assert torch.load("checkpoints/last.ckpt", weights_only=True)["lr_schedulers"][0]["milestones"] == {1: 1, 2: 1}
     own = saving(callbacks=(callback := Counting()), max_epochs=2)
     own.fit(Decaying(), loader(), ckpt_path="last")
-    assert own.optimizers[0].param_groups[0]["lr"] == 0.025
+    assert own.optimizers[0].param_groups[0]["lr"] == 0.1 * np.float32(0.3) * np.float32(0.3)
+    assert type(own.lr_scheduler_configs[0].scheduler.gamma) is np.float32
     assert callback.state["pairs"] == {(1, (0.5, "a")): 1}
     assert (callback.state["seen"][3], callback.state["seen"][4]) == (2, 0)
     assert (callback.state["lists"]["a"][0].tolist(), callback.state["lists"]["b"]) == ([0, 1], [])

@@ -1,5 +1,7 @@
 """BatchNorm over the global batch, on any backend and for uneven shares."""
 
+import inspect
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from instep.core.context import CONTEXT, Statistics, StepContext
+from instep.strategies.own_code import names_in
 from instep.strategies.torch_compat import BatchNorm
 
 _STOCK = (BatchNorm.forward, nn.SyncBatchNorm.forward)
@@ -29,7 +32,7 @@ def warn_of_shares(model: nn.Module) -> None:
     if names := [name for name, layer in batch_norms(model).items() if layer.training]:
         warnings.warn(
             f"BatchNorm (`{names[0]}`) takes its statistics from each replica's share, so the number of devices "
-            "changes the result. Set sync_batchnorm=True for that of one device.",
+            "changes the result. Set sync_batchnorm=True to get the result of one device.",
             stacklevel=1,
         )
 
@@ -38,39 +41,60 @@ def warn_of_shares(model: nn.Module) -> None:
 def synchronised(model: nn.Module, context: StepContext) -> Iterator[None]:
     """For this context, have the BatchNorm layers of `model` take their statistics through `context`.
 
-    The layers keep their class, so checkpoints and the caller's model show no trace of this.
+    So do other modules whose forward calls `F.batch_norm`. All keep their class, so checkpoints and the caller's model
+    show no trace of this.
     """
-    layers = batch_norms(model).values()
-    for layer in layers:
-        vars(layer).update({CONTEXT: context, _REPLACED: vars(layer).get("forward")})
-        vars(layer)["forward"] = MethodType(forward, layer)
+    layers = [own for own in model.modules() if isinstance(own, BatchNorm) or _calls_batch_norm(own)]
+    before = [{name: vars(layer)[name] for name in (CONTEXT, "forward") if name in vars(layer)} for layer in layers]
+    for layer, own in zip(layers, before, strict=True):
+        vars(layer).update({CONTEXT: context, _REPLACED: own.get("forward"), "forward": MethodType(forward, layer)})
     try:
         yield
     finally:
-        for layer in layers:
-            del vars(layer)[CONTEXT], vars(layer)["forward"]
-            if (replaced := vars(layer).pop(_REPLACED)) is not None:
-                vars(layer)["forward"] = replaced
+        for layer, own in zip(layers, before, strict=True):
+            del vars(layer)[CONTEXT], vars(layer)[_REPLACED], vars(layer)["forward"]
+            vars(layer).update(own)
+
+
+def _calls_batch_norm(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "batch_norm" in names_in(code) and not hasattr(module, "batch_norm")
 
 
 def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     """A BatchNorm layer's forward, with the statistics of the global batch."""
     context, replaced = vars(self).get(CONTEXT), vars(self).get(_REPLACED)
     own = partial(type(self).forward, self) if replaced is None else replaced
-    if context is None or context.statistics is None or not (self.training or self.running_mean is None):
+    is_frozen = isinstance(self, BatchNorm) and not self.training and self.running_mean is not None
+    if context is None or context.statistics is None or is_frozen:
         return own(*args, **kwargs)
     if replaced is None and type(self).forward in _STOCK and len(args) == 1:
         return _stock_forward(self, context.statistics, args[0])
     mode = _GlobalBatchNorm(context.statistics)  # `with ... as` would give None after a graph break
     with mode:
         output = own(*args, **kwargs)
-    if not mode.called and not isinstance(self, nn.SyncBatchNorm):
+    if isinstance(self, BatchNorm) and not isinstance(self, nn.SyncBatchNorm):
+        _warn_if_inexact(self, args, mode.shapes)
+    return output
+
+
+def _warn_if_inexact(layer: Any, args: tuple[Any, ...], shapes: list[torch.Size]) -> None:
+    """A subclass is exact if it gives `F.batch_norm` all of its input. `shapes` are what it gave."""
+    if not shapes:
         warnings.warn(
-            f"sync_batchnorm cannot reach `{type(self).__name__}`, whose forward does not call `F.batch_norm`. Any "
+            f"sync_batchnorm cannot reach `{type(layer).__name__}`, whose forward does not call `F.batch_norm`. Any "
             "statistics that it takes are those of each replica's share: take them with `self.global_mean`.",
             stacklevel=1,
         )
-    return output
+    elif args and isinstance(args[0], Tensor):
+        regrouped = [own for own in shapes if own[1] != layer.num_features or math.prod(own) != args[0].numel()]
+        if regrouped:
+            warnings.warn(
+                f"`{type(layer).__name__}` normalises parts of its input, as ghost batch norm does. sync_batchnorm "
+                "joins each part with the same part on the other replicas. If the parts are chosen by position in the "
+                "batch, the number of devices changes the result.",
+                stacklevel=1,
+            )
 
 
 def _stock_forward(layer: Any, statistics: Statistics, x: Tensor) -> Tensor:
@@ -88,12 +112,13 @@ class _GlobalBatchNorm(TorchFunctionMode):
 
     def __init__(self, statistics: Statistics) -> None:
         self.statistics = statistics
-        self.called = False
+        self.shapes: list[torch.Size] = []
+        """The shape of each call's input."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not nn.functional.batch_norm:
             return function(*args, **(kwargs or {}))
-        self.called = True
+        self.shapes.append(args[0].shape)
         return _batch_norm(self.statistics, *args, **(kwargs or {}))
 
 
