@@ -129,9 +129,10 @@ class Trainer(Caller):
             loaders = [train_dataloaders, val_dataloaders]
             request = self._request("fit", model, loaders, datamodule, ckpt_path, weights_only)
             if self.max_epochs is None and not self._has_other_limit():
-                warnings.warn(
-                    "None of max_epochs, max_steps and max_time is set, so this fit runs 1000 epochs.", stacklevel=2
-                )
+                if not self.silent:  # `verify` ends its fits itself
+                    warnings.warn(
+                        "None of max_epochs, max_steps and max_time is set, so this fit runs 1000 epochs.", stacklevel=2
+                    )
                 self.max_epochs = 1000
             request.fresh = request.ckpt_path is None and not self._trained
             with run_folder.for_fit(self, request):

@@ -30,12 +30,16 @@ class RankWarning(NamedTuple):
         bases = [kind for kind in category.__mro__ if issubclass(kind, Warning)]
         return cls(str(message), tuple((kind.__module__, kind.__qualname__) for kind in bases), file, line)
 
-    def warn(self) -> None:
-        """Raise it again in this process, so that filters by class and by module apply."""
+    def warn(self, rank: int) -> None:
+        """Raise the warning of `rank` again in this process, so that filters by class and by module apply."""
         modules = list(sys.modules.items())
         names = (name for name, own in modules if getattr(own, "__dict__", {}).get("__file__") == self.file)
         module = next(names, self.file.removesuffix(".py"))
-        warnings.warn_explicit(self._instance(), None, self.file, self.line, module)
+        try:
+            warnings.warn_explicit(self._instance(), None, self.file, self.line, module)
+        except Warning as error:  # an "error" filter
+            error.add_note(f"Raised in rank {rank}, at {self.file}:{self.line}.")
+            raise
 
     def _instance(self) -> Warning:
         """An instance of the nearest class that this process has, and that can be made from the text alone."""

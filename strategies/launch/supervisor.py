@@ -250,7 +250,7 @@ class _Supervisor:
             elif kind == "warning":
                 if content not in self.warned:
                     self.warned.add(content)
-                    content.warn()
+                    content.warn(rank.number)
             elif kind == "files":
                 rank.hold(content)
             else:

@@ -76,3 +76,9 @@ def test_each_handler_gets_a_record_once(capsys, library, caplog):
 def test_a_signal_without_a_name_is_given_by_its_number():
     with pytest.raises(instep.RankDiedError, match=f"Rank 0 was killed by signal {signal.SIGRTMIN + 3} "):
         run_in_ranks(lambda: os.kill(os.getpid(), signal.SIGRTMIN + 3))
+
+
+@pytest.mark.filterwarnings("error:from the library")
+def test_a_warning_that_a_filter_makes_an_error_says_where_it_was_raised(library):
+    with pytest.raises(UserWarning, match=r"from the library\nRaised in rank 0, at .*chatty.py:10"):
+        run_in_ranks(library.speak)

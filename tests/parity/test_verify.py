@@ -164,3 +164,8 @@ def test_complex_weights_are_compared():
 
     verdict = trainer("dp").verify(Turning(), loader(32, 8))
     assert not verdict and "the gradient of `weight`" in str(verdict)
+
+
+@pytest.mark.filterwarnings("error:None of max_epochs")
+def test_it_needs_no_limit_on_the_fit():
+    assert trainer("dp", max_epochs=None).verify(Regression(), loader())

@@ -40,7 +40,7 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, main):
             assert "fits" in main(command, *words, "--only").out.splitlines()[-1]
         elif command in ("resume", "test") and "=" not in words[0]:
             main(command, *words, *quick)
-        elif command in ("fit", "test", "verify") and "--multirun" not in words:
+        elif command in ("fit", "test", "verify", "predict") and "--multirun" not in words:
             overrides = [word for word in words if word not in ("--config-dir", "conf")]
             config = instep.compose([*overrides, *quick], "conf" if "conf" in words else None)
             if config.strategy.get("compile"):

@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _STAGES = ("train", "val", "test")
 _DASHES = ("--", "-", "-.")  # of the stages, where the colour stands for the run
 _LONGEST_LABEL = 90
+_PANEL_CHARACTERS = 46  # of a legend's text, across one panel
 
 
 class Curves(NamedTuple):
@@ -112,10 +114,13 @@ def _draw_panel(axes: Any, title: str, names: list[str], runs: Mapping[str, Curv
             dotted = {"color": "black", "linestyle": ":" if several else "--", "linewidth": 1.2}
             axes.axhline(run.bounds[title], label="bound", **dotted | {"color": colour if several else "black"})
             keys["bound"] = dotted
-    axes.set(title=_literal(title), xlabel="step")
+    axes.set(title=_literal(textwrap.fill(title, _PANEL_CHARACTERS - 10)), xlabel="step")
     axes.grid(alpha=0.25)
     axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
-    _legend(axes, list(keys.items()), loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2)
+    labels = [name if len(name) <= _PANEL_CHARACTERS else name.replace(title, "…") for name in keys]
+    abreast = 2 if max(map(len, labels), default=0) < _PANEL_CHARACTERS // 2 else 1
+    place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.22), "ncols": abreast}
+    _legend(axes, list(zip(labels, keys.values(), strict=True)), **place)
 
 
 def _unbroken(steps: Sequence[int], values: Sequence[float]) -> tuple[list[float], list[float]]:
