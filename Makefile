@@ -11,13 +11,17 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 COPY := $(CURDIR)/build/gpu
 ON_GPU := PYTHONPATH="$(COPY)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: run test test-processes test-quick test-backend test-simulated test-slurm test-extras test-gpu test-libraries test-oldest lint bench bench-gpu gpu-copy install clean
+.PHONY: run test test-large test-processes test-quick test-backend test-simulated test-slurm test-extras test-gpu test-libraries test-oldest lint bench bench-gpu gpu-copy install clean
 
 run: install
 	$(BIN)/instep fit strategy=ddp trainer.accelerator=cpu trainer.devices=2
 
 test: install
-	$(PYTEST) --ignore tests/processes
+	$(PYTEST) --ignore tests/large --ignore tests/processes
+
+# Meshes, sharded checkpoints and models that are built empty. Many of these start four ranks or more.
+test-large: install
+	$(PYTEST) tests/large
 
 # These start fresh interpreters, or wait for a time limit.
 test-processes: install
