@@ -80,12 +80,15 @@ class RankRecord(NamedTuple):
             handler.removeFilter(is_another)
 
 
+def all_loggers() -> list[logging.Logger]:
+    """The root logger, and every other that this process has made."""
+    return [logging.root, *(own for own in logging.root.manager.loggerDict.values() if isinstance(own, logging.Logger))]
+
+
 def share_log_files() -> set[str]:
     """In the caller: the paths of its open log files. From now on it appends to them, as the ranks will."""
-    loggers = [logging.getLogger(), *logging.root.manager.loggerDict.values()]
-    handlers = [handler for own in loggers for handler in getattr(own, "handlers", ())]
     paths = set()
-    for handler in handlers:
+    for handler in [handler for own in all_loggers() for handler in own.handlers]:
         if isinstance(handler, logging.FileHandler) and handler.stream and not handler.stream.closed:
             system.always_append(handler.stream.fileno())
             paths.add(handler.baseFilename)

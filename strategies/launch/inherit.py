@@ -100,8 +100,7 @@ def _kernel_settings() -> list[_Setting]:
 
 
 def _log_levels() -> dict[str, int]:
-    loggers = [logging.getLogger(), *logging.root.manager.loggerDict.values()]
-    return {own.name: own.level for own in loggers if isinstance(own, logging.Logger) and own.level}
+    return {own.name: own.level for own in forwarding.all_loggers() if own.level}
 
 
 def _set_log_levels(levels: dict[str, int]) -> None:

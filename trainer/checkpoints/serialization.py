@@ -48,15 +48,13 @@ def encode(value: Any, notes: list[Note], at: Location = ()) -> Any:
         return value if value.is_meta else value.cpu()
 
     def parts(container: Any) -> dict[Any, Any]:
-        items = (tree.children(container) or {}).items()
-        plain = {_key(key): encode(item, notes, (*at, _key(key))) for key, item in items}
-        for key, _ in items:
+        items = [(key, _key(key), item) for key, item in (tree.children(container) or {}).items()]
+        plain = {saved: encode(item, notes, (*at, saved)) for _, saved, item in items}
+        for key, saved, _ in items:
             if isinstance(key, Enum):
-                notes.append(
-                    ((*at, _key(key)), _ENUM_KEY, f"{type(key).__module__}:{type(key).__qualname__}:{key.name}")
-                )
-            elif _key(key) != key and type(key) is not float:  # NaN equals nothing
-                notes.append(((*at, _key(key)), PLAINED, type(key).__name__))
+                notes.append(((*at, saved), _ENUM_KEY, f"{type(key).__module__}:{type(key).__qualname__}:{key.name}"))
+            elif saved != key and type(key) is not float:  # NaN equals nothing
+                notes.append(((*at, saved), PLAINED, type(key).__name__))
         return plain
 
     def noted(name: str, plain: Any, detail: str = "") -> Any:

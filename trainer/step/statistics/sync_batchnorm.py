@@ -1,4 +1,4 @@
-"""BatchNorm over the global batch, on any backend and for uneven shares."""
+"""Finds a model's BatchNorm layers, and has them take their statistics from the global batch."""
 
 import inspect
 import math
@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 from instep.core.context import CONTEXT, Statistics, StepContext
 from instep.strategies.own_code import names_in
 from instep.strategies.torch_compat import BatchNorm
+
+from .batchnorm_function import global_batch_norm
 
 _STOCK = (BatchNorm.forward, nn.SyncBatchNorm.forward)
 _REPLACED = "_instep_replaced_forward"
@@ -100,11 +102,11 @@ def _warn_if_inexact(layer: Any, args: tuple[Any, ...], shapes: list[torch.Size]
 def _stock_forward(layer: Any, statistics: Statistics, x: Tensor) -> Tensor:
     """Replaces torch's forward, which waits for the device if `momentum` is None. SyncBatchNorm's needs a GPU."""
     if not (layer.training and layer.track_running_stats):
-        return _batch_norm(statistics, x, None, None, layer.weight, layer.bias, eps=layer.eps)
+        return global_batch_norm(statistics, x, None, None, layer.weight, layer.bias, eps=layer.eps)
     layer.num_batches_tracked += 1
     momentum = 1 / layer.num_batches_tracked.to(layer.running_mean) if layer.momentum is None else layer.momentum
     running = layer.running_mean, layer.running_var
-    return _batch_norm(statistics, x, *running, layer.weight, layer.bias, True, momentum, layer.eps)
+    return global_batch_norm(statistics, x, *running, layer.weight, layer.bias, True, momentum, layer.eps)
 
 
 class _GlobalBatchNorm(TorchFunctionMode):
@@ -119,68 +121,4 @@ class _GlobalBatchNorm(TorchFunctionMode):
         if function is not nn.functional.batch_norm:
             return function(*args, **(kwargs or {}))
         self.shapes.append(args[0].shape)
-        return _batch_norm(self.statistics, *args, **(kwargs or {}))
-
-
-def _batch_norm(
-    statistics: Statistics,
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: Any = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    """`F.batch_norm`, over the global batch."""
-    if not training and running_mean is not None:
-        return nn.functional.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
-    values = input.to(torch.promote_types(input.dtype, torch.float32))
-    # Each share's moments are taken about its own mean, and joined in float64, so that nothing cancels.
-    total = statistics.batch_total(_sums(values))
-    mean, squares = (total[:-1] / total[-1]).chunk(2)
-    variance = (squares - mean.square()).clamp_min(0)
-    if running_mean is not None and running_var is not None:
-        with torch.no_grad():
-            unbiased = variance * total[-1] / (total[-1] - 1).clamp_min(1)
-            running_mean.lerp_(mean.to(running_mean), momentum)
-            running_var.lerp_(unbiased.to(running_var), momentum)
-    scale = (variance + eps).rsqrt().to(values)
-    scale = scale if weight is None else scale * weight
-    return _affine(values, mean.to(values), scale, bias).to(input.dtype)
-
-
-def _affine(values: Tensor, centre: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
-    """`(values - centre) * scale + shift` for each channel, in one kernel that is differentiable in all four."""
-    fixed = centre.detach()
-    moved = (fixed - centre) * scale  # zero, but it carries the centre's gradient
-    bias = moved if shift is None else moved + shift
-    with torch.autocast(values.device.type, enabled=False):
-        return torch.batch_norm(values, scale, bias, fixed, torch.ones_like(fixed), False, 0.0, 0.0, False)
-
-
-def _sums(values: Tensor) -> Tensor:
-    """For each channel the sum and the sum of squares, and then the count, in float64."""
-    if torch.compiler.is_compiling():
-        variance, mean = torch.var_mean(values, [0, *range(2, values.ndim)], correction=0)
-    else:
-        mean, variance = _Moments.apply(values)  # type: ignore[no-untyped-call]
-    mean = mean.double()
-    return torch.cat([mean, variance + mean.square(), mean.new_ones(1)]) * (values.numel() // values.shape[1])
-
-
-class _Moments(torch.autograd.Function):
-    """Each channel's mean and variance, by BatchNorm's own kernels. They are several times faster than `var_mean`."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor) -> tuple[Tensor, Tensor]:
-        mean, variance = torch.batch_norm_update_stats(values, None, None, 0.0)
-        ctx.save_for_backward(values, mean)
-        return mean, variance
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        values, mean = ctx.saved_tensors
-        count = values.numel() // values.shape[1]
-        return _affine(values, mean, gradients[1] * (2 / count), gradients[0] / count)
+        return global_batch_norm(self.statistics, *args, **(kwargs or {}))
