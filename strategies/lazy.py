@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+_MANY_OBJECTS = 100_000
+_FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with a few hundred
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -18,6 +21,13 @@ def collector_paused() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+def _age_all_objects() -> None:
+    """Move all objects to the collector's oldest generation, which spares it two walks through torch's million."""
+    if gc.get_freeze_count() < _FROZEN_BY_PYTHON:  # what the program has frozen must stay so
+        gc.freeze()
+        gc.unfreeze()
 
 
 def lazy_exports(
@@ -35,6 +45,8 @@ def lazy_exports(
             before(name)
         with collector_paused():
             home = importlib.import_module(homes[name], package)
+            if gc.get_count()[0] > _MANY_OBJECTS:
+                _age_all_objects()
         value = getattr(home, name, home)
         setattr(sys.modules[package], name, value)
         return value

@@ -7,11 +7,12 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import cache, partial, partialmethod
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 _INSTALLED = {"site-packages", "dist-packages"}
+_NEVER_OWN = frozenset({type(None), bool, int, float, str, bytes, dict, list, set, BuiltinFunctionType})
 _WRAPPERS = frozenset({MethodType, staticmethod, classmethod, partial, partialmethod, property})
 
 
@@ -71,9 +72,11 @@ def wrapped_by(value: Any) -> list[Any]:
 
 def holds_own(value: Any, depth: int = 2) -> bool:
     """Whether `value` is the user's own, or a thin wrapper around something that is."""
+    kind = type(value)
+    if kind in _NEVER_OWN:
+        return False
     if is_own(value):
         return True
-    kind = type(value)
     may_wrap = value.__closure__ if kind is FunctionType else kind in _WRAPPERS or issubclass(kind, tuple)
     return bool(depth and may_wrap) and any(holds_own(part, depth - 1) for part in wrapped_by(value))
 

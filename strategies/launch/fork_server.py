@@ -28,7 +28,7 @@ from .signals import STOP_SIGNALS
 NUMBER = struct.Struct("q")
 """An integer on the wire. On a rank's lifeline socket the server sends two: the pid, then the exit code."""
 
-_PRELOAD = ("torch", "torch._dynamo", "instep.trainer", "instep.strategies.ddp")
+_PRELOAD = ("resource", "torch", "torch._dynamo.backends.distributed", "instep.trainer", "instep.strategies.ddp")
 _READ_AT_IMPORT = (
     *("OMP_", "MKL_", "KMP_", "OPENBLAS_", "TORCH", "PYTORCH", "CUDA", "HIP_", "ROCR_"),
     *("LD_", "PYTHON", "FSSPEC_"),
@@ -134,6 +134,7 @@ def serve(descriptor: int, preload: Sequence[str]) -> None:
             os._exit(0)
         importlib.import_module(name)
     importlib.import_module(f"{__package__}.imported.survey").pristine.take()
+    importlib.invalidate_caches()  # so that a rank finds the files that are written after this
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False  # each rank would unregister all of torch's operators on its way out
     gc.freeze()  # the collector would otherwise touch, and so copy, every preloaded object in every rank

@@ -189,7 +189,6 @@ class ProcessSettings:
         os.environ.update(self.environment)
         os.chdir(self.folder)
         sys.path[:], sys.argv[:] = self.path, self.argv
-        importlib.invalidate_caches()
         forwarding.append_to_log_files(self.log_files)
         importlib.import_module(self.device_module)
         torch.set_num_threads(self.threads)

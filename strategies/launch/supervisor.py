@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
@@ -36,36 +37,36 @@ from .way_back import receive
 T = TypeVar("T")
 
 _TICK = 0.1
+_NO_MORE = object()
 
 
 def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Supervision, backend: str | None) -> list[T]:
     """Run `job` in a new rank for each entry of `devices`. With no `backend` they form no group."""
     server.start()
     with ExitStack() as stack:
-        bulk = stack.enter_context(scratch_file()).fileno()
+        bulk, store = (stack.enter_context(scratch_file()).fileno() for _ in range(2))
+        settings = ProcessSettings(len(devices), devices[0][0].type)
+        supervisor = _Supervisor(supervision, accelerated=devices[0][0].type != "cpu")
+        stack.callback(supervisor.end_all)
+        for number in range(len(devices)):  # they start up while the job is packed
+            supervisor.add(_Rank(number, settings, bulk, store))
         shipment = Shipment(job, supervision.belongings(), bulk, supervision.folder)
         warn_of_edits(shipment.classes)
-        store, stop = stack.enter_context(scratch_file()).fileno(), supervision.stop
-        settings = ProcessSettings(len(devices), devices[0][0].type)
-        supervisor = _Supervisor(supervision, shipment, accelerated=devices[0][0].type != "cpu")
-        stack.callback(supervisor.end_all)
-        timeout = supervision.limits.collective_timeout(on_a_cluster=False)
-        stop.on_first = _announce_stop
-        for rank, own in enumerate(devices):
-            on_terminal = rank == 0 and getattr(sys.stdout, "isatty", bool)()
+        supervision.stop.on_first = _announce_stop
+        for rank, own in zip(supervisor.ranks, devices, strict=True):
             spec = RankSpec(
-                rank,
-                len(devices),
-                own,
-                backend,
-                timeout,
-                supervision.folder,
-                stop.caught,
-                shipment.payload,
-                on_terminal,
+                rank=rank.number,
+                size=len(devices),
+                devices=own,
+                backend=backend,
+                timeout=supervision.limits.collective_timeout(on_a_cluster=False),
+                folder=supervision.folder,
+                stop_signals=supervision.stop.caught,
+                job=shipment.payload,
+                on_terminal=rank.number == 0 and getattr(sys.stdout, "isatty", bool)(),
             )
-            supervisor.add(_Rank(settings, spec, bulk, store))
-        return supervisor.run()
+            rank.send(spec)
+        return supervisor.run(shipment)
 
 
 def _announce_stop(number: int) -> None:
@@ -104,21 +105,22 @@ class _Relay:
 class _Rank:
     """The supervisor's end of one rank: its files and pipes, and what it has reported."""
 
-    def __init__(self, settings: ProcessSettings, spec: RankSpec, job_bulk: int, store: int) -> None:
-        self.number = spec.rank
+    def __init__(self, number: int, settings: ProcessSettings, job_bulk: int, store: int) -> None:
+        self.number = number
         self.files = [scratch_file(), tempfile.TemporaryFile("a+b"), scratch_file()]  # noqa: SIM115
         board, stacks, self.result_bulk = (file.fileno() for file in self.files)
-        self.probe = Probe(spec.rank, board, stacks)
+        self.probe = Probe(number, board, stacks)
         self.stop = StopRequest(self.probe.board[STOP:])
-        self.relays = [_Relay(stream, spec.rank) for stream in ("stdout", "stderr")]
+        self.relays = [_Relay(stream, number) for stream in ("stdout", "stderr")]
         self.messages, theirs = Pipe()
         outputs = [relay.theirs for relay in self.relays]
         with theirs:
             self.lifeline = server.fork([theirs.fileno(), *outputs, board, stacks, job_bulk, self.result_bulk, store])
         for descriptor in outputs:
             os.close(descriptor)
-        # From a thread, because the rank may not exist yet.
-        self.sender = threading.Thread(target=self._send, args=[settings, spec], daemon=True)
+        self.outbox: SimpleQueue[object] = SimpleQueue()
+        self.send(settings)
+        self.sender = threading.Thread(target=self._empty_outbox, daemon=True)
         self.sender.start()
         self.received = bytearray()
         self.opened: dict[str, str] = {}
@@ -129,9 +131,13 @@ class _Rank:
         self.ended = False
         self.exit_code: int | None = None
 
-    def _send(self, *messages: object) -> None:
+    def send(self, message: object) -> None:
+        """Send `message` from a thread, because the rank may not exist yet."""
+        self.outbox.put(message)
+
+    def _empty_outbox(self) -> None:
         with suppress(OSError):
-            for message in messages:
+            while (message := self.outbox.get()) is not _NO_MORE:
                 self.messages.send(message)
 
     def hold(self, paths: list[str]) -> None:
@@ -139,7 +145,7 @@ class _Rank:
         for path in set(paths):
             self.files.append(open(path, "rb"))  # noqa: SIM115
             self.opened[path] = path_of(self.files[-1].fileno())
-        self._send(None)
+        self.send(None)
 
     def read_messages(self) -> list[tuple[str, Any]] | None:
         """The complete messages so far, or None at EOF. It never waits for the rest of one: the rank may be stuck."""
@@ -165,6 +171,11 @@ class _Rank:
             self.ended, self.exit_code = True, NUMBER.unpack(data)[0] if data else None
         return not self.ended
 
+    def unpack(self, payload: Payload | None, shipment: Shipment) -> Any:
+        """The value in a `payload` that the rank has sent in answer to `shipment`."""
+        assert payload is not None
+        return Unpacker(payload, self.result_bulk, shipment.local_classes).load()
+
     def describe_exit(self) -> str:
         step, code = self.probe.look().step, self.exit_code
         if code is None:
@@ -178,6 +189,7 @@ class _Rank:
         for relay in self.relays:
             relay.flush()
             os.close(relay.descriptor)
+        self.send(_NO_MORE)
         self.sender.join(1)
         self.lifeline.close()
         self.messages.close()
@@ -188,8 +200,8 @@ class _Rank:
 class _Supervisor:
     """Reads from all ranks until they have finished, one has failed, or the watchdog's time is up."""
 
-    def __init__(self, supervision: Supervision, shipment: Shipment, accelerated: bool) -> None:
-        self.supervision, self.shipment, self.accelerated = supervision, shipment, accelerated
+    def __init__(self, supervision: Supervision, accelerated: bool) -> None:
+        self.supervision, self.accelerated = supervision, accelerated
         self.ranks: list[_Rank] = []
         self.readers: dict[int, Callable[[], bool]] = {}
         self.warned: set[object] = set()
@@ -200,7 +212,7 @@ class _Supervisor:
         self.readers[rank.messages.fileno()] = lambda: self._read_messages(rank)
         self.readers[rank.lifeline.fileno()] = rank.read_lifeline
 
-    def run(self) -> list[Any]:
+    def run(self, shipment: Shipment) -> list[Any]:
         clock, ticked = StallClock(self.supervision.limits, len(self.ranks)), 0.0
         while not all(rank.ended and rank.result for rank in self.ranks):
             self._share_stop()
@@ -210,14 +222,14 @@ class _Supervisor:
                 while time.monotonic() < deadline:
                     self._read(0.02)
                 if self._failed():
-                    raise self._failure()
+                    raise self._failure(shipment)
             if time.monotonic() - ticked >= _TICK:
                 ticked = time.monotonic()
                 self._watch(clock)
-        first, shipment = self.ranks[0], self.shipment
+        first = self.ranks[0]
         if first.changes is not None:
             receive(first.changes, first.result_bulk, shipment.objects, shipment.graph, shipment.belongings)
-        return [self._unpack(rank, rank.result) for rank in self.ranks]
+        return [rank.unpack(rank.result, shipment) for rank in self.ranks]
 
     def _share_stop(self) -> None:
         """Spread a stop signal among the caller and all ranks, so that it counts even if the rank that got it ends."""
@@ -259,21 +271,17 @@ class _Supervisor:
                 setattr(rank, kind, content)
         return messages is not None
 
-    def _unpack(self, rank: _Rank, payload: Payload | None) -> Any:
-        assert payload is not None
-        return Unpacker(payload, rank.result_bulk, self.shipment.local_classes).load()
-
     def _failed(self) -> bool:
         return any(rank.error or (rank.ended and rank.result is None) for rank in self.ranks)
 
-    def _failure(self) -> BaseException:
+    def _failure(self, shipment: Shipment) -> BaseException:
         """The error to raise for a failed job. A rank's death comes first, since it causes the other ranks' errors."""
         for rank in self.ranks:
             if rank.ended and rank.error is None and (rank.result is None or rank.exit_code):
                 return RankDiedError(rank.describe_exit())
         rank = next(rank for rank in self.ranks if rank.error)
         assert rank.error is not None
-        error: BaseException = self._unpack(rank, rank.error[0])
+        error: BaseException = rank.unpack(rank.error[0], shipment)
         error.add_note(f"Raised in rank {rank.number}:\n{rank.error[1].rstrip()}")
         return error
 

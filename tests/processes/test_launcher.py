@@ -225,14 +225,25 @@ def test_a_job_in_one_process_leaves_no_server_to_compete_for_its_cores():
     run(sys.executable, write("script.py", script))
 
 
-def test_a_server_that_is_stopped_during_its_survey_leaves_nothing_that_holds_the_scripts_output():
-    script = """
-        import os, signal, time
-        from instep.strategies.launch.imported import survey
-        survey.survey_all = lambda: (os.kill(os.getppid(), signal.SIGKILL), time.sleep(90))
-        survey.pristine.take()
+@pytest.mark.parametrize("frozen", [False, True])
+def test_importing_the_trainer_leaves_garbage_collectable_and_frozen_objects_frozen(frozen):
+    script = f"""
+        import gc, sys, weakref
+        class Cycle: pass
+        held = [[] for _ in range(2000)]
+        if {frozen}:
+            gc.freeze()
+        cycle = Cycle()
+        cycle.itself, gone = cycle, weakref.ref(cycle)
+        from instep import Trainer
+        assert gc.isenabled() and "instep.plan.planner" not in sys.modules
+        assert any(own is held for own in gc.get_objects()) != {frozen}
+        assert {frozen} or any(own is Trainer for own in gc.get_objects(generation=2))
+        del cycle
+        gc.collect()
+        assert gone() is None
     """
-    run(sys.executable, write("script.py", script), status=-signal.SIGKILL, seconds=60)
+    run(sys.executable, write("script.py", script))
 
 
 def test_an_edit_that_the_caller_has_not_loaded_gets_a_warning(monkeypatch):

@@ -138,7 +138,7 @@ class Surveys:
     def __init__(self, needed: Iterable[ModuleType], graph: ObjectGraph) -> None:
         surveys = survey_all()
         self.mentioned = names_in_running_code()
-        self.data = PackedSurveys(surveys)
+        self.data = PackedSurveys(surveys.values())
         variables = _without_librarys([own for module in needed for own in own_variables(module, graph)])
         self.variables = [*_config_variables(), *variables]
         for name, survey in surveys.items():

@@ -5,21 +5,20 @@ The caller has no record of a module's original state. So a rank surveys its fre
 
 import marshal
 import operator
-import os
 import pickle
 import sys
 import zlib
 from collections import OrderedDict
+from collections.abc import Iterable
 from enum import Enum
 from functools import cache, partial, partialmethod
 from itertools import takewhile
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import torch
 
-from instep.strategies import system
 from instep.strategies.lazy import collector_paused
 from instep.strategies.object_graph import ATOMS, container_type, own_dict
 from instep.strategies.own_code import holds_own, is_own_module
@@ -35,6 +34,8 @@ _DEPTH = 3  # such as module, class, dict, entry
 _LONGEST = 2000
 _GROUPS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
 _CODE = (FunctionType, BuiltinFunctionType, type)
+_FIXED = frozenset({ModuleType, MethodDescriptorType, GetSetDescriptorType})
+"""The commonest kinds of value that hold neither a setting nor the user's code."""
 
 _NOT_SURVEYED = (
     # What these hold describes a process, and not a computation.
@@ -43,14 +44,17 @@ _NOT_SURVEYED = (
     *("pytest", "_pytest", "pluggy", "xdist", "execnet", "hypothesis", "coverage", "setuptools", "pkg_resources"),
     *("wandb", "torch.cuda", "torch.xpu", "torch.distributed", "torch.multiprocessing", "torch._C", "torch._ops"),
     # These hold no settings, and differ from one import to the next.
-    *("numpy._core", "numpy.f2py", "scipy._lib", "scipy.sparse._data", "pyparsing", "torch.masked"),
+    *("numpy._core", "numpy.f2py", "scipy._lib", "scipy.sparse._data", "pyparsing", "antlr4", "torch.masked"),
     # The compiler's insides, which are large. `ProcessSettings` carries its configuration.
     *("sympy", "mpmath", "networkx", "triton", "torchgen", "torch._dynamo", "torch._inductor", "torch._functorch"),
     *("torch._subclasses", "torch._export", "torch._higher_order_ops", "torch._refs", "torch._prims", "torch._decomp"),
     *("torch._logging", "torch._library", "torch._guards", "torch.library", "torch.fx", "torch.jit", "torch.export"),
     *("torch.onnx", "torch.ops", "torch.classes", "torch.utils._sympy", "torch.utils._config_module"),
+    *("torch._numpy", "torch._meta_registrations"),
 )
 _SKIPPED = tuple(f"{name}." for name in _NOT_SURVEYED)
+_FALSE_ALARMS = frozenset({"_pid", "array_function_dispatch"})
+"""Names in fsspec and numpy that look changed or patched in every job, which each rank would have to rule out."""
 _ONLY_CODE = ("scipy.", "matplotlib._", "matplotlib.cm.", "matplotlib.colors.", "fontTools.")
 """Modules that are checked only for patched code. Their data are large tables of constants, not settings."""
 
@@ -134,7 +138,7 @@ class Survey:
                 is_plain = value.__closure__ is None and value.__name__ == name
                 if is_plain and value.__globals__.get("__name__") == value.__module__ == self.name:
                     continue
-            elif kind is ModuleType:
+            elif kind in _FIXED:
                 continue
             if type(name) is str and (name[:2] != "__" or kind in (FunctionType, partialmethod)):
                 self._look(value, (*path, name))
@@ -150,6 +154,8 @@ class Survey:
 
     def _look(self, value: Any, path: Path) -> None:
         kind, name = type(value), path[-1]
+        if name in _FALSE_ALARMS and not self.is_own:
+            return
         if kind in ATOMS:
             if self._with_data:
                 self.marks[path] = mark_of(value)
@@ -194,12 +200,16 @@ class Survey:
 _surveys: dict[str, Survey] = {}
 
 
+def _surveyed_module(name: str) -> ModuleType | None:
+    module = sys.modules.get(name)
+    is_surveyable = is_surveyed(name) and issubclass(type(module), ModuleType) and vars(module).get("__name__") == name
+    return module if is_surveyable else None
+
+
 def survey_of(name: str) -> Survey | None:
     """The survey of the imported module `name` as it is now, if it is one that is surveyed."""
-    module = sys.modules.get(name)
-    if not is_surveyed(name) or not issubclass(type(module), ModuleType) or vars(module).get("__name__") != name:
+    if (module := _surveyed_module(name)) is None:
         return None
-    assert module is not None
     known = _surveys.get(name)
     if known is None or known.module is not module or not known.is_current():
         known = _surveys[name] = Survey(module, name)
@@ -215,10 +225,14 @@ def survey_all() -> dict[str, Survey]:
 class PackedSurveys:
     """The marks of `surveys` in one buffer, which a rank maps into memory. It decodes only the few that it needs."""
 
-    def __init__(self, surveys: dict[str, Survey]) -> None:
-        surveys = {name: own for name, own in surveys.items() if own.marks}
-        self._index = marshal.dumps([(name, own.checksum, len(own.data)) for name, own in surveys.items()])
-        self._buffer: Any = pickle.PickleBuffer(bytearray().join(own.data for own in surveys.values()))
+    def __init__(self, surveys: Iterable[Survey]) -> None:
+        index, buffer = [], bytearray()
+        for own in surveys:
+            if own.marks:
+                index.append((own.name, own.checksum, len(own.data)))
+                buffer += own.data
+        self._index = marshal.dumps(index)
+        self._buffer: Any = pickle.PickleBuffer(buffer)
 
     def places(self) -> dict[str, tuple[int, int, int]]:
         """For each module: the checksum of its marks, and where they start and end."""
@@ -243,20 +257,9 @@ class _Pristine:
         self._last = ""
 
     def take(self) -> None:
-        """Survey all modules, in a child process. Doing it here would fragment the heap, which every rank copies."""
-        reading, writing = os.pipe()
-        if not (child := os.fork()):
-            try:
-                system.die_with_parent()  # it holds the caller's stderr, which a pipe's reader waits for
-                os.close(reading)
-                with open(writing, "wb") as pipe:
-                    pickle.dump(PackedSurveys(survey_all()), pipe, protocol=5)
-            finally:
-                os._exit(0)
-        os.close(writing)
-        with open(reading, "rb") as pipe:
-            self._packed: PackedSurveys = pickle.load(pipe)
-        os.waitpid(child, 0)
+        """Survey all modules. Each survey is freed before the next, or they would fragment the ranks' heap."""
+        modules = ((name, _surveyed_module(name)) for name in list(sys.modules))
+        self._packed = PackedSurveys(Survey(module, name) for name, module in modules if module is not None)
         self.places = self._packed.places()
         self._own, self._last = list(filter(is_own_module, sys.modules)), next(reversed(sys.modules))
 
