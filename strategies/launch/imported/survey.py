@@ -104,12 +104,14 @@ class Survey:
     """A snapshot of `module`, by path: its values as `marks`, and in `own` the values that hold the user's code.
 
     A function or class that stands under its own name, in its own package, is left out. That is most of them.
+    A module that is known to be `unpatched` is not searched for the user's code, which takes a third of the time.
     """
 
-    def __init__(self, module: ModuleType, name: str) -> None:
+    def __init__(self, module: ModuleType, name: str, unpatched: bool = False) -> None:
         self.module, self.name = module, name
         self.package = name.partition(".")[0]
         self.is_own = is_own_module(name)
+        self._with_patches = not (self.is_own or unpatched)
         self._with_data = not f"{name}.".startswith(_ONLY_CODE)
         self.marks: dict[Path, Mark] = {}
         self.own: dict[Path, Any] = {}
@@ -147,7 +149,7 @@ class Survey:
         kind = container_type(table)
         self._watch(kind.values(table))
         for key, value in list(kind.items(table)):
-            if not self.is_own and holds_own(key):
+            if self._with_patches and holds_own(key):
                 self.own[*path, (("own", key),)] = value
             elif (mark := mark_of(key))[0] != OTHER:
                 self._look(value, (*path, (mark,)))
@@ -163,7 +165,7 @@ class Survey:
             return
         elif kind in (list, set) and len(value) > _LONGEST:
             self.marks[path] = OTHER, kind.__name__
-        elif not self.is_own and self._is_patch(value, name):
+        elif self._with_patches and self._is_patch(value, name):
             self.own[path] = value
         elif issubclass(kind, _CODE):
             home = getattr(value, "__module__", None)
@@ -258,8 +260,8 @@ class _Pristine:
 
     def take(self) -> None:
         """Survey all modules. Each survey is freed before the next, or they would fragment the ranks' heap."""
-        modules = ((name, _surveyed_module(name)) for name in list(sys.modules))
-        self._packed = PackedSurveys(Survey(module, name) for name, module in modules if module is not None)
+        modules = {name: own for name in list(sys.modules) if (own := _surveyed_module(name)) is not None}
+        self._packed = PackedSurveys(Survey(own, name, unpatched=True) for name, own in modules.items())
         self.places = self._packed.places()
         self._own, self._last = list(filter(is_own_module, sys.modules)), next(reversed(sys.modules))
 
