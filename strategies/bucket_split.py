@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from . import torch_compat
+from . import compile_compat
 
 _FIRST_BUCKET_BYTES = 1 << 20
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool, torch.Size)
 
 
 def compile_in_pieces(graph: fx.GraphModule, in_pieces: Callable[[], Any], whole: Callable[[], Any]) -> Any:
-    """Compile `graph` with `in_pieces`, or with `whole` if that fails. Passed to `torch_compat.around_bucket_split`."""
+    """Compile `graph` with `in_pieces`, or with `whole` if that fails. It is passed to `around_bucket_split`."""
     _compute_numbers_where_used(graph)
     try:
         if _has_changing_float(graph) and _parameter_bytes(graph) > _FIRST_BUCKET_BYTES:
             raise NotImplementedError("a Python float changes between steps: keep it in a tensor")
         return in_pieces()
     except Exception as error:
-        if torch_compat.restarts_compilation(error):
+        if compile_compat.restarts_compilation(error):
             raise
         compiled = whole()
         reason = str(error).partition("\n")[0]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import torch_compat
+from . import compile_compat
 from .base import compile_options
 from .bundle import Arguments
 from .ddp import DDP
@@ -40,7 +40,7 @@ class CompiledSteps:
         self.model, self.options = model, options
         self.steps: dict[str, Callable[..., Any]] = {}
         self.index_names: dict[str, str] = {}
-        self.earlier = {code: len(own) for code, own in torch_compat.recompile_reasons().items()}
+        self.earlier = {code: len(own) for code, own in compile_compat.recompile_reasons().items()}
         self.warned = False
 
     def __call__(self, step: str, arguments: Arguments) -> Any:
@@ -63,7 +63,7 @@ class CompiledSteps:
         return output
 
     def _watch_recompiles(self, step: str) -> None:
-        for code, reasons in torch_compat.recompile_reasons().items():
+        for code, reasons in compile_compat.recompile_reasons().items():
             if len(reasons) - self.earlier.get(code, 0) >= sum(range(_TOO_MANY_RECOMPILES + 1)):
                 self.warned = True
                 warnings.warn(

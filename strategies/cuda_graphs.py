@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric
 
-from . import torch_compat, tree
+from . import compile_compat, torch_compat, tree
 from .changes import ITEMS, Change
 from .object_graph import ATOMS, ObjectGraph, attributes_of, container_type
 from .own_code import is_own
@@ -33,7 +33,7 @@ _VALUE_HOMES = ("types", "argparse", "collections", "queue", "torch.distribution
 def asks_for_graphs(options: Mapping[str, Any]) -> bool:
     """Whether `torch.compile` captures CUDA graphs with these `options`."""
     by_name = options.get("mode") in ("reduce-overhead", "max-autotune") or options.get("backend") == "cudagraphs"
-    return by_name or bool((options.get("options") or {}).get("triton.cudagraphs", torch_compat.graphs_by_default()))
+    return by_name or bool((options.get("options") or {}).get("triton.cudagraphs", compile_compat.graphs_by_default()))
 
 
 def has_graphs(model: nn.Module, options: Mapping[str, Any] | None) -> bool:
@@ -42,8 +42,8 @@ def has_graphs(model: nn.Module, options: Mapping[str, Any] | None) -> bool:
 
 
 def _compiled_parts(model: nn.Module) -> list[nn.Module]:
-    compiled = [own for own in model.modules() if torch_compat.uncompiled(own) is not own]
-    return [own for own in compiled if asks_for_graphs(torch_compat.compile_options(own))]
+    compiled = [own for own in model.modules() if compile_compat.uncompiled(own) is not own]
+    return [own for own in compiled if asks_for_graphs(compile_compat.compile_options(own))]
 
 
 @contextmanager
@@ -97,10 +97,10 @@ class GraphMemory:
             self._leaves = [own for own in graph.objects if isinstance(own, Tensor) and own.is_leaf]
         self.copy_gradients()
         self._visit_holders(copying=False)  # hooks may have put tensors of their own there
-        compilations = torch_compat.compilations()
+        compilations = compile_compat.compilations()
         torch.compiler.cudagraph_mark_step_begin()
         output = call()
-        if looks or compilations != torch_compat.compilations():
+        if looks or compilations != compile_compat.compilations():
             graph = self._walk()
             new = [own for own in graph.objects if isinstance(own, Tensor) and own not in self._safe]
             self._holders |= {id(holder): holder for holder in map(graph.owner_of, new)}

@@ -1,11 +1,9 @@
-"""Every private or version-dependent name of torch that instep touches. Contract tests pin them."""
+"""The private or version-dependent names of eager torch that instep touches. Contract tests pin them."""
 
 import inspect
-import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -17,7 +15,6 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._config_module import ConfigModule
 from torch.utils.data import DataLoader
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -193,82 +190,6 @@ def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def dynamo() -> Any:
-    """`torch._dynamo`, imported on first use."""
-    import torch._dynamo
-
-    return torch._dynamo
-
-
-def uncompiled(module: nn.Module) -> nn.Module:
-    """The module inside the wrapper that `torch.compile` returns."""
-    inner: nn.Module = own_children(module).get("_orig_mod", module)
-    return inner
-
-
-def without_compile_prefix(name: str) -> str:
-    """The `name` that a submodule or parameter would have if nothing were compiled."""
-    return name.replace("_orig_mod.", "")
-
-
-@contextmanager
-def while_compiling(start: Callable[[], object], end: Callable[[], object]) -> Iterator[None]:
-    """Call back around every compilation, including those of backward graphs and of the user's own modules."""
-    handler = dynamo().callback_handler
-    started = handler.register_start_callback(lambda *_: start())
-    ended = handler.register_end_callback(lambda *_: end())
-    try:
-        yield
-    finally:
-        if started in handler.start_callbacks:  # torch.compiler.reset() clears them
-            handler.remove_start_callback(started)
-            handler.remove_end_callback(ended)
-
-
-def recompile_reasons() -> dict[Any, list[str]]:
-    """For each function that dynamo compiled again, the guards that failed: one for each earlier graph, each time."""
-    reasons: dict[Any, list[str]] = dynamo().guard_failures
-    return reasons
-
-
-@contextmanager
-def around_bucket_split(wrapper: Callable[[Any, Callable[[], Any], Callable[[], Any]], Any]) -> Iterator[None]:
-    """Have dynamo call `wrapper` for each graph under DDP, with the ways to compile it in pieces and whole."""
-    from torch._dynamo.backends.distributed import DDPOptimizer
-
-    theirs = DDPOptimizer.compile_fn
-
-    def compile_fn(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
-        def whole() -> Any:
-            context: Any = torch._guards.TracingContext.get()
-            context.ddp_optimizer_ctx, context.fakify_first_call = None, False
-            return self.backend_compile_fn(graph, inputs, **options)
-
-        return wrapper(graph, lambda: theirs(self, graph, inputs, **options), whole)
-
-    DDPOptimizer.compile_fn = compile_fn  # type: ignore[assignment,method-assign]
-    try:
-        yield
-    finally:
-        DDPOptimizer.compile_fn = theirs  # type: ignore[method-assign]
-
-
-def restarts_compilation(error: BaseException) -> bool:
-    """Whether `error` is dynamo's way to trace a frame again, or to pass it over."""
-    return isinstance(error, dynamo().exc.RestartAnalysis | dynamo().exc.SkipFrame)
-
-
-def compilations() -> int:
-    """A counter that grows whenever dynamo compiles anything."""
-    return sum(dynamo().convert_frame.FRAME_COMPILE_COUNTER.values())
-
-
-def graphs_by_default() -> bool:
-    """Whether inductor is set to capture CUDA graphs in every mode."""
-    config = sys.modules.get("torch._inductor.config")
-    return config is not None and bool(config.triton.cudagraphs)
-
-
 def is_view(tensor: Tensor) -> bool:
     """Whether autograd knows `tensor` as a view of another."""
     return tensor._base is not None
@@ -366,20 +287,3 @@ def give_parametrized_class(module: nn.Module, names: Iterable[str]) -> None:
     parametrize._inject_new_class(module)
     for name in names:
         parametrize._inject_property(module, name)
-
-
-def changed_configs() -> dict[str, dict[str, Any]]:
-    """The settings of dynamo, inductor and their kin that differ from the defaults, by their module's name."""
-    modules = {name: own for name, own in list(sys.modules.items()) if issubclass(type(own), ConfigModule)}
-    return {name: own._get_dict(skip_default=True) for name, own in modules.items()}
-
-
-def compile_options(compiled: Any) -> dict[str, Any]:
-    """The arguments of the `torch.compile` that returned the module `compiled`."""
-    context = compiled.dynamo_ctx
-    backend = dynamo().eval_frame.innermost_backend(context.callback)
-    options = {"fullgraph": bool(context.fullgraph), "dynamic": context._dynamic}
-    if hasattr(backend, "compiler_fn"):
-        known = backend.compiler_name in torch.compiler.list_backends(exclude_tags=())
-        return options | {"backend": backend.compiler_name if known else backend.compiler_fn, **backend.kwargs}
-    return options | ({"options": dict(backend.config)} if getattr(backend, "config", None) else {})

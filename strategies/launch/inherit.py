@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from instep.strategies import system, torch_compat
+from instep.strategies import compile_compat, system
 from instep.strategies.own_code import codes_in
 
 from . import forwarding
@@ -122,7 +122,7 @@ def _set_configs(configs: dict[str, dict[str, Any]]) -> None:
 def _configs() -> dict[str, dict[str, Any]]:
     changed = {
         name: {key: value for key, value in values.items() if checksum_of(value) is not None}
-        for name, values in torch_compat.changed_configs().items()
+        for name, values in compile_compat.changed_configs().items()
     }
     return {name: values for name, values in changed.items() if values}
 

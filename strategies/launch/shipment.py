@@ -13,6 +13,7 @@ from instep.strategies.object_graph import ATOMS, ObjectGraph
 from instep.strategies.own_code import is_own_module
 
 from .imported import carry
+from .imported.follower import Follower
 from .job import Belongings
 from .tracker import can_change
 from .transport import Packer, Payload, Unpacker, explain
@@ -114,7 +115,7 @@ def unpack(source: Unpacker) -> tuple[Any, list[type], Sender]:
             objects += new
     carry.install(variables)
     carry.show_in_main([own for own in objects if type(own) is dict and str(own.get("__name__")) == "__main__"])
-    carry.Follower(surveys, mentioned, [own for own in variables if own.module in names])
+    Follower(surveys, mentioned, [own for own in variables if own.module in names])
     return (
         job,
         [objects[place] for place in class_places],

@@ -7,19 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import (
-    STRATEGIES,
-    BySGD,
-    Regression,
-    Stream,
-    assert_same,
-    loader,
-    note,
-    notes,
-    pairs,
-    plain,
-    trainer,
-)
+from kit import STRATEGIES, BySGD, Regression, Stream, assert_same, loader, note, notes, pairs, plain, trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from resumable import Resumable, fit
 from torch.utils.data import DataLoader, IterableDataset

@@ -14,18 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from kit import (
-    Augmented,
-    BySGD,
-    Regression,
-    assert_matches_plain,
-    loader,
-    notes,
-    started,
-    trainer,
-    wait_for,
-    write,
-)
+from kit import Augmented, BySGD, Regression, assert_matches_plain, loader, notes, started, trainer, wait_for, write
 from models import Poisoned
 from torch import nn
 from torch.utils.data import DataLoader

@@ -8,7 +8,7 @@ import torchmetrics
 from torch import nn
 
 from instep.metrics import torchmetrics_compat as metrics
-from instep.strategies import torch_compat
+from instep.strategies import compile_compat, torch_compat
 
 pytestmark = pytest.mark.contract
 
@@ -55,13 +55,13 @@ def test_compiling_is_announced_and_recompiles_are_explained():
         return x * len(word)
 
     events, compiled = [], torch.compile(double, backend="eager")
-    with torch_compat.while_compiling(lambda: events.append("start"), lambda: events.append("end")):
+    with compile_compat.while_compiling(lambda: events.append("start"), lambda: events.append("end")):
         for word in ("a", "a", "bb"):
             compiled(torch.ones(1), word)
     assert events == ["start", "end"] * 2
-    assert "word" in torch_compat.recompile_reasons()[double.__code__][0]
+    assert "word" in compile_compat.recompile_reasons()[double.__code__][0]
     module = nn.Linear(1, 1)
-    assert torch_compat.uncompiled(torch.compile(module)) is module
+    assert compile_compat.uncompiled(torch.compile(module)) is module
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from instep.strategies import submodules
+from instep.strategies.compile_compat import without_compile_prefix
 from instep.strategies.errors import ConfigError
-from instep.strategies.torch_compat import without_compile_prefix
 
 
 def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:

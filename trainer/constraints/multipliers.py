@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from instep.core.context import Measured
 from instep.metrics.aggregator import Aggregator
-from instep.strategies.torch_compat import without_compile_prefix
+from instep.strategies.compile_compat import without_compile_prefix
 
 from .constraint import Constraint
 from .rules import stays_on_device

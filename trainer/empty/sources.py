@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from instep.checkpoints.stored import StoredTensor
 from instep.core.rng import seed_of
 from instep.strategies import tree
+from instep.strategies.compile_compat import without_compile_prefix
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError, listed, suggest
-from instep.strategies.torch_compat import without_compile_prefix
 
 from . import pretrained, recipes, recording
 

@@ -21,7 +21,7 @@ from instep.core.progress import Progress, Status
 from instep.core.rng import generators_kept
 from instep.runtime.caller import Caller
 from instep.runtime.profiling import profiler_of
-from instep.strategies import registry, torch_compat
+from instep.strategies import compile_compat, registry
 from instep.strategies.base import Strategy
 from instep.strategies.devices import DeviceSpec, parse_devices
 from instep.strategies.errors import ConfigError, listed, suggest
@@ -69,7 +69,7 @@ class Planner:
         count = None if self.devices is None else parse_devices(self.devices)
         self._counts_own_devices = self.devices is not None and not count
         count = len(count) if isinstance(count, list) else count or trainer.num_devices
-        self._module = torch_compat.uncompiled(self.model) if isinstance(self.model, nn.Module) else self.model
+        self._module = compile_compat.uncompiled(self.model) if isinstance(self.model, nn.Module) else self.model
         trains = not lightning_compat.is_module(self._module) or lightning_compat.override(
             self._module, "training_step"
         )

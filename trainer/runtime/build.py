@@ -35,12 +35,12 @@ from instep.step.placed_model import PlacedModel
 from instep.step.statistics import sync_batchnorm
 from instep.strategies.bucket_split import compile_in_pieces
 from instep.strategies.bundle import Bundle
+from instep.strategies.compile_compat import around_bucket_split
 from instep.strategies.compiled import CompiledSteps
 from instep.strategies.cuda_graphs import GraphMemory, has_graphs, submodule_outputs_copied
 from instep.strategies.errors import ConfigError
 from instep.strategies.gradients import sparse_parameters
 from instep.strategies.launch.job import RankContext
-from instep.strategies.torch_compat import around_bucket_split
 
 from . import changed_settings, checkpointing, lazy_layers, rounding, set_up, setting_values, state
 from .attach import attached

@@ -26,7 +26,7 @@ from instep.folders.atomic import FilePath
 from instep.folders.locations import is_remote
 from instep.folders.starts import Origin
 from instep.optim.optimizers import Optimizers
-from instep.strategies import torch_compat
+from instep.strategies import compile_compat
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import ConfigError, HangError, Interrupted, RankDiedError
 from instep.strategies.launch.job import Supervision
@@ -152,10 +152,10 @@ class Caller(Facade):
 
     def _uncompiled(self, model: Any) -> tuple[Any, dict[str, Any] | None]:
         """Unwrap a compiled `model`, and return its `torch.compile` options too. instep compiles the step instead."""
-        if not isinstance(model, torch.nn.Module) or (inner := torch_compat.uncompiled(model)) is model:
+        if not isinstance(model, torch.nn.Module) or (inner := compile_compat.uncompiled(model)) is model:
             return model, None
         self.strategy.require("compile")
-        return inner, torch_compat.compile_options(model)
+        return inner, compile_compat.compile_options(model)
 
     def _attach(self, model: Any, command: str) -> None:
         if not lightning_compat.is_module(model):

@@ -30,7 +30,7 @@ from instep.metrics import torchmetrics_compat
 from instep.metrics.logs import Logs
 from instep.optim.optimizers import Optimizers
 from instep.step.memory_retry import is_out_of_memory
-from instep.strategies import mapped, torch_compat, tree
+from instep.strategies import compile_compat, mapped, tree
 from instep.strategies.distributed.world import World
 from instep.strategies.errors import OUT_OF_MEMORY, SEE_PLAN, ConfigError, Interrupted, RankDiedError
 from instep.strategies.launch.job import RankContext
@@ -290,7 +290,7 @@ class Job:
                 _algorithms(trainer.deterministic, trainer.benchmark),
                 torch.autograd.set_detect_anomaly(True) if trainer.detect_anomaly else nullcontext(),
                 torch.inference_mode(False) if torch.is_inference_mode_enabled() else torch.enable_grad(),
-                torch_compat.while_compiling(
+                compile_compat.while_compiling(
                     lambda: phases.append(world.heartbeat.enter(Phase.COMPILING)),
                     lambda: world.heartbeat.enter(phases.pop()),
                 ),

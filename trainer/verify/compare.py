@@ -11,7 +11,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from instep.core import lightning_compat
 from instep.core.settings import Settings
 from instep.facade.facade import Facade
-from instep.strategies import torch_compat
+from instep.strategies import compile_compat
 from instep.strategies.base import Strategy
 from instep.strategies.ddp import DDP
 from instep.strategies.errors import ConfigError
@@ -74,7 +74,7 @@ class Comparison:
     """Whether the runs use exact noise, whatever the Trainer's setting is."""
 
     def __post_init__(self) -> None:
-        self._module = torch_compat.uncompiled(self.model) if isinstance(self.model, torch.nn.Module) else self.model
+        self._module = compile_compat.uncompiled(self.model) if isinstance(self.model, torch.nn.Module) else self.model
         self._roots = {"model": self._module} | {type(own).__name__: own for own in self.callbacks}
         self._preserved = Preserved(
             self._roots | {f"callbacks[{i}]": own for i, own in enumerate(self.callbacks)}, self.data

@@ -1,0 +1,128 @@
+"""In a rank: gives each imported module the settings that it has in the caller, by comparing their surveys."""
+
+import sys
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from instep.strategies import torch_compat
+from instep.strategies.own_code import holds_own, is_own_module
+
+from .authorship import set_by_rank
+from .carry import Unsendable, Variable
+from .paths import ABSENT, assign, find, is_set_by_script, warn_unsent
+from .survey import GROUP, NAMED, OTHER, PLAIN, Mark, PackedSurveys, Path, mark_of, pristine, value_of
+
+
+class Follower(MetaPathFinder):
+    """In a rank: an import hook that updates each module to match the caller's survey, now or once it is imported.
+
+    Args:
+        data: `Surveys.data`.
+        mentioned: `Surveys.mentioned`.
+        installed: The variables that `install` has set, which are left alone.
+    """
+
+    def __init__(self, data: PackedSurveys, mentioned: frozenset[str], installed: Sequence[Variable]) -> None:
+        self.installed = {(own.module, own.path) for own in installed if not isinstance(own.value, Unsendable)}
+        self.data = data
+        self.waiting = {
+            name: place for name, place in data.places().items() if place[0] != pristine.places.get(name, (None,))[0]
+        }
+        self.mentioned = mentioned
+        self.imported = [name for name in self.waiting if name in sys.modules]
+        self.depth = threading.local()
+        sys.meta_path.insert(0, self)
+        self.follow()
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name not in self.waiting:
+            return None
+        others = (finder.find_spec(name, path, target) for finder in list(sys.meta_path) if finder is not self)
+        spec = next(filter(None, others), None)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Watched(spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+    def follow(self) -> None:
+        """Update the modules that have been imported since the last call."""
+        while self.imported:
+            name = self.imported.pop(0)
+            if name in self.waiting and (marks := pristine.marks_of(name)) is not None:
+                for path, mark in self.data.marks_at(self.waiting.pop(name)).items():
+                    own = marks.get(path, ())
+                    if own != mark or (mark[0] != OTHER and repr(own) != repr(mark)):  # 1 equals True
+                        self._carry(sys.modules[name], path, mark)
+
+    def _carry(self, module: ModuleType, path: Path, mark: Mark) -> None:
+        name, is_users = module.__name__, is_own_module(module.__name__)
+        if any((name, path[:length]) in self.installed for length in range(1, len(path) + 1)):
+            return
+        if not all(_is_imported(step[0]) for step in path if isinstance(step, tuple)):
+            return
+        try:
+            fresh, is_entry = find(module, path), isinstance(path[-1], tuple)
+        except AttributeError:
+            return  # a key that is not found under its name, such as the class of None
+        if fresh is ABSENT and not is_entry and mark[0] in (NAMED, OTHER):
+            return  # a name that its package fills in on first use
+        parts = list(fresh) if type(fresh) in (list, set) else [fresh]
+        if not is_users and any(map(holds_own, parts)):
+            return  # `install` has set it
+        if torch_compat.is_our_hook(fresh):
+            return  # such as the rank's way to show warnings, which the module has kept in order to wrap it
+        now = () if fresh is ABSENT else mark_of(fresh)
+        if repr(now) == repr(mark) or (mark[0] == GROUP and not is_users and Counter(mark) == Counter(now)):
+            return  # the same, or made from a set, whose order is each process's own
+        if mark[0] == OTHER:
+            last = str(path[-1])
+            public = not is_entry and (is_users or not last.startswith("_")) and "cache" not in last.lower()
+            other_kind = public and type(fresh).__name__ != mark[1]
+            if (
+                other_kind
+                and is_set_by_script(module, path, self.mentioned, False)
+                and path[0] not in set_by_rank(module)
+            ):
+                warn_unsent(name, path, mark[1])
+            return
+        if (is_entry or mark[0] == GROUP) and not _is_imported(mark):
+            return  # if this rank ever imports that module, it will register itself
+        is_setting = (is_entry and mark[0] == NAMED) or is_set_by_script(module, path, self.mentioned, mark[0] == GROUP)
+        if is_setting and path[0] not in set_by_rank(module):
+            with suppress(ImportError, AttributeError):  # a function that is not found under its name
+                if repr(mark_of(value := value_of(mark))) == repr(mark):  # or a patch has taken that name
+                    assign(module, path, value, in_place=True)
+
+
+def _is_imported(mark: Mark) -> bool:
+    return all(map(_is_imported, mark[2:])) if mark[0] == GROUP else mark[0] == PLAIN or mark[1] in sys.modules
+
+
+class _Watched:
+    """Wraps a module's `loader`, and tells `follower` when the outermost import has ended.
+
+    Until then, other modules may still add to this one's registries, and would find their entries taken.
+    """
+
+    def __init__(self, loader: Any, follower: Follower) -> None:
+        self._loader, self._follower = loader, follower
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        depth, name = self._follower.depth, module.__spec__.name
+        module.__spec__.loader = module.__loader__ = self._loader
+        depth.count = getattr(depth, "count", 0) + 1
+        try:
+            self._loader.exec_module(module)
+            self._follower.imported.append(name)
+        finally:
+            depth.count -= 1
+        if not depth.count:
+            self._follower.follow()
