@@ -10,7 +10,6 @@ import tempfile
 import threading
 from contextlib import suppress
 from multiprocessing import Pipe
-from queue import SimpleQueue
 from typing import Any
 
 from instep.strategies.errors import OUT_OF_MEMORY, SEE_PLAN
@@ -20,11 +19,10 @@ from instep.strategies.watchdog.probe import Probe
 
 from .fork_server import NUMBER, server
 from .inherit import ProcessSettings
+from .rank import RankSpec
 from .shipment import Shipment
 from .signals import StopRequest
 from .transport import Payload, Unpacker
-
-_NO_MORE = object()
 
 
 class _Relay:
@@ -59,12 +57,11 @@ class RankHandle:
 
     Args:
         number: The rank, which the constructor asks the fork server for.
-        settings: The first message to it.
         job_bulk: The descriptor of the file that is to hold the job's large data.
         store: The descriptor of the file through which the ranks find each other.
     """
 
-    def __init__(self, number: int, settings: ProcessSettings, job_bulk: int, store: int) -> None:
+    def __init__(self, number: int, job_bulk: int, store: int) -> None:
         self.number = number
         self.files = [scratch_file(), tempfile.TemporaryFile("a+b"), scratch_file()]  # noqa: SIM115
         board, stacks, self.result_bulk = (file.fileno() for file in self.files)
@@ -77,10 +74,7 @@ class RankHandle:
             self.lifeline = server.fork([theirs.fileno(), *outputs, board, stacks, job_bulk, self.result_bulk, store])
         for descriptor in outputs:
             os.close(descriptor)
-        self.outbox: SimpleQueue[object] = SimpleQueue()
-        self.send(settings)
-        self.sender = threading.Thread(target=self._empty_outbox, daemon=True)
-        self.sender.start()
+        self.sender: threading.Thread | None = None
         self.received = bytearray()
         self.opened: dict[str, str] = {}
         """For each of the rank's files that its results refer to, the supervisor's own path to that file."""
@@ -90,13 +84,15 @@ class RankHandle:
         self.ended = False
         self.exit_code: int | None = None
 
-    def send(self, message: object) -> None:
-        """Send `message` from a thread, because the rank may not exist yet."""
-        self.outbox.put(message)
+    def begin(self, settings: ProcessSettings, spec: RankSpec) -> None:
+        """Send the rank its `settings` and `spec`. A thread does that, because the rank may not exist yet."""
+        sender = threading.Thread(target=self._send, args=[settings, spec], daemon=True)
+        sender.start()
+        self.sender = sender
 
-    def _empty_outbox(self) -> None:
+    def _send(self, *messages: object) -> None:
         with suppress(OSError):
-            while (message := self.outbox.get()) is not _NO_MORE:
+            for message in messages:
                 self.messages.send(message)
 
     def hold(self, paths: list[str]) -> None:
@@ -104,7 +100,7 @@ class RankHandle:
         for path in set(paths):
             self.files.append(open(path, "rb"))  # noqa: SIM115
             self.opened[path] = path_of(self.files[-1].fileno())
-        self.send(None)
+        self._send(None)
 
     def read_messages(self) -> list[tuple[str, Any]] | None:
         """The complete messages so far, or None at EOF. It never waits for the rest of one: the rank may be stuck."""
@@ -148,8 +144,8 @@ class RankHandle:
         for relay in self.relays:
             relay.flush()
             os.close(relay.descriptor)
-        self.send(_NO_MORE)
-        self.sender.join(1)
+        if self.sender is not None:
+            self.sender.join(1)
         self.lifeline.close()
         self.messages.close()
         for file in self.files:

@@ -36,13 +36,13 @@ def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Super
     server.start()
     with ExitStack() as stack:
         bulk, store = (stack.enter_context(scratch_file()).fileno() for _ in range(2))
-        settings = ProcessSettings(len(devices), devices[0][0].type)
         supervisor = _Supervisor(supervision, accelerated=devices[0][0].type != "cpu")
         stack.callback(supervisor.end_all)
-        for number in range(len(devices)):  # they start up while the job is packed
-            supervisor.add(RankHandle(number, settings, bulk, store))
+        for number in range(len(devices)):  # they are forked while the job is packed
+            supervisor.add(RankHandle(number, bulk, store))
         shipment = Shipment(job, supervision.belongings(), bulk, supervision.folder)
         warn_of_edits(shipment.classes)
+        settings = ProcessSettings(len(devices), devices[0][0].type)  # only now: a `__getstate__` may change them
         supervision.stop.on_first = _announce_stop
         for rank, own in zip(supervisor.ranks, devices, strict=True):
             spec = RankSpec(
@@ -56,7 +56,7 @@ def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Super
                 job=shipment.payload,
                 on_terminal=rank.number == 0 and getattr(sys.stdout, "isatty", bool)(),
             )
-            rank.send(spec)
+            rank.begin(settings, spec)
         return supervisor.run(shipment)
 
 

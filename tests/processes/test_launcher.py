@@ -107,6 +107,21 @@ def test_ranks_inherit_the_callers_settings(monkeypatch):
     assert model.found == ["here", os.getcwd(), torch.float64, "medium", True, True, 2]
 
 
+def test_ranks_inherit_what_pickling_has_put_into_the_environment(monkeypatch):
+    class Attaching(Callback):
+        """As Lightning's WandbLogger, which starts a service when it is pickled."""
+
+        def __getstate__(self):
+            os.environ["SERVICE"] = "started"
+            return {}
+
+        def on_fit_start(self, trainer, model):
+            assert os.environ["SERVICE"] == "started"
+
+    monkeypatch.setenv("SERVICE", "not started")
+    assert_matches_plain(Regression(), trainer(2, callbacks=[Attaching()]), loader())
+
+
 def test_large_data_is_mapped_copy_on_write_and_a_memmap_travels_by_name():
     class Writing(Regression):
         def on_train_start(self):
