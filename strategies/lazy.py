@@ -23,9 +23,9 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _age_all_objects() -> None:
-    """Move all objects to the collector's oldest generation, which spares it two walks through torch's million."""
-    if gc.get_freeze_count() < _FROZEN_BY_PYTHON:  # what the program has frozen must stay so
+def _skip_young_collections() -> None:
+    """Move the objects of a large import to the collector's oldest generation. It would walk them twice on the way."""
+    if gc.get_count()[0] > _MANY_OBJECTS and gc.get_freeze_count() < _FROZEN_BY_PYTHON:  # or it would thaw the user's
         gc.freeze()
         gc.unfreeze()
 
@@ -45,8 +45,7 @@ def lazy_exports(
             before(name)
         with collector_paused():
             home = importlib.import_module(homes[name], package)
-            if gc.get_count()[0] > _MANY_OBJECTS:
-                _age_all_objects()
+            _skip_young_collections()
         value = getattr(home, name, home)
         setattr(sys.modules[package], name, value)
         return value

@@ -44,7 +44,7 @@ _NOT_SURVEYED = (
     *("pytest", "_pytest", "pluggy", "xdist", "execnet", "hypothesis", "coverage", "setuptools", "pkg_resources"),
     *("wandb", "torch.cuda", "torch.xpu", "torch.distributed", "torch.multiprocessing", "torch._C", "torch._ops"),
     # These hold no settings, and differ from one import to the next.
-    *("numpy._core", "numpy.f2py", "scipy._lib", "scipy.sparse._data", "pyparsing", "antlr4", "torch.masked"),
+    *("numpy._core", "numpy.f2py", "scipy._lib", "scipy.sparse._data", "pyparsing", "torch.masked"),
     # The compiler's insides, which are large. `ProcessSettings` carries its configuration.
     *("sympy", "mpmath", "networkx", "triton", "torchgen", "torch._dynamo", "torch._inductor", "torch._functorch"),
     *("torch._subclasses", "torch._export", "torch._higher_order_ops", "torch._refs", "torch._prims", "torch._decomp"),
