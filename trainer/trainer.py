@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch.loggers import CSVLogger
 
@@ -21,15 +21,14 @@ from .core import lightning_compat
 from .core.settings import Settings, check_names
 from .folders import locations
 from .folders.atomic import FilePath, absolute
+from .plan.planner import Planner
+from .plan.report import Plan
 from .runtime import arguments_compat, checkpointing, placement, run_folder
 from .runtime.arguments_compat import Arguments
 from .runtime.caller import Caller, as_list, obeying_signals
 from .runtime.profiling import profiler_of
 from .verify import Verdict
 from .verify.compare import verify
-
-if TYPE_CHECKING:
-    from .plan.report import Plan
 
 _OWN_ARGUMENTS = ["accelerator", "devices", "strategy", "callbacks", "logger", "default_root_dir"]
 _OWN_ARGUMENTS += ["profiler", "plugins", "model_registry"]
@@ -251,7 +250,7 @@ class Trainer(Caller):
         device_memory: int | str | None = None,
         strategy: str | Strategy | None = None,
         only: bool = False,
-    ) -> "Plan":
+    ) -> Plan:
         """Work out the memory and the traffic under each strategy, on fake tensors. The cluster need not exist.
 
         Args:
@@ -266,8 +265,6 @@ class Trainer(Caller):
             strategy: The strategy to try first. By default this Trainer's.
             only: Try no other strategy.
         """
-        from .plan.planner import Planner  # no fit needs it, and it is slow to import
-
         return Planner(
             trainer=self,
             model=model,

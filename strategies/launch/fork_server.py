@@ -67,7 +67,7 @@ class _Client:
         with self.lock:
             if self.process and self.owner == os.getpid():
                 stale = not self.used and time.monotonic() - self.started > _UNUSED_LIFETIME - 10
-                if self.process.poll() is None and self.settings == _settings() and not stale:
+                if self.process.poll() is None and not self.is_outdated() and not stale:
                     return
                 self.stop()
             fill_standard_descriptors()
@@ -87,6 +87,10 @@ class _Client:
             self.settings: dict[str, str] = _settings()
             self.started: float = time.monotonic()
             self.used = False
+
+    def is_outdated(self) -> bool:
+        """Whether an environment variable that torch reads at import has changed since the server started."""
+        return self.settings != _settings()
 
     def fork(self, descriptors: Sequence[int]) -> socket.socket:
         """Fork a rank that gets `descriptors`. Shutting down the returned lifeline socket kills it and its children."""
@@ -134,7 +138,6 @@ def serve(descriptor: int, preload: Sequence[str]) -> None:
             os._exit(0)
         importlib.import_module(name)
     importlib.import_module(f"{__package__}.imported.survey").pristine.take()
-    importlib.invalidate_caches()  # so that a rank finds the files that are written after this
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False  # each rank would unregister all of torch's operators on its way out
     gc.freeze()  # the collector would otherwise touch, and so copy, every preloaded object in every rank

@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import importlib
 import logging
 import logging.handlers
 import os
@@ -96,6 +97,7 @@ def main(
     stop = StopRequest(heartbeat.board[STOP:])
     stop.catch(ALWAYS_CAUGHT)
     try:
+        importlib.invalidate_caches()  # files may have been written since the server's imports
         settings = line.connection.recv()
         settings.apply()  # first, since the spec may name a device type that this registers
         spec: RankSpec = line.connection.recv()

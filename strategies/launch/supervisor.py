@@ -36,13 +36,21 @@ def supervise(job: Job[T], devices: list[list[torch.device]], supervision: Super
     server.start()
     with ExitStack() as stack:
         bulk, store = (stack.enter_context(scratch_file()).fileno() for _ in range(2))
-        supervisor = _Supervisor(supervision, accelerated=devices[0][0].type != "cpu")
-        stack.callback(supervisor.end_all)
-        for number in range(len(devices)):  # they are forked while the job is packed
-            supervisor.add(RankHandle(number, bulk, store))
+
+        def fork_ranks() -> _Supervisor:
+            supervisor = _Supervisor(supervision, accelerated=devices[0][0].type != "cpu")
+            stack.callback(supervisor.end_all)
+            for number in range(len(devices)):
+                supervisor.add(RankHandle(number, bulk, store))
+            return supervisor
+
+        supervisor = fork_ranks()  # they start up while the job is packed
         shipment = Shipment(job, supervision.belongings(), bulk, supervision.folder)
         warn_of_edits(shipment.classes)
-        settings = ProcessSettings(len(devices), devices[0][0].type)  # only now: a `__getstate__` may change them
+        # Packing runs the user's `__getstate__`, which may change the environment, as that of WandbLogger does.
+        settings = ProcessSettings(len(devices), devices[0][0].type)
+        if server.is_outdated():
+            supervisor = fork_ranks()  # the old ranks end with the old server
         supervision.stop.on_first = _announce_stop
         for rank, own in zip(supervisor.ranks, devices, strict=True):
             spec = RankSpec(

@@ -16,6 +16,7 @@ from kit import Regression, assert_matches_plain, loader, note, notes, pairs, tr
 from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset
+from tqdm import tqdm
 
 import instep
 
@@ -95,6 +96,63 @@ def test_settings_registries_and_patches_in_a_library(imported, monkeypatch):
         return lib.MAX_PIXELS, lib._backend, lib._started, lib._models["mine"](), lib.Layer().forward(), patched
 
     assert in_ranks(read) == [(None, "fast", False, "registered", "patched", 2)] * 2
+
+
+def test_a_librarys_own_functions_under_other_names(monkeypatch):
+    monkeypatch.setattr(np, "float_", np.float64, raising=False)
+    monkeypatch.setattr(np, "total", np.sum, raising=False)
+    monkeypatch.setattr(np, "log", np.log2)
+    monkeypatch.setattr(np, "mean", np.median)
+    monkeypatch.setattr(torch.Tensor, "arctan", torch.Tensor.neg)
+    monkeypatch.setattr(torch.Tensor, "__matmul__", torch.Tensor.add)
+
+    def read():
+        two = torch.tensor(2.0)
+        return np.float_(1), np.total([1, 2]), np.log(8), np.mean([0, 1, 8]), two.arctan().item(), (two @ two).item()
+
+    assert in_ranks(read) == [(1, 3, 3, 1, -2, 4)] * 2
+
+
+def test_the_usual_ways_to_quieten_tqdm(monkeypatch):
+    monkeypatch.setattr(tqdm, "__init__", vars(tqdm)["__init__"])
+    monkeypatch.setattr(tqdm, "monitor_interval", 10)
+    tqdm.__init__ = functools.partialmethod(tqdm.__init__, disable=True)
+    tqdm.monitor_interval = 0  # tqdm's own code writes it too
+    assert in_ranks(lambda: (tqdm([]).disable, tqdm.monitor_interval)) == [(True, 0)] * 2
+
+
+def test_nested_settings_of_a_library_and_the_state_that_it_keeps_for_itself(imported):
+    library = imported(
+        "nested_library",
+        """
+        conf, _pid, started = {"old": {"kept": 1, "range": {"low": 0, "high": 1}}}, (1, 0, 0), False
+        def set_pid(*gains):
+            global _pid
+            _pid = gains
+        def start():
+            global started
+            started = True
+        def read(held=conf["old"]["range"]): return conf, _pid, started, held["low"]
+        """,
+        folder="site-packages",
+    )
+    library.conf["s3"] = {"anon": True, "client": {"hosts": ["a", "b"]}}
+    library.conf["old"]["range"].update(low=1, high=0)
+    library.set_pid(2, 1, 0), library.start()
+    mine = Regression()
+    mine.started = True  # the same name on another object says nothing of the library's
+    assert in_ranks(library.read) == [(library.conf, (2, 1, 0), False, 1)] * 2
+    library.conf["s3"]["client"]["hosts"].append("c")
+    assert in_ranks(library.read) == [(library.conf, (2, 1, 0), False, 1)] * 2
+
+
+def test_an_attribute_that_was_added_to_a_library_and_cannot_be_sent_is_named(imported):
+    imported("bare_library", "def read(): return 1\n", folder="site-packages")
+    import bare_library
+
+    bare_library.guard = threading.Lock()
+    with pytest.warns(UserWarning, match=r"`bare_library\.guard`.*lock"):
+        in_ranks(bare_library.read)
 
 
 def test_a_global_that_cannot_be_sent_is_named(imported):

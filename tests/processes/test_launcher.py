@@ -122,6 +122,34 @@ def test_ranks_inherit_what_pickling_has_put_into_the_environment(monkeypatch):
     assert_matches_plain(Regression(), trainer(2, callbacks=[Attaching()]), loader())
 
 
+def test_a_new_server_reads_what_pickling_has_set_and_ranks_see_a_zip_file_that_was_rebuilt_since():
+    script = """
+        import importlib, os, sys, zipfile
+        def build(name):
+            with zipfile.ZipFile("code.zip", "w") as archive:
+                archive.writestr(f"{name}.py", f"NAME = {name!r}")
+        build("first")
+        sys.path.insert(0, os.path.abspath("code.zip"))
+        from instep import Trainer
+        from kit import Regression, loader, trainer
+        import torch
+
+        class Asking(Regression):
+            def __getstate__(self):
+                os.environ["TORCHDYNAMO_VERBOSE"] = "1"
+                return super().__getstate__()
+
+            def predict_step(self, batch):
+                return importlib.import_module(self.wanted).NAME, torch._dynamo.config.verbose
+
+        model = Asking()
+        for model.wanted in ("first", "other"):
+            build(model.wanted)
+            assert trainer(2).predict(model, loader(2, 1)) == [(model.wanted, True)] * 2
+    """
+    run(sys.executable, write("script.py", script))
+
+
 def test_large_data_is_mapped_copy_on_write_and_a_memmap_travels_by_name():
     class Writing(Regression):
         def on_train_start(self):
@@ -243,7 +271,7 @@ def test_a_job_in_one_process_leaves_no_server_to_compete_for_its_cores():
 @pytest.mark.parametrize("frozen", [False, True])
 def test_importing_the_trainer_leaves_garbage_collectable_and_frozen_objects_frozen(frozen):
     script = f"""
-        import gc, sys, weakref
+        import gc, weakref
         class Cycle: pass
         held = [[] for _ in range(2000)]
         if {frozen}:
@@ -251,7 +279,7 @@ def test_importing_the_trainer_leaves_garbage_collectable_and_frozen_objects_fro
         cycle = Cycle()
         cycle.itself, gone = cycle, weakref.ref(cycle)
         from instep import Trainer
-        assert gc.isenabled() and "instep.plan.planner" not in sys.modules
+        assert gc.isenabled()
         assert any(own is held for own in gc.get_objects()) != {frozen}
         assert {frozen} or any(own is Trainer for own in gc.get_objects(generation=2))
         del cycle

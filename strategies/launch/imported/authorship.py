@@ -9,6 +9,7 @@ import inspect
 import linecache
 import re
 from functools import cache
+from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -20,12 +21,18 @@ _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "getpid"}
 
 
 def names_in_running_code() -> frozenset[str]:
-    """The private names that the user's code on the call stack uses. Those it may assign also appear as "name="."""
+    """Names in the user's code on the call stack: the private ones that it uses, and as "name=" those it may assign.
+
+    A public name counts as assigned only through a module or a class, since most belong to the user's own objects.
+    """
     names: set[str] = set()
     frame = inspect.currentframe()
     while frame is not None:
         if is_own_module(frame.f_globals.get("__name__")):
             names.update(_private_names(frame.f_code))
+            for variable, name in _assigned_attributes(frame.f_code):
+                if variable is None or issubclass(type(frame.f_globals.get(variable)), ModuleType | type):
+                    names.add(f"{name}=")
         frame = frame.f_back
     return frozenset(names)
 
@@ -37,6 +44,16 @@ def _private_names(code: CodeType) -> frozenset[str]:
         step.argval for step in steps if step.opname in ("STORE_ATTR", "LOAD_CONST") and type(step.argval) is str
     }
     return frozenset(name for name in (*names_in(code), *(f"{own}=" for own in assigned)) if name[:1] == "_")
+
+
+@cache
+def _assigned_attributes(code: CodeType) -> frozenset[tuple[str | None, str]]:
+    """For each `a.b.c = ...` in `code`, "a" and "c". None stands for an "a" that `code` itself imports."""
+    steps = [step for inner in codes_in(code) for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+    imported = {step.argval for before, step in pairwise(steps) if before.opname in ("IMPORT_NAME", "IMPORT_FROM")}
+    pairs = pairwise(step for step in steps if step.opname != "LOAD_ATTR")
+    found = [(before.argval, step.argval) for before, step in pairs if step.opname == "STORE_ATTR"]
+    return frozenset((None if own in imported else own, name) for own, name in found if isinstance(own, str))
 
 
 def is_scripts_doing(module: ModuleType, owner: Any, name: str, in_container: bool, mentioned: frozenset[str]) -> bool:

@@ -16,7 +16,19 @@ from instep.strategies.own_code import holds_own, is_own_module
 from .authorship import set_by_rank
 from .carry import Unsendable, Variable
 from .paths import ABSENT, assign, find, is_set_by_script, warn_unsent
-from .survey import GROUP, NAMED, OTHER, PLAIN, Mark, PackedSurveys, Path, mark_of, pristine, value_of
+from .survey import (
+    GROUP,
+    NAMED,
+    OTHER,
+    PLAIN,
+    Mark,
+    PackedSurveys,
+    Path,
+    has_surveyed_entries,
+    mark_at,
+    pristine,
+    value_of,
+)
 
 
 class Follower(MetaPathFinder):
@@ -70,14 +82,19 @@ class Follower(MetaPathFinder):
         except AttributeError:
             return  # a key that is not found under its name, such as the class of None
         if fresh is ABSENT and not is_entry and mark[0] in (NAMED, OTHER):
-            return  # a name that its package fills in on first use
+            is_alias = mark[0] == NAMED and _is_imported(mark)  # such as `np.trapz = np.trapezoid`
+            if not is_alias and f"{path[-1]}=" not in self.mentioned:
+                return  # a name that its package fills in on first use
+        if isinstance(fresh, dict) and mark[:2] == (GROUP, "dict") and has_surveyed_entries(path):
+            return  # its entries come one by one, and join those that it has
         parts = list(fresh) if type(fresh) in (list, set) else [fresh]
         if not is_users and any(map(holds_own, parts)):
             return  # `install` has set it
         if torch_compat.is_our_hook(fresh):
             return  # such as the rank's way to show warnings, which the module has kept in order to wrap it
-        now = () if fresh is ABSENT else mark_of(fresh)
-        if repr(now) == repr(mark) or (mark[0] == GROUP and not is_users and Counter(mark) == Counter(now)):
+        now = () if fresh is ABSENT else mark_at(path, fresh)
+        is_unordered = mark[0] == GROUP and mark[1] != "dict" and not is_users
+        if repr(now) == repr(mark) or (is_unordered and Counter(mark) == Counter(now)):
             return  # the same, or made from a set, whose order is each process's own
         if mark[0] == OTHER:
             last = str(path[-1])
@@ -95,7 +112,7 @@ class Follower(MetaPathFinder):
         is_setting = (is_entry and mark[0] == NAMED) or is_set_by_script(module, path, self.mentioned, mark[0] == GROUP)
         if is_setting and path[0] not in set_by_rank(module):
             with suppress(ImportError, AttributeError):  # a function that is not found under its name
-                if repr(mark_of(value := value_of(mark))) == repr(mark):  # or a patch has taken that name
+                if repr(mark_at(path, value := value_of(mark))) == repr(mark):  # or a patch has taken that name
                     assign(module, path, value, in_place=True)
 
 

@@ -33,10 +33,13 @@ def _key_of(mark: Mark) -> Any:
 
 
 def assign(module: ModuleType, path: Path, value: Any, in_place: bool) -> None:
-    """Set `path` in `module` to `value`. With `in_place` a list or set is refilled, since other modules may hold it."""
+    """Set `path` in `module` to `value`. With `in_place` a container is refilled, since other modules may hold it."""
     owner, step, old = find(module, path[:-1]), path[-1], find(module, path)
     if in_place and type(old) is type(value) and type(old) in (list, set):
         Change(old, {ITEMS: list(value)}).apply()
+    elif in_place and type(old) is type(value) is dict and isinstance(step, tuple):
+        old.clear()
+        old.update(value)
     elif isinstance(step, tuple) and isinstance(owner, dict):
         Change(owner, {(_key_of(step[0]),): value}).apply()
     elif isinstance(owner, FunctionType):

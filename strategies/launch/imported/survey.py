@@ -14,7 +14,7 @@ from enum import Enum
 from functools import cache, partial, partialmethod
 from itertools import takewhile
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MethodDescriptorType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -34,8 +34,9 @@ _DEPTH = 3  # such as module, class, dict, entry
 _LONGEST = 2000
 _GROUPS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
 _CODE = (FunctionType, BuiltinFunctionType, type)
-_FIXED = frozenset({ModuleType, MethodDescriptorType, GetSetDescriptorType})
-"""The commonest kinds of value that hold neither a setting nor the user's code."""
+_COMPILED = frozenset({"method_descriptor", "ufunc", "_ArrayFunctionDispatcher", "cython_function_or_method"})
+"""The names of further classes of functions. Every version of Cython has a class of its own."""
+_METHODS = (FunctionType, MethodDescriptorType, partialmethod)
 
 _NOT_SURVEYED = (
     # What these hold describes a process, and not a computation.
@@ -53,8 +54,8 @@ _NOT_SURVEYED = (
     *("torch._numpy", "torch._meta_registrations"),
 )
 _SKIPPED = tuple(f"{name}." for name in _NOT_SURVEYED)
-_FALSE_ALARMS = frozenset({"_pid", "array_function_dispatch"})
-"""Names in fsspec and numpy that look changed or patched in every job, which each rank would have to rule out."""
+_FALSE_ALARMS = frozenset({("fsspec", "_pid"), ("numpy", "array_function_dispatch")})
+"""Names in packages that look changed or patched in every job, which each rank would have to rule out."""
 _ONLY_CODE = ("scipy.", "matplotlib._", "matplotlib.cm.", "matplotlib.colors.", "fontTools.")
 """Modules that are checked only for patched code. Their data are large tables of constants, not settings."""
 
@@ -67,13 +68,25 @@ def is_surveyed(name: str) -> bool:
     )
 
 
-def mark_of(value: Any, depth: int = 2) -> Mark:
-    """The `Mark` of `value`, with containers opened to `depth`. A mark of the kind OTHER holds only the type's name."""
+def _is_code(kind: type) -> bool:
+    return issubclass(kind, _CODE) or kind.__name__ in _COMPILED
+
+
+def _home_of(code: Any) -> object:
+    """The name of the module that defines the function or class `code`, if it has a record of that."""
+    return getattr(code.__objclass__ if type(code) is MethodDescriptorType else code, "__module__", None)
+
+
+def mark_of(value: Any, depth: int = 2, dicts: bool = False) -> Mark:
+    """The `Mark` of `value`. One of the kind OTHER holds only the type's name.
+
+    Tuples, lists and sets are opened to `depth`, and with `dicts` small dicts are too.
+    """
     kind = type(value)
     if kind in ATOMS:
         return (PLAIN, value) if kind not in (str, bytes) or len(value) < _LONGEST else (OTHER, kind.__name__)
-    if issubclass(kind, _CODE):
-        module, name = getattr(value, "__module__", None), value.__qualname__
+    if _is_code(kind):
+        module, name = _home_of(value), getattr(value, "__qualname__", value.__name__)
         name = value.__name__ if kind is BuiltinFunctionType else name
         return (NAMED, module, name) if isinstance(module, str) and "<" not in name else (OTHER, kind.__name__)
     if kind is torch.dtype:
@@ -82,11 +95,25 @@ def mark_of(value: Any, depth: int = 2) -> Mark:
         return NAMED, kind.__module__, f"{kind.__qualname__}.{value._name_}"
     if kind is torch.device or issubclass(kind, PurePath):
         return NAMED, kind.__module__, kind.__name__, str(value)
+    if kind is dict and dicts and depth and len(value) <= _LONGEST // 100:
+        marks = [mark_of(part, depth - 1, dicts) for item in list(value.items()) for part in item]
+        if all(own[0] != OTHER for own in marks):
+            return GROUP, "dict", *marks
     if kind in _GROUPS.values() and depth and len(value) <= _LONGEST // 10:
-        marks = [mark_of(item, depth - 1) for item in value]
+        marks = [mark_of(item, depth - 1, dicts) for item in value]
         if all(own[0] != OTHER for own in marks):
             return GROUP, kind.__name__, *(sorted(marks, key=repr) if kind in (set, frozenset) else marks)
     return OTHER, kind.__name__
+
+
+def mark_at(path: Path, value: Any) -> Mark:
+    """The `Mark` of the `value` at `path`. A dict that is an entry of another may be new, so it is described whole."""
+    return mark_of(value, _DEPTH, dicts=True) if type(value) is dict and type(path[-1]) is tuple else mark_of(value)
+
+
+def has_surveyed_entries(path: Path) -> bool:
+    """Whether the entries or attributes of a value at `path` have marks of their own."""
+    return len(path) < _DEPTH and "cache" not in str(path[-1]).lower()
 
 
 def value_of(mark: Mark) -> Any:
@@ -94,7 +121,8 @@ def value_of(mark: Mark) -> Any:
     if mark[0] == PLAIN:
         return mark[1]
     if mark[0] == GROUP:
-        return _GROUPS[mark[1]](map(value_of, mark[2:]))
+        parts = list(map(value_of, mark[2:]))
+        return dict(zip(parts[::2], parts[1::2], strict=True)) if mark[1] == "dict" else _GROUPS[mark[1]](parts)
     __import__(mark[1])
     found = operator.attrgetter(mark[2])(sys.modules[mark[1]])
     return found(mark[3]) if len(mark) > 3 else found
@@ -132,6 +160,15 @@ class Survey:
         self._tables.append(values)
         self._values += values
 
+    def _watch_within(self, group: Any) -> None:
+        """Watch the containers that the mark of `group` describes."""
+        parts = group.values() if type(group) is dict else group
+        if type(group) in (dict, list, set):
+            self._watch(parts)
+        for part in list(parts):
+            if type(part) in (dict, list, set, tuple):
+                self._watch_within(part)
+
     def _open(self, attributes: Any, path: Path) -> None:
         self._watch(attributes.values())
         for name, value in list(attributes.items()):
@@ -140,9 +177,9 @@ class Survey:
                 is_plain = value.__closure__ is None and value.__name__ == name
                 if is_plain and value.__globals__.get("__name__") == value.__module__ == self.name:
                     continue
-            elif kind in _FIXED:
+            elif kind is ModuleType or (kind is MethodDescriptorType and value.__name__ == name):
                 continue
-            if type(name) is str and (name[:2] != "__" or kind in (FunctionType, partialmethod)):
+            if type(name) is str and (name[:2] != "__" or kind in _METHODS):
                 self._look(value, (*path, name))
 
     def _open_entries(self, table: Any, path: Path) -> None:
@@ -156,7 +193,7 @@ class Survey:
 
     def _look(self, value: Any, path: Path) -> None:
         kind, name = type(value), path[-1]
-        if name in _FALSE_ALARMS and not self.is_own:
+        if (self.package, name) in _FALSE_ALARMS:
             return
         if kind in ATOMS:
             if self._with_data:
@@ -167,8 +204,8 @@ class Survey:
             self.marks[path] = OTHER, kind.__name__
         elif self._with_patches and self._is_patch(value, name):
             self.own[path] = value
-        elif issubclass(kind, _CODE):
-            home = getattr(value, "__module__", None)
+        elif _is_code(kind):
+            home = _home_of(value)
             package = home.partition(".")[0] if isinstance(home, str) else self.package
             if value.__name__ != name or not (package == self.package or package in sys.stdlib_module_names):
                 self.marks[path] = mark_of(value)
@@ -182,14 +219,19 @@ class Survey:
         if kind in (list, set):
             self._watch(value)
             return any(type(item) not in ATOMS and holds_own(item) for item in value)
-        return holds_own(value) or (kind in (partial, partialmethod) and getattr(value.func, "__name__", 0) == name)
+        if holds_own(value):
+            return True
+        # Such as `torch.load = partial(torch.load, ...)`. What a partialmethod gives is called `_method`.
+        return kind in (partial, partialmethod) and getattr(value.func, "__name__", None) in (name, "_method")
 
     def _look_at_data(self, value: Any, path: Path) -> None:
         kind = type(value)
-        self.marks[path] = mark = mark_of(value)
+        self.marks[path] = mark = mark_at(path, value)
         if self.is_own and kind in (list, set):
             self._watch(value)
-        if mark[0] != OTHER or len(path) >= _DEPTH or "cache" in str(path[-1]).lower():
+        if mark[0] == GROUP:
+            self._watch_within(value)
+        if (mark[0] != OTHER and kind is not dict) or not has_surveyed_entries(path):
             return
         if container_type(value) in (dict, OrderedDict) and dict.__len__(value) <= _LONGEST:
             self._open_entries(value, path)
