@@ -101,16 +101,20 @@ def test_settings_registries_and_patches_in_a_library(imported, monkeypatch):
 def test_a_librarys_own_functions_under_other_names(monkeypatch):
     monkeypatch.setattr(np, "float_", np.float64, raising=False)
     monkeypatch.setattr(np, "total", np.sum, raising=False)
-    monkeypatch.setattr(np, "log", np.log2)
+    monkeypatch.setattr(np, "int", int, raising=False)
+    floor, ceil = np.floor, np.ceil
+    monkeypatch.setattr(np, "floor", ceil)
+    monkeypatch.setattr(np, "ceil", floor)
     monkeypatch.setattr(np, "mean", np.median)
     monkeypatch.setattr(torch.Tensor, "arctan", torch.Tensor.neg)
     monkeypatch.setattr(torch.Tensor, "__matmul__", torch.Tensor.add)
 
     def read():
         two = torch.tensor(2.0)
-        return np.float_(1), np.total([1, 2]), np.log(8), np.mean([0, 1, 8]), two.arctan().item(), (two @ two).item()
+        by_numpy = np.float_(1), np.total([1, 2]), np.int(1.5), np.floor(0.5), np.ceil(0.5), np.mean([0, 1, 8])
+        return by_numpy, two.arctan().item(), (two @ two).item()
 
-    assert in_ranks(read) == [(1, 3, 3, 1, -2, 4)] * 2
+    assert in_ranks(read) == [((1, 3, 1, 1, 0, 1), -2, 4)] * 2
 
 
 def test_the_usual_ways_to_quieten_tqdm(monkeypatch):
@@ -132,18 +136,61 @@ def test_nested_settings_of_a_library_and_the_state_that_it_keeps_for_itself(imp
         def start():
             global started
             started = True
-        def read(held=conf["old"]["range"]): return conf, _pid, started, held["low"]
+        def read(): return conf, _pid, started
         """,
         folder="site-packages",
     )
     library.conf["s3"] = {"anon": True, "client": {"hosts": ["a", "b"]}}
     library.conf["old"]["range"].update(low=1, high=0)
     library.set_pid(2, 1, 0), library.start()
-    mine = Regression()
-    mine.started = True  # the same name on another object says nothing of the library's
-    assert in_ranks(library.read) == [(library.conf, (2, 1, 0), False, 1)] * 2
-    library.conf["s3"]["client"]["hosts"].append("c")
-    assert in_ranks(library.read) == [(library.conf, (2, 1, 0), False, 1)] * 2
+    imported("own_state", "")
+    import own_state
+
+    own_state.started, own_state.results = True, {}  # neither says anything of the library, or is worth a warning
+    for change in (None, lambda own: own["hosts"].append("c"), lambda own: own.update(servers=own.pop("hosts"))):
+        change and change(library.conf["s3"]["client"])
+        with warnings.catch_warnings(action="error"):
+            assert in_ranks(library.read) == [(library.conf, (2, 1, 0), False)] * 2
+
+
+def test_a_librarys_notes_stay_behind_and_a_replaced_dict_leaves_the_old_one_alone(imported):
+    library = imported(
+        "noting_library",
+        """
+        DEFAULTS, opened = {"rate": 1, "decay": 2}, {}
+        class Presets:
+            table = {"small": DEFAULTS, "large": DEFAULTS}
+        def add_source(name): opened[name] = None
+        def load(name): opened[name] = {"size": 3}
+        def read(): return Presets.table, opened
+        """,
+        folder="site-packages",
+    )
+    library.Presets.table["large"] = {"rate": 5}
+    library.load("train")
+    assert in_ranks(library.read) == [({"small": {"rate": 1, "decay": 2}, "large": {"rate": 5}}, {})] * 2
+
+
+def test_what_the_running_code_assigns_in_a_library(imported, monkeypatch):
+    imported("plain_library", "def read(): return EXTRA\n", folder="site-packages")
+    import plain_library
+    import torch.nn.functional as functional
+    from torch.nn import Dropout
+
+    for owner, name in [(Dropout, "forward"), (functional, "elu"), (functional, "old_elu"), (np.random, "rand")]:
+        monkeypatch.setattr(owner, name, getattr(owner, name, None), raising=False)  # to be undone
+    plain_library.EXTRA = {"sizes": np.arange(3)}
+    Dropout.forward = nn.Identity.forward
+    functional.old_elu = functional.elu
+    functional.elu = lambda x: functional.old_elu(x) + 1
+    np.random.rand = np.random.randn
+
+    def read():
+        ones, same_generator = torch.ones(99), np.random.rand == np.random.randn
+        total = plain_library.read()["sizes"].sum()
+        return total, Dropout().train()(ones).min().item(), functional.elu(ones)[0].item(), same_generator
+
+    assert in_ranks(read) == [(3, 1, 2, True)] * 2
 
 
 def test_an_attribute_that_was_added_to_a_library_and_cannot_be_sent_is_named(imported):

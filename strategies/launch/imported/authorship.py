@@ -8,9 +8,9 @@ import dis
 import inspect
 import linecache
 import re
+from collections.abc import Iterator
 from functools import cache
-from itertools import pairwise
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from instep.strategies.own_code import codes_in, is_own_module, names_in, wrapped_by
@@ -20,21 +20,18 @@ _MUTATORS = {"append", "add", "extend", "update", "setdefault", "insert"}
 _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "getpid"}
 
 
-def names_in_running_code() -> frozenset[str]:
-    """Names in the user's code on the call stack: the private ones that it uses, and as "name=" those it may assign.
-
-    A public name counts as assigned only through a module or a class, since most belong to the user's own objects.
-    """
-    names: set[str] = set()
+def own_frames() -> Iterator[FrameType]:
+    """The frames on the call stack that run the user's code."""
     frame = inspect.currentframe()
     while frame is not None:
         if is_own_module(frame.f_globals.get("__name__")):
-            names.update(_private_names(frame.f_code))
-            for variable, name in _assigned_attributes(frame.f_code):
-                if variable is None or issubclass(type(frame.f_globals.get(variable)), ModuleType | type):
-                    names.add(f"{name}=")
+            yield frame
         frame = frame.f_back
-    return frozenset(names)
+
+
+def names_in_running_code() -> frozenset[str]:
+    """The private names that the user's code on the call stack uses. Those it may assign also appear as "name="."""
+    return frozenset(name for frame in own_frames() for name in _private_names(frame.f_code))
 
 
 @cache
@@ -46,18 +43,10 @@ def _private_names(code: CodeType) -> frozenset[str]:
     return frozenset(name for name in (*names_in(code), *(f"{own}=" for own in assigned)) if name[:1] == "_")
 
 
-@cache
-def _assigned_attributes(code: CodeType) -> frozenset[tuple[str | None, str]]:
-    """For each `a.b.c = ...` in `code`, "a" and "c". None stands for an "a" that `code` itself imports."""
-    steps = [step for inner in codes_in(code) for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
-    imported = {step.argval for before, step in pairwise(steps) if before.opname in ("IMPORT_NAME", "IMPORT_FROM")}
-    pairs = pairwise(step for step in steps if step.opname != "LOAD_ATTR")
-    found = [(before.argval, step.argval) for before, step in pairs if step.opname == "STORE_ATTR"]
-    return frozenset((None if own in imported else own, name) for own, name in found if isinstance(own, str))
-
-
-def is_scripts_doing(module: ModuleType, owner: Any, name: str, in_container: bool, mentioned: frozenset[str]) -> bool:
-    """Whether a library's changed value is a setting: only setters write it, or nothing does and it is public.
+def is_scripts_doing(
+    module: ModuleType, owner: Any, name: str, in_container: bool, mentioned: frozenset[str], is_record: bool
+) -> bool:
+    """Whether a library's changed value is a setting: a setter writes it, or nothing does and it is public.
 
     Args:
         module: Where the value was found.
@@ -65,6 +54,7 @@ def is_scripts_doing(module: ModuleType, owner: Any, name: str, in_container: bo
         name: The attribute.
         in_container: Whether its items have changed, and not the attribute itself.
         mentioned: From `names_in_running_code`.
+        is_record: Whether the value is a whole dict. Libraries keep notes in those, so only setters may write it.
     """
     kind = None if owner is module else owner if isinstance(owner, type) else type(owner)
     writers = [
@@ -80,7 +70,8 @@ def is_scripts_doing(module: ModuleType, owner: Any, name: str, in_container: bo
         name in _effects(own.__code__)[0] for own in setters if inspect.isfunction(own)
     )
     by_user = (name if in_container else f"{name}=") in mentioned
-    return by_user or by_property or (any(map(_SETTER.match, writers)) if writers else not name.startswith("_"))
+    by_setter = (all if is_record else any)(map(_SETTER.match, writers))
+    return by_user or by_property or (by_setter if writers else not name.startswith("_"))
 
 
 @cache

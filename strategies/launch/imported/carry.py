@@ -1,7 +1,8 @@
 """Carries variables of the caller's imported modules to the ranks, in the job's pickle.
 
-Those are the variables of the user's modules that the job's code names, and user code that is patched into a library.
-For the rest, a survey is sent (`survey.py`), which a rank compares with each module that it imports (`follower.py`).
+Those are the variables of the user's modules that the job's code names, user code that is patched into a library, and
+what the running script assigns in one (`assignments.py`). For the rest, a survey is sent (`survey.py`), which a rank
+compares with each module that it imports (`follower.py`).
 """
 
 import inspect
@@ -21,6 +22,7 @@ from instep.strategies.object_graph import ATOMS, ObjectGraph, container_type
 from instep.strategies.own_code import holds_own, is_own, is_own_module
 
 from . import hidden
+from .assignments import assigned_by_script
 from .authorship import names_in_running_code, set_by_rank
 from .paths import ABSENT, assign, find, is_set_by_script, warn_unsent
 from .survey import PackedSurveys, Path, mark_of, pristine, survey_all
@@ -122,11 +124,13 @@ class Surveys:
         self.data = PackedSurveys(surveys.values())
         variables = _without_librarys([own for module in needed for own in own_variables(module, graph)])
         self.variables = [*_config_variables(), *variables]
+        patches = assigned_by_script()
         for name, survey in surveys.items():
             for path, value in survey.own.items():
                 is_code = isinstance(path[-1], tuple) or callable(value)
-                if is_code or is_set_by_script(survey.module, path, self.mentioned, True):
-                    self.variables.append(Variable(name, path, value))
+                if is_code or is_set_by_script(survey.module, path, self.mentioned, type(value).__name__):
+                    patches[name, path] = value
+        self.variables += [Variable(name, path, value) for (name, path), value in patches.items()]
 
 
 @dataclass

@@ -66,54 +66,66 @@ class Follower(MetaPathFinder):
         while self.imported:
             name = self.imported.pop(0)
             if name in self.waiting and (marks := pristine.marks_of(name)) is not None:
-                for path, mark in self.data.marks_at(self.waiting.pop(name)).items():
-                    own = marks.get(path, ())
-                    if own != mark or (mark[0] != OTHER and repr(own) != repr(mark)):  # 1 equals True
-                        self._carry(sys.modules[name], path, mark)
+                module, theirs = sys.modules[name], self.data.marks_at(self.waiting.pop(name))
+                values = {
+                    path: self._value_for(module, path, mark)
+                    for path, mark in theirs.items()
+                    if _differ(marks.get(path, ()), mark) and self._is_left_to_do(module, path, mark)
+                }
+                for path, value in values.items():  # only now, since one may take a name that leads to another
+                    if value is not ABSENT:
+                        assign(module, path, value, in_place=True)
 
-    def _carry(self, module: ModuleType, path: Path, mark: Mark) -> None:
+    def _is_left_to_do(self, module: ModuleType, path: Path, mark: Mark) -> bool:
+        """Whether the value at `path` differs from the caller's `mark`, and nothing else will see to that."""
         name, is_users = module.__name__, is_own_module(module.__name__)
         if any((name, path[:length]) in self.installed for length in range(1, len(path) + 1)):
-            return
+            return False
         if not all(_is_imported(step[0]) for step in path if isinstance(step, tuple)):
-            return
+            return False
         try:
             fresh, is_entry = find(module, path), isinstance(path[-1], tuple)
         except AttributeError:
-            return  # a key that is not found under its name, such as the class of None
-        if fresh is ABSENT and not is_entry and mark[0] in (NAMED, OTHER):
-            is_alias = mark[0] == NAMED and _is_imported(mark)  # such as `np.trapz = np.trapezoid`
-            if not is_alias and f"{path[-1]}=" not in self.mentioned:
-                return  # a name that its package fills in on first use
+            return False  # a key that is not found under its name, such as the class of None
+        is_alias = mark[0] == NAMED and _is_imported(mark)  # such as `np.trapz = np.trapezoid`
+        if fresh is ABSENT and not is_entry and mark[0] in (NAMED, OTHER) and not is_alias:
+            return False  # a name that its package fills in on first use
         if isinstance(fresh, dict) and mark[:2] == (GROUP, "dict") and has_surveyed_entries(path):
-            return  # its entries come one by one, and join those that it has
-        parts = list(fresh) if type(fresh) in (list, set) else [fresh]
-        if not is_users and any(map(holds_own, parts)):
-            return  # `install` has set it
+            return False  # its entries come one by one, and join those that it has
+        if not is_users and any(map(holds_own, list(fresh) if type(fresh) in (list, set) else [fresh])):
+            return False  # `install` has set it
         if torch_compat.is_our_hook(fresh):
-            return  # such as the rank's way to show warnings, which the module has kept in order to wrap it
+            return False  # such as the rank's way to show warnings, which the module has kept in order to wrap it
+        if mark[0] != OTHER and (is_entry or mark[0] == GROUP) and not _is_imported(mark):
+            return False  # if this rank ever imports that module, it will register itself
         now = () if fresh is ABSENT else mark_at(path, fresh)
-        is_unordered = mark[0] == GROUP and mark[1] != "dict" and not is_users
-        if repr(now) == repr(mark) or (is_unordered and Counter(mark) == Counter(now)):
-            return  # the same, or made from a set, whose order is each process's own
+        if mark[0] == GROUP and mark[1] != "dict" and not is_users and Counter(mark) == Counter(now):
+            return False  # made from a set, whose order is each process's own
+        return repr(now) != repr(mark)
+
+    def _value_for(self, module: ModuleType, path: Path, mark: Mark) -> Any:
+        """The value that `mark` stands for, or `ABSENT` if it is no setting. One that can't be rebuilt warns."""
+        name, last, is_entry = module.__name__, str(path[-1]), isinstance(path[-1], tuple)
         if mark[0] == OTHER:
-            last = str(path[-1])
-            public = not is_entry and (is_users or not last.startswith("_")) and "cache" not in last.lower()
-            other_kind = public and type(fresh).__name__ != mark[1]
-            if (
-                other_kind
-                and is_set_by_script(module, path, self.mentioned, False)
-                and path[0] not in set_by_rank(module)
-            ):
+            is_public = (is_own_module(name) or not last.startswith("_")) and "cache" not in last.lower()
+            is_lost = is_public and not is_entry and type(find(module, path)).__name__ != mark[1]
+            if is_lost and self._is_setting(module, path, mark):
                 warn_unsent(name, path, mark[1])
-            return
-        if (is_entry or mark[0] == GROUP) and not _is_imported(mark):
-            return  # if this rank ever imports that module, it will register itself
-        is_setting = (is_entry and mark[0] == NAMED) or is_set_by_script(module, path, self.mentioned, mark[0] == GROUP)
-        if is_setting and path[0] not in set_by_rank(module):
+        elif self._is_setting(module, path, mark):
             with suppress(ImportError, AttributeError):  # a function that is not found under its name
                 if repr(mark_at(path, value := value_of(mark))) == repr(mark):  # or a patch has taken that name
-                    assign(module, path, value, in_place=True)
+                    return value
+        return ABSENT
+
+    def _is_setting(self, module: ModuleType, path: Path, mark: Mark) -> bool:
+        is_registered = isinstance(path[-1], tuple) and mark[0] == NAMED
+        group = mark[1] if mark[0] == GROUP else None
+        is_scripts = is_registered or is_set_by_script(module, path, self.mentioned, group)
+        return is_scripts and path[0] not in set_by_rank(module)
+
+
+def _differ(ours: Mark, theirs: Mark) -> bool:
+    return ours != theirs or (theirs[0] != OTHER and repr(ours) != repr(theirs))  # 1 equals True
 
 
 def _is_imported(mark: Mark) -> bool:

@@ -15,9 +15,9 @@ ABSENT = object()
 """What `find` returns for a path that leads nowhere."""
 
 
-def find(module: ModuleType, path: Path) -> Any:
-    """The value at `path` in `module`, or `ABSENT`. It runs no `__getattr__`, which might import something."""
-    found: Any = module
+def find(start: object, path: Path) -> Any:
+    """The value at `path` from `start`, or `ABSENT`. It runs no `__getattr__`, which might import something."""
+    found: Any = start
     for step in path:
         if isinstance(step, tuple):
             found = dict.get(found, _key_of(step[0]), ABSENT) if isinstance(found, dict) else ABSENT
@@ -33,13 +33,10 @@ def _key_of(mark: Mark) -> Any:
 
 
 def assign(module: ModuleType, path: Path, value: Any, in_place: bool) -> None:
-    """Set `path` in `module` to `value`. With `in_place` a container is refilled, since other modules may hold it."""
+    """Set `path` in `module` to `value`. With `in_place` a list or set is refilled, since other modules may hold it."""
     owner, step, old = find(module, path[:-1]), path[-1], find(module, path)
     if in_place and type(old) is type(value) and type(old) in (list, set):
         Change(old, {ITEMS: list(value)}).apply()
-    elif in_place and type(old) is type(value) is dict and isinstance(step, tuple):
-        old.clear()
-        old.update(value)
     elif isinstance(step, tuple) and isinstance(owner, dict):
         Change(owner, {(_key_of(step[0]),): value}).apply()
     elif isinstance(owner, FunctionType):
@@ -48,11 +45,13 @@ def assign(module: ModuleType, path: Path, value: Any, in_place: bool) -> None:
         Change(owner, {step: value}).apply()
 
 
-def is_set_by_script(module: ModuleType, path: Path, mentioned: frozenset[str], grouped: bool) -> bool:
-    """`is_scripts_doing` for `path` in `module`. A `grouped` value is a list or set whose items have changed."""
+def is_set_by_script(module: ModuleType, path: Path, mentioned: frozenset[str], group: str | None) -> bool:
+    """`is_scripts_doing` for `path` in `module`. `group` names the value's class, if that is a container."""
     last = max(index for index, step in enumerate(path) if isinstance(step, str))
-    owner, in_container = find(module, path[:last]), grouped or last < len(path) - 1
-    return is_own_module(module.__name__) or is_scripts_doing(module, owner, str(path[last]), in_container, mentioned)
+    owner, in_container = find(module, path[:last]), group is not None or last < len(path) - 1
+    if is_own_module(module.__name__):
+        return True
+    return is_scripts_doing(module, owner, str(path[last]), in_container, mentioned, is_record=group == "dict")
 
 
 def warn_unsent(name: str, path: Path, what: str) -> None:

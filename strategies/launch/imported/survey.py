@@ -162,10 +162,11 @@ class Survey:
 
     def _watch_within(self, group: Any) -> None:
         """Watch the containers that the mark of `group` describes."""
-        parts = group.values() if type(group) is dict else group
         if type(group) in (dict, list, set):
-            self._watch(parts)
-        for part in list(parts):
+            self._watch(group)
+        if type(group) is dict:
+            self._watch(group := group.values())
+        for part in list(group):
             if type(part) in (dict, list, set, tuple):
                 self._watch_within(part)
 
@@ -184,6 +185,7 @@ class Survey:
 
     def _open_entries(self, table: Any, path: Path) -> None:
         kind = container_type(table)
+        self._watch(kind.keys(table))
         self._watch(kind.values(table))
         for key, value in list(kind.items(table)):
             if self._with_patches and holds_own(key):
@@ -207,7 +209,8 @@ class Survey:
         elif _is_code(kind):
             home = _home_of(value)
             package = home.partition(".")[0] if isinstance(home, str) else self.package
-            if value.__name__ != name or not (package == self.package or package in sys.stdlib_module_names):
+            is_usual = package == self.package or (package in sys.stdlib_module_names and package != "builtins")
+            if value.__name__ != name or not is_usual:
                 self.marks[path] = mark_of(value)
             elif issubclass(kind, type) and home == self.name and len(path) == 1 and not issubclass(value, Enum):
                 self._open(vars(value), path)
