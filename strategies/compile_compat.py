@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.utils._config_module import ConfigModule
 
+from .torch_compat import own_children
+
 
 def dynamo() -> Any:
     """`torch._dynamo`, imported on first use."""
@@ -17,10 +19,9 @@ def dynamo() -> Any:
     return torch._dynamo
 
 
-def uncompiled(module: nn.Module) -> nn.Module:
-    """The module inside the wrapper that `torch.compile` returns."""
-    inner = module._modules.get("_orig_mod")
-    return module if inner is None else inner
+def uncompiled(model: Any) -> Any:
+    """The module inside `model`, if that is the wrapper that `torch.compile` returns. Otherwise `model` itself."""
+    return own_children(model).get("_orig_mod", model) if isinstance(model, nn.Module) else model
 
 
 def without_compile_prefix(name: str) -> str:

@@ -125,6 +125,11 @@ def test_the_usual_ways_to_quieten_tqdm(monkeypatch):
     assert in_ranks(lambda: (tqdm([]).disable, tqdm.monitor_interval)) == [(True, 0)] * 2
 
 
+def test_a_partial_method_over_a_librarys_own_that_a_helper_has_set(monkeypatch):
+    monkeypatch.setattr(tqdm, "__init__", functools.partialmethod(tqdm.__init__, disable=True))
+    assert in_ranks(lambda: tqdm([]).disable) == [True] * 2
+
+
 def test_nested_settings_of_a_library_and_the_state_that_it_keeps_for_itself(imported):
     library = imported(
         "nested_library",

@@ -69,7 +69,7 @@ class Planner:
         count = None if self.devices is None else parse_devices(self.devices)
         self._counts_own_devices = self.devices is not None and not count
         count = len(count) if isinstance(count, list) else count or trainer.num_devices
-        self._module = compile_compat.uncompiled(self.model) if isinstance(self.model, nn.Module) else self.model
+        self._module = compile_compat.uncompiled(self.model)
         trains = not lightning_compat.is_module(self._module) or lightning_compat.override(
             self._module, "training_step"
         )

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from lightning.pytorch.trainer.states import TrainerFn, TrainerState, TrainerStatus
 
 from instep.callbacks.ordering import arrange_callbacks
@@ -152,7 +151,7 @@ class Caller(Facade):
 
     def _uncompiled(self, model: Any) -> tuple[Any, dict[str, Any] | None]:
         """Unwrap a compiled `model`, and return its `torch.compile` options too. instep compiles the step instead."""
-        if not isinstance(model, torch.nn.Module) or (inner := compile_compat.uncompiled(model)) is model:
+        if (inner := compile_compat.uncompiled(model)) is model:
             return model, None
         self.strategy.require("compile")
         return inner, compile_compat.compile_options(model)

@@ -74,7 +74,7 @@ class Comparison:
     """Whether the runs use exact noise, whatever the Trainer's setting is."""
 
     def __post_init__(self) -> None:
-        self._module = compile_compat.uncompiled(self.model) if isinstance(self.model, torch.nn.Module) else self.model
+        self._module = compile_compat.uncompiled(self.model)
         self._roots = {"model": self._module} | {type(own).__name__: own for own in self.callbacks}
         self._preserved = Preserved(
             self._roots | {f"callbacks[{i}]": own for i, own in enumerate(self.callbacks)}, self.data

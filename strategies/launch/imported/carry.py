@@ -128,7 +128,7 @@ class Surveys:
         for name, survey in surveys.items():
             for path, value in survey.own.items():
                 is_code = isinstance(path[-1], tuple) or callable(value)
-                if is_code or is_set_by_script(survey.module, path, self.mentioned, type(value).__name__):
+                if is_code or is_set_by_script(survey.module, path, self.mentioned, is_group=True):
                     patches[name, path] = value
         self.variables += [Variable(name, path, value) for (name, path), value in patches.items()]
 

@@ -119,8 +119,9 @@ class Follower(MetaPathFinder):
 
     def _is_setting(self, module: ModuleType, path: Path, mark: Mark) -> bool:
         is_registered = isinstance(path[-1], tuple) and mark[0] == NAMED
-        group = mark[1] if mark[0] == GROUP else None
-        is_scripts = is_registered or is_set_by_script(module, path, self.mentioned, group)
+        is_scripts = is_registered or is_set_by_script(
+            module, path, self.mentioned, is_group=mark[0] == GROUP, is_record=mark[:2] == (GROUP, "dict")
+        )
         return is_scripts and path[0] not in set_by_rank(module)
 
 

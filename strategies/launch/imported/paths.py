@@ -45,13 +45,15 @@ def assign(module: ModuleType, path: Path, value: Any, in_place: bool) -> None:
         Change(owner, {step: value}).apply()
 
 
-def is_set_by_script(module: ModuleType, path: Path, mentioned: frozenset[str], group: str | None) -> bool:
-    """`is_scripts_doing` for `path` in `module`. `group` names the value's class, if that is a container."""
-    last = max(index for index, step in enumerate(path) if isinstance(step, str))
-    owner, in_container = find(module, path[:last]), group is not None or last < len(path) - 1
+def is_set_by_script(
+    module: ModuleType, path: Path, mentioned: frozenset[str], *, is_group: bool, is_record: bool = False
+) -> bool:
+    """`is_scripts_doing` for `path` in `module`. If the value `is_group`, its items may be what has changed."""
     if is_own_module(module.__name__):
         return True
-    return is_scripts_doing(module, owner, str(path[last]), in_container, mentioned, is_record=group == "dict")
+    last = max(index for index, step in enumerate(path) if isinstance(step, str))
+    owner, in_container = find(module, path[:last]), is_group or last < len(path) - 1
+    return is_scripts_doing(module, owner, str(path[last]), in_container, mentioned, is_record)
 
 
 def warn_unsent(name: str, path: Path, what: str) -> None:
