@@ -82,7 +82,7 @@ def machine(job, number, results):
         above = number if local else 0
         listener = None if local else job.listeners[number].fileno()
         connection = connect(job.listeners[above].getsockname(), "token", own) if own else None
-        meeting = Meeting("token", listener, connection, above * job.each)
+        meeting = Meeting("token", listener, connection, above * job.each, f"machine-{above}")
         target = WatchTarget(job.folder, own, job.machines * job.each, meeting, thread=thread.native_id)
         watchers.append(
             Simulated(InTurns(own, files[-1].fileno(), stacks, os.getpid()), Limits(job.limit, 3600), target)

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -135,6 +135,15 @@ def _fresh(store: dist.Store, cluster: Cluster) -> dist.Store:
     return dist.PrefixStore(prefix, store)
 
 
+class _Leader(NamedTuple):
+    """What a machine's first rank tells the others about its watcher. Only rank 0 has a `token`."""
+
+    node_rank: int
+    host: str
+    address: tuple[str, int]
+    token: str
+
+
 def _arrange_watchers(world: World) -> relay.Meeting:
     """A collective: connect the watchers. Each reports to its machine's first rank's, and that one to rank 0's."""
     own, listener, connection = None, None, None
@@ -142,11 +151,12 @@ def _arrange_watchers(world: World) -> relay.Meeting:
         address = network.own_address()
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         server = socket.create_server((address, 0), family=family, backlog=world.size)
-        own = world.node_rank, server.getsockname()[:2], os.urandom(16).hex() if world.rank == 0 else ""
+        token = os.urandom(16).hex() if world.rank == 0 else ""
+        own = _Leader(world.node_rank, socket.gethostname(), server.getsockname()[:2], token)
         listener = server.detach()
     leaders = {rank: told for rank, told in enumerate(world.gather(own, "start-up")) if told is not None}
-    parent = 0 if own else next((rank for rank, told in leaders.items() if told[0] == world.node_rank), 0)
-    token, (host, port) = leaders[0][2], leaders[parent][1]
+    parent = 0 if own else next((rank for rank, told in leaders.items() if told.node_rank == world.node_rank), 0)
+    token, (host, port) = leaders[0].token, leaders[parent].address
     try:
         connection = relay.connect((host, port), token, world.rank) if world.rank else None
     except OSError as error:
@@ -156,4 +166,4 @@ def _arrange_watchers(world: World) -> relay.Meeting:
             "connections between the job's machines.",
             stacklevel=1,
         )
-    return relay.Meeting(token, listener, connection, parent)
+    return relay.Meeting(token, listener, connection, parent, leaders[parent].host)

@@ -31,6 +31,8 @@ class Meeting:
     connection: int | None = None
     """The descriptor of the connection to the `parent`, if there is one."""
     parent: int = 0
+    parent_host: str = ""
+    """The name of the `parent`'s machine. It is known from the start, since contact may be lost before any order."""
 
     @property
     def descriptors(self) -> list[int]:
@@ -60,7 +62,6 @@ class Order:
     phase: int = Phase.STARTUP
     """The phase that decides the job's time limit. Children need it, and the sender's `step`, if they lose contact."""
     step: int = 0
-    host: str = ""
     examine: bool = False
     """Whether to send stacks."""
     verdict: str | None = None
@@ -138,8 +139,8 @@ class Relay:
         """A status that stands for the rest of the job, as last heard."""
         if self._meeting is None or self._parent is None:
             return []
-        last, contact = self._order, self._parent.contact
-        return [RankStatus(self._meeting.parent, 1, last.phase, last.step, host=last.host, contact=contact)]
+        meeting, last, contact = self._meeting, self._order, self._parent.contact
+        return [RankStatus(meeting.parent, 1, last.phase, last.step, host=meeting.parent_host, contact=contact)]
 
     def hear_children(self) -> list[RankStatus]:
         """The ranks below this one. Those that have fallen silent stay as they were last seen."""

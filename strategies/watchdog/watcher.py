@@ -82,7 +82,7 @@ class Watcher:
 
     def _pass_on(self, order: Order) -> list[RankStatus]:
         """Give `order` to the children, and report upwards. Returns this rank and those below it."""
-        self.relay.tell_children(replace(order, host=self.host))
+        self.relay.tell_children(order)
         self._examined = (self._examined or self.probe.examine()) if order.examine else None
         seen = [replace(self._examined or self.probe.look(), host=self.host), *self.relay.hear_children()]
         self.relay.tell_parent(seen)
@@ -93,7 +93,8 @@ class Watcher:
         self.clock.restart()
         if order.verdict and self._reported is None:
             self._reported = seen[0].beat
-            if order.host != self.host:  # each machine's output may go to a file of its own
+            assert self.target.meeting is not None
+            if self.target.meeting.parent_host != self.host:  # each machine's output may go to a file of its own
                 _say(f"instep: {report.headline(order.verdict)}")
             self.end(order.verdict)
 
@@ -121,7 +122,7 @@ class Watcher:
         text = report.diagnose(seen, self.clock, self.target.folder, self.target.accelerated)
         _say(f"instep: {text}")
         if self.clock.limits.fatal:
-            self.relay.tell_children(Order(host=self.host, verdict=text))
+            self.relay.tell_children(Order(verdict=text))
             self.end(text)
 
 

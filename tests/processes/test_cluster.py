@@ -147,7 +147,7 @@ def test_both_ends_of_a_cut_wire_say_so_and_a_restart_resumes_exactly():
     assert [own.returncode for own in nodes] == [0, 0], errors
     assert all(code for (code,) in notes("ended"))
     for err, other in zip(errors, (1, 0), strict=True):
-        assert f"At fault: rank {other} (on node0{other + 1}) cannot be reached" in err
+        assert f"At fault: rank {other} (on node0{other + 1}) cannot be reached" in err, err
         assert "the network between here and there" in err
     assert {"hang.txt", "hang-rank1.txt"} <= set(os.listdir("run"))
     assert_as_if_uninterrupted()

@@ -9,7 +9,7 @@ import time
 
 from kit import TESTS, run, wait_for
 
-from instep.strategies.watchdog import clock, report
+from instep.strategies.watchdog import clock, relay, report
 from instep.strategies.watchdog.heartbeat import Phase
 from instep.strategies.watchdog.probe import Contact, RankStatus
 from instep.strategies.watchdog.relay import Meeting, Relay, connect
@@ -89,6 +89,17 @@ def test_a_watcher_heeds_only_its_own_job_and_notices_one_that_ends():
     assert first.hear_children() == [RankStatus(1, beat=4)]
     del ours
     wait_for(lambda: first.hear_children()[0].contact == Contact.ENDED, seconds=5)
+
+
+def test_both_ends_name_the_others_machine_if_contact_is_lost_before_a_watcher_has_spoken(monkeypatch):
+    listener = socket.create_server(("127.0.0.1", 0))
+    child = Relay(Meeting("ours", None, connect(listener.getsockname(), "ours", 1), 0, "node01"))
+    parent = Relay(Meeting("ours", listener.detach()))
+    wait_for(parent.hear_children, seconds=5)
+    monkeypatch.setattr(relay, "SILENCE", 0)
+    assert child.hear_parent() is None
+    lost = [(own.rank, own.host, own.contact) for own in child.lost_parent() + parent.hear_children()]
+    assert lost == [(0, "node01", Contact.SILENT), (1, socket.gethostname(), Contact.SILENT)]
 
 
 def test_torchs_own_limit_is_finite_and_comes_after_the_watchdogs():
