@@ -107,3 +107,26 @@ def test_a_task_that_fails_ends_the_step_with_its_own_error(slurm):
     _, err = slurm.run("srun", "-N2", "-n2", sys.executable, write("script.py", script), status=1, seconds=60)
     assert "AssertionError: my own mistake" in err
     assert "rank 0, on node01, has lost its connection to another rank" in err
+
+
+@pytest.mark.parametrize(("fault", "said"), [("1 / 0", "ZeroDivisionError"), ("time.sleep(600)", "At fault: rank 3")])
+def test_the_documented_script_does_not_requeue_a_job_that_fails(slurm, monkeypatch, fault, said):
+    faulty = f"""
+        import time
+        from instep.examples.digits import DigitClassifier
+
+        class Faulty(DigitClassifier):
+            def training_step(self, batch, batch_idx):
+                if self.global_rank == 3 and self.global_step == 2:
+                    {fault}
+                return super().training_step(batch, batch_idx)
+    """
+    write("job.sh", re.sub("#SBATCH --gpus.*\n", "", documented("SLURM")))
+    write("faulty.py", faulty)
+    monkeypatch.setenv("SCRATCH", str(Path.cwd()))
+    overrides = ["model._target_=faulty.Faulty", "trainer.hang_timeout=3"]
+    job = slurm.run("sbatch", "--parsable", "--ntasks-per-node=2", "job.sh", *overrides)[0].strip()
+    wait_for(lambda: re.search("JobState=(COMPLETED|FAILED)|Restarts=1", slurm.says("scontrol", "show", "job", job)))
+    output = Path(f"slurm-{job}.out").read_text()
+    assert said in output
+    assert re.search(r"JobState=FAILED.*Restarts=0", slurm.says("scontrol", "show", "job", job), re.DOTALL), output
