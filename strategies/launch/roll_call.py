@@ -52,9 +52,10 @@ class RollCall:
 
     def _error(self, names: str, duration: str) -> HangError:
         return HangError(
-            f"No progress for {duration}.\nAt fault: {self._missing(names)} did not begin this call.\nIf it has "
-            "failed, its own output says why. Every rank must make the same calls of the Trainer. If it has long work "
-            "of its own between two, wrap that in `with trainer.unwatched():`."
+            f"No progress for {duration}.\nAt fault: {self._missing(names)} did not begin this call, or cannot be "
+            "reached.\nIf it has failed, or its network is down, its own output says so. Every rank must make the same "
+            "calls of the Trainer. If it has long work of its own between two, wrap that in "
+            "`with trainer.unwatched():`."
         )
 
     def _missing(self, names: str) -> str:

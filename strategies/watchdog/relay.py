@@ -127,6 +127,11 @@ class Relay:
         if meeting is not None and meeting.connection is not None:
             self._parent = _Line(socket.socket(fileno=meeting.connection))
 
+    @property
+    def leads_a_machine(self) -> bool:
+        """Whether this watches a machine's first rank. Host names cannot tell: containers may all have the same."""
+        return self._listener is not None
+
     def hear_parent(self) -> Order | None:
         """The parent's latest order, while it is in reach. None means that this watcher must judge for itself."""
         if self._parent is None:

@@ -73,7 +73,8 @@ def diagnose(seen: Sequence[RankStatus], clock: StallClock, folder: str, acceler
         for stack, alike in _grouped(seen, lambda rank: rank.stack or "").items()
     ]
     if within_seconds(_write, path, "\n".join(lines) + "".join(stacks)):
-        whose = "Every rank's stack is" if len(seen) == clock.ranks else "The stacks that can be seen are"
+        has_all = sum(rank.contact == Contact.HEARD for rank in seen) == clock.ranks
+        whose = "Every rank's stack is" if has_all else "The stacks that can be seen are"
         return "\n".join([*lines, f"{whose} in {path}"])
     return "\n".join([*lines, "".join(stacks[:_MOST_LINES])])
 
@@ -237,7 +238,8 @@ def _advice(at_fault: RankStatus, seen: Sequence[RankStatus], clock: StallClock,
     if _is_connecting(seen, clock):
         return (
             "The ranks have not all connected. Check that each was started and reaches the first machine, and name "
-            "the network to use in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+            "the network to use in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. If an earlier call of this job worked, "
+            "a machine or the network has gone down since."
         )
     slow = f"If this is slow and not stuck, raise {clock.limit_name} or wrap it in `with trainer.unwatched():`."
     if at_fault.phase == Phase.DATA:

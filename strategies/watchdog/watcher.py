@@ -93,8 +93,7 @@ class Watcher:
         self.clock.restart()
         if order.verdict and self._reported is None:
             self._reported = seen[0].beat
-            assert self.target.meeting is not None
-            if self.target.meeting.parent_host != self.host:  # each machine's output may go to a file of its own
+            if self.relay.leads_a_machine:  # each machine's output may go to a file of its own
                 _say(f"instep: {report.headline(order.verdict)}")
             self.end(order.verdict)
 

@@ -149,6 +149,7 @@ def test_both_ends_of_a_cut_wire_say_so_and_a_restart_resumes_exactly():
     for err, other in zip(errors, (1, 0), strict=True):
         assert f"At fault: rank {other} (on node0{other + 1}) cannot be reached" in err, err
         assert "the network between here and there" in err
+        assert "The stacks that can be seen are in" in err
     assert {"hang.txt", "hang-rank1.txt"} <= set(os.listdir("run"))
     assert_as_if_uninterrupted()
 
@@ -228,7 +229,7 @@ def test_a_rank_that_is_busy_or_gone_between_two_calls():
     run(sys.executable, write("script.py", textwrap.dedent(FORKED) + textwrap.dedent(script)))
     gone, first_gone = sorted(notes("errors"), reverse=True)
     assert gone[0] == "HangError"
-    assert "At fault: rank 1 did not begin this call" in gone[1]
+    assert "At fault: rank 1 did not begin this call, or cannot be reached" in gone[1]
     assert "has lost its connection to another rank" in first_gone[2]
 
 

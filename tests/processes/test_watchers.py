@@ -7,12 +7,14 @@ import sys
 import threading
 import time
 
+import pytest
 from kit import TESTS, run, wait_for
 
 from instep.strategies.watchdog import clock, relay, report
 from instep.strategies.watchdog.heartbeat import Phase
-from instep.strategies.watchdog.probe import Contact, RankStatus
-from instep.strategies.watchdog.relay import Meeting, Relay, connect
+from instep.strategies.watchdog.probe import Contact, Probe, RankStatus
+from instep.strategies.watchdog.relay import Meeting, Order, Relay, connect
+from instep.strategies.watchdog.watcher import Watcher, WatchTarget
 
 
 def test_one_stalled_rank_of_many_is_named_to_all_without_a_shared_file():
@@ -100,6 +102,28 @@ def test_both_ends_name_the_others_machine_if_contact_is_lost_before_a_watcher_h
     assert child.hear_parent() is None
     lost = [(own.rank, own.host, own.contact) for own in child.lost_parent() + parent.hear_children()]
     assert lost == [(0, "node01", Contact.SILENT), (1, socket.gethostname(), Contact.SILENT)]
+
+
+@pytest.mark.parametrize("is_first_of_machine", [True, False])
+def test_each_machine_is_told_who_is_at_fault_once_even_if_all_have_one_name(is_first_of_machine, capfd):
+    class UntilEnded(Watcher):
+        verdict = None
+
+        def pause(self, seconds):
+            parent.hear_children()
+            parent.tell_children(Order(verdict="No progress.\nAt fault: rank 1.\nAdvice."))
+            return self.verdict is None
+
+        def end(self, verdict):
+            self.verdict = verdict
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    connection = connect(listener.getsockname(), "ours", 1)
+    parent = Relay(Meeting("ours", listener.detach()))
+    own = socket.create_server(("127.0.0.1", 0)).detach() if is_first_of_machine else None
+    target = WatchTarget(".", 1, 2, Meeting("ours", own, connection, 0, socket.gethostname()))
+    UntilEnded(Probe(1, board=-1, stacks=-1), clock.Limits(None, None), target).run()
+    assert capfd.readouterr().err == "instep: No progress.\nAt fault: rank 1.\n" * is_first_of_machine
 
 
 def test_torchs_own_limit_is_finite_and_comes_after_the_watchdogs():
