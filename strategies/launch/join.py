@@ -156,14 +156,14 @@ def _arrange_watchers(world: World) -> relay.Meeting:
         listener = server.detach()
     leaders = {rank: told for rank, told in enumerate(world.gather(own, "start-up")) if told is not None}
     parent = 0 if own else next((rank for rank, told in leaders.items() if told.node_rank == world.node_rank), 0)
-    token, (host, port) = leaders[0].token, leaders[parent].address
+    token, (address, port) = leaders[0].token, leaders[parent].address
     try:
-        connection = relay.connect((host, port), token, world.rank) if world.rank else None
+        connection = relay.connect((address, port), token, world.rank) if world.rank else None
     except OSError as error:
         warnings.warn(
-            f"The watchdog of rank {world.rank} cannot reach that of rank {parent}, at {host}, port {port} ({error}). "
-            "So it cannot tell whether the others progress, and limits a wait for them by phase_timeout. Allow TCP "
-            "connections between the job's machines.",
+            f"The watchdog of rank {world.rank} cannot reach that of rank {parent}, at {address}, port {port} "
+            f"({error}). So it cannot tell whether the others progress, and limits a wait for them by phase_timeout. "
+            "Allow TCP connections between the job's machines.",
             stacklevel=1,
         )
     return relay.Meeting(token, listener, connection, parent, leaders[parent].host)

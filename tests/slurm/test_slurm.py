@@ -36,11 +36,12 @@ SLOW = """
 
 def documented(heading):
     page = (TESTS.parent / "docs/machines.md").read_text()
-    return re.search(rf"^## {heading}.*?^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1]
+    script = re.search(rf"^## {heading}.*?^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1]
+    return re.sub("#SBATCH --gpus.*\n", "", script)  # these nodes have none
 
 
 def test_the_documented_script_saves_at_the_time_limit_is_requeued_and_ends_at_the_same_weights(slurm, monkeypatch):
-    write("job.sh", re.sub("#SBATCH --gpus.*\n", "", documented("SLURM")))  # these nodes have none
+    write("job.sh", documented("SLURM"))
     write("slow.py", SLOW)
     monkeypatch.syspath_prepend(".")
     monkeypatch.setenv("SCRATCH", str(Path.cwd()))
@@ -84,7 +85,7 @@ def test_a_batch_script_and_an_interactive_shell_start_their_own_ranks(slurm):
 
 
 def test_srun_torchrun(slurm, monkeypatch):
-    script = re.sub("#SBATCH --gpus.*\n", "", documented("torchrun under SLURM"))
+    script = documented("torchrun under SLURM")
     write("job.sh", script.replace("--nproc-per-node=8", "--nproc-per-node=2"))
     monkeypatch.setenv("SCRATCH", str(Path.cwd()))
     job = slurm.run("sbatch", "--parsable", "--wait", "job.sh", "trainer.max_epochs=1")[0].strip()
@@ -121,7 +122,7 @@ def test_the_documented_script_does_not_requeue_a_job_that_fails(slurm, monkeypa
                     {fault}
                 return super().training_step(batch, batch_idx)
     """
-    write("job.sh", re.sub("#SBATCH --gpus.*\n", "", documented("SLURM")))
+    write("job.sh", documented("SLURM"))
     write("faulty.py", faulty)
     monkeypatch.setenv("SCRATCH", str(Path.cwd()))
     overrides = ["model._target_=faulty.Faulty", "trainer.hang_timeout=3"]

@@ -230,10 +230,10 @@ class Survey:
     def _look_at_data(self, value: Any, path: Path) -> None:
         kind = type(value)
         self.marks[path] = mark = mark_at(path, value)
-        if self.is_own and kind in (list, set):
-            self._watch(value)
         if mark[0] == GROUP:
             self._watch_within(value)
+        elif self.is_own and kind in (list, set):
+            self._watch(value)
         if (mark[0] != OTHER and kind is not dict) or not has_surveyed_entries(path):
             return
         if container_type(value) in (dict, OrderedDict) and dict.__len__(value) <= _LONGEST:
